@@ -1,0 +1,50 @@
+"""Train a PyTorch model on many processes: change one word in the config, and get the same training.
+
+Names are imported on first use, so that the command line answers without loading torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+_MODULES = {
+    "checkpoint.regions": ["Box", "FlatRange", "even_share"],
+    "checkpoint.state": ["CheckpointState", "StateReader"],
+    "cluster.job": ["Job", "init_distributed"],
+    "cluster.layout": ["Launcher", "Layout"],
+    "common.errors": ["AccelError", "CheckpointError", "ConfigurationError", "DataError", "Preempted", "TrainingError"],
+    "common.registrable": ["Registrable"],
+    "data.loader": ["DataLoader"],
+    "data.reader": ["DatasetReader"],
+    "data.settings": ["LoaderSettings"],
+    "data.tokenizers": ["Tokenizer"],
+    "models.model": ["Model"],
+    "parallel.accelerator": ["DdpAccelerator"],
+    "parallel.fairscale_fsdp": ["FairScaleFsdpAccelerator"],
+    "parallel.microbatches": ["Microbatch", "StepResult"],
+    "parallel.options": ["TrainingOptions"],
+    "parallel.sharded_model": ["ShardedWrappedModel"],
+    "parallel.shards": ["ModelOutline", "Shard"],
+    "parallel.torch_ddp": ["TorchDdpAccelerator"],
+    "parallel.torch_fsdp": ["TorchFsdpAccelerator"],
+    "parallel.wrapped_model": ["DdpWrappedModel", "LoadStateDictReturnType", "ShardedModuleMixin", "StateDictType"],
+    "training.callbacks": ["TrainerCallback"],
+    "training.optimizers": ["Optimizer"],
+    "training.run": ["train"],
+    "training.schedulers": ["LearningRateScheduler"],
+    "training.settings": ["TrainerSettings"],
+    "training.trainer": ["GradientDescentTrainer"],
+}
+_HOMES = {name: module for module, names in _MODULES.items() for name in names}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'accel' has no attribute '{name}'")
+    return getattr(import_module(f"accel.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *_HOMES]

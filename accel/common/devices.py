@@ -1,0 +1,175 @@
+"""The only module that names device types. All other code asks here, and so runs on any accelerator."""
+
+import os
+import platform
+import resource
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from accel.common.errors import ConfigurationError
+from accel.common.processes import usable_cores
+
+HOST = torch.device("cpu")
+META = torch.device("meta")
+HOST_BACKEND = "gloo"
+
+
+def is_host(device: torch.device) -> bool:
+    return device.type == HOST.type
+
+
+def accelerator_type() -> str | None:
+    """The type of this machine's accelerators, if it has any that can take part in collectives."""
+    found = torch.accelerator.current_accelerator(check_available=True)
+    return None if found is None or found.type == "mps" else found.type
+
+
+def device_count() -> int:
+    return torch.accelerator.device_count() if accelerator_type() else 0
+
+
+def device_at(index: int | torch.device) -> torch.device:
+    """The device for AllenNLP's `cuda_device`: -1 is the CPU."""
+    if isinstance(index, torch.device):
+        return index
+    if index < 0:
+        return HOST
+    if index >= device_count():
+        raise ConfigurationError(f"Device {index} was asked for, but this process sees {device_count()} GPUs.")
+    return torch.device(str(accelerator_type()), index)
+
+
+def choose_device(wanted: str, local_rank: int, local_size: int) -> torch.device:
+    """This process's device. `wanted` is 'auto' or a device type."""
+    available = accelerator_type()
+    if wanted == HOST.type or (wanted == "auto" and available is None):
+        return HOST
+    if wanted not in ("auto", available):
+        choices = ", ".join(filter(None, ["auto", HOST.type, available]))
+        raise ConfigurationError(f"distributed.device: '{wanted}' is not available here. Choose from: {choices}.")
+    count = device_count()
+    if count == 1 and local_size > 1 and _devices_are_bound():
+        return device_at(0)
+    if local_size > count:
+        raise ConfigurationError(
+            f"{local_size} processes on this node need a device each, but it has {count} of type {available}. "
+            f"Start fewer, or set distributed.device to '{HOST.type}'."
+        )
+    return device_at(local_rank)
+
+
+def _devices_are_bound() -> bool:
+    """Whether a launcher that starts each task by itself may have shown each one its own device."""
+    masks = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
+    return any(name in os.environ for name in masks)
+
+
+def activate(device: torch.device) -> None:
+    if not is_host(device):
+        torch.accelerator.set_device_index(device)
+
+
+def synchronize(device: torch.device) -> None:
+    if not is_host(device):
+        torch.accelerator.synchronize(device)
+
+
+def default_backend(device: torch.device) -> str:
+    return HOST_BACKEND if is_host(device) else dist.get_default_backend_for_device(device)
+
+
+def check_backend(backend: str, device: torch.device) -> None:
+    if backend == "mpi" and not dist.is_mpi_available():
+        raise ConfigurationError(
+            "distributed.backend: this build of torch has no MPI. Install the plugin in plugins/mpi and set "
+            "distributed.ddp_accelerator to 'mpi', which reduces gradients through mpi4py; or leave the backend "
+            "as 'auto', which works under mpirun too."
+        )
+    usable = [
+        name
+        for name, types in dist.Backend.backend_capability.items()
+        if device.type in types and name != "fake" and dist.is_backend_available(name)
+    ]
+    if backend not in usable:
+        raise ConfigurationError(
+            f"distributed.backend: '{backend}' is not available for {device.type} in this build of torch. "
+            f"Choose from: auto, {', '.join(usable)}."
+        )
+
+
+def collective_device(group: dist.ProcessGroup | None = None) -> torch.device:
+    """Where a tensor must be for the group to send it."""
+    backend = str(dist.get_backend(group))
+    if HOST_BACKEND in backend or backend == "mpi" or accelerator_type() is None:
+        return HOST
+    return device_at(torch.accelerator.current_device_index())
+
+
+def rng_state(device: torch.device) -> dict[str, torch.Tensor]:
+    """The state of torch's generators, by device type."""
+    state = {HOST.type: torch.get_rng_state()}
+    if not is_host(device):
+        state[device.type] = torch.get_device_module(device).get_rng_state(device)
+    return state
+
+
+def set_rng_state(device: torch.device, state: dict[str, torch.Tensor]) -> None:
+    torch.set_rng_state(state[HOST.type])
+    if not is_host(device) and device.type in state:
+        torch.get_device_module(device).set_rng_state(state[device.type], device)
+
+
+def is_emulated(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether matrix products in this half-precision type have no hardware behind them."""
+    if not is_host(device):
+        return False
+    flags = set(_cpu_info("flags").split()) | set(_cpu_info("Features").split())
+    native = {"avx512_bf16", "amx_bf16", "bf16"} if dtype == torch.bfloat16 else {"avx512_fp16", "amx_fp16", "asimdhp"}
+    return bool(flags) and not flags & native
+
+
+def device_name(device: torch.device) -> str:
+    if is_host(device):
+        return _cpu_info("model name") or platform.machine()
+    return str(torch.get_device_module(device).get_device_name(device))
+
+
+def total_memory(device: torch.device) -> int:
+    """In bytes. The host's is shared by the ranks on it, and bounded by the job's control group."""
+    if not is_host(device):
+        return int(torch.get_device_module(device).get_device_properties(device).total_memory)
+    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    with suppress(OSError, ValueError):
+        group = Path("/proc/self/cgroup").read_text().rpartition("::/")[2].strip()
+        for folder in (Path(group), *Path(group).parents):
+            with suppress(OSError, ValueError):
+                total = min(total, int(Path("/sys/fs/cgroup", folder, "memory.max").read_text()))
+    return total
+
+
+def peak_memory(device: torch.device) -> int:
+    """The most bytes that this process has held on the device."""
+    if not is_host(device):
+        return int(torch.accelerator.max_memory_allocated(device))
+    with suppress(OSError, IndexError):  # getrusage would count what the process that started this one held
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def thread_share(processes: int) -> int:
+    """The threads for each of that many processes on this one's cores, unless OMP_NUM_THREADS has decided."""
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    return max(1, int(asked) if asked.isdecimal() else min(torch.get_num_threads(), len(usable_cores())) // processes)
+
+
+def _cpu_info(field: str) -> str:
+    with suppress(OSError), open("/proc/cpuinfo") as lines:
+        for line in lines:
+            name, _, value = line.partition(":")
+            if name.strip() == field:
+                return value.strip()
+    return ""

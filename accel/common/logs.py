@@ -1,0 +1,70 @@
+"""Where the library's log goes: the console on the first rank, and a file for each."""
+
+import logging
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from logging.handlers import MemoryHandler
+from pathlib import Path
+
+from accel.common.errors import ConfigurationError
+
+_LIBRARY = logging.getLogger("accel")
+_FILE_FORMAT = logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s")
+FILE_ONLY = {"file_only": True}
+"""As a record's `extra`, keeps it off the console."""
+
+
+class _Console(logging.Handler):
+    """Looks up standard error for each record, since a progress bar swaps it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if not getattr(record, "file_only", False):
+            label = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+            print(label + self.format(record), file=sys.stderr, flush=True)
+
+
+_CONSOLE = _Console()
+
+
+def configure_logging(levels: Iterable[str] = ()) -> None:
+    """Log to the console, unless the program has handlers of its own. Each of `levels` is `[LOGGER=]LEVEL`."""
+    if _LIBRARY.level == logging.NOTSET:
+        _LIBRARY.setLevel(logging.INFO)
+    if not logging.getLogger().handlers:
+        logging.getLogger().addHandler(_CONSOLE)
+    for setting in levels:
+        name, _, level = setting.rpartition("=")
+        if level.upper() not in logging.getLevelNamesMapping():
+            raise ConfigurationError(f"--log-level: '{level}' is not one of debug, info, warning, error, critical.")
+        logging.getLogger(name or "accel").setLevel(level.upper())
+
+
+def quieten_console() -> None:
+    """For all ranks but the first, which would only repeat it."""
+    _CONSOLE.setLevel(logging.ERROR)
+
+
+@contextmanager
+def run_log() -> Iterator[None]:
+    """Hold the block's records until `write_run_log` says where they go: a run starts before its folder exists."""
+    logging.getLogger().addHandler(log := _RunLog(capacity=1, flushOnClose=False))
+    try:
+        yield
+    finally:
+        logging.getLogger().removeHandler(log)
+        if log.target:
+            log.target.close()
+        log.close()
+
+
+def write_run_log(path: Path) -> None:
+    for log in logging.getLogger().handlers:
+        if isinstance(log, _RunLog):
+            log.setTarget(file := logging.FileHandler(path, encoding="utf-8"))
+            file.setFormatter(_FILE_FORMAT)
+            log.flush()
+
+
+class _RunLog(MemoryHandler):
+    pass

@@ -1,0 +1,59 @@
+"""Seeding, saving and restoring the generators of Python, NumPy and torch together."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from accel.common import devices
+
+
+def derive_seed(*parts: int) -> int:
+    """A seed that depends on all the parts, and is unrelated to that of any other parts."""
+    return int(np.random.SeedSequence([len(parts), *parts]).generate_state(1)[0])
+
+
+def seed_all(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.manual_seed(seed)
+
+
+def random_state(device: torch.device) -> dict[str, Any]:
+    version, words, gaussian = random.getstate()
+    return {
+        "python": (version, np.array(words), gaussian),
+        "numpy": np.random.get_state(legacy=False),
+        "torch": devices.rng_state(device),
+    }
+
+
+def set_random_state(device: torch.device, state: dict[str, Any]) -> None:
+    version, words, gaussian = state["python"]
+    random.setstate((version, tuple(words.tolist()), gaussian))
+    np.random.set_state(state["numpy"])
+    devices.set_rng_state(device, state["torch"])
+
+
+@contextmanager
+def preserved_randomness(device: torch.device) -> Iterator[None]:
+    """Whatever the block draws, later draws are as if it had not run."""
+    state = random_state(device)
+    try:
+        yield
+    finally:
+        set_random_state(device, state)
+
+
+@contextmanager
+def seeded(*parts: int) -> Iterator[None]:
+    """What the block draws on the host depends on `parts` alone, and later draws are as if it had not run."""
+    seed = derive_seed(*parts)
+    with preserved_randomness(devices.HOST):
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.default_generator.manual_seed(seed)
+        yield

@@ -1,0 +1,77 @@
+"""The small exchanges by which ranks agree. Values travel as numbers or JSON, never as pickles."""
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from accel.common import devices
+from accel.common.errors import AccelError, error_for_status
+
+T = TypeVar("T")
+
+
+class Ranks:
+    """A process group, or this process alone if there is none. Every method is collective."""
+
+    def __init__(self, group: dist.ProcessGroup | None = None) -> None:
+        self.group = group
+        joined = dist.is_initialized()
+        self.rank = dist.get_rank(group) if joined else 0
+        self.size = dist.get_world_size(group) if joined else 1
+        self._device = devices.collective_device(group) if joined else devices.HOST
+
+    def table(self, numbers: Sequence[float]) -> torch.Tensor:
+        """Every rank's numbers, as float64 of shape (ranks, len(numbers))."""
+        mine = torch.tensor(numbers, dtype=torch.float64)
+        return self._gather(mine)
+
+    def sum(self, numbers: Sequence[float]) -> list[float]:
+        return self.table(numbers).sum(0).tolist()
+
+    def any(self, flag: bool) -> bool:
+        return self.sum([flag])[0] > 0
+
+    def barrier(self) -> None:
+        self.sum([0])
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's JSON value, on every rank."""
+        data = json.dumps(value).encode()
+        lengths = [int(length) for length in self.table([len(data)])[:, 0]]
+        rows = self._gather(torch.frombuffer(bytearray(data.ljust(max(lengths))), dtype=torch.uint8))
+        return [json.loads(row.numpy().tobytes()) for row in rows]
+
+    def broadcast(self, value: Any) -> Any:
+        """The first rank's JSON value."""
+        data = json.dumps(value if self.rank == 0 else None).encode()
+        if self.size == 1:
+            return json.loads(data)
+        length = int(self.table([len(data)])[0, 0])
+        buffer = torch.frombuffer(bytearray(data.ljust(length)[:length]), dtype=torch.uint8).to(self._device)
+        dist.broadcast(buffer, group=self.group, group_src=0)
+        return json.loads(buffer.to(devices.HOST).numpy().tobytes())
+
+    def on_first(self, action: Callable[[], T]) -> T:
+        """Run `action` on the first rank. All get its JSON result, or raise its `AccelError`."""
+        return self.broadcast(self.together(action if self.rank == 0 else lambda: None))  # type: ignore[arg-type]
+
+    def together(self, action: Callable[[], T]) -> T:
+        """Run `action`, which must not communicate. If it raises an `AccelError` on any rank, it does on all."""
+        try:
+            result = action()
+        except AccelError as error:
+            self.gather([error.exit_status, str(error)])
+            raise
+        for fault in filter(None, self.gather(None)):
+            raise error_for_status(*fault)
+        return result
+
+    def _gather(self, mine: torch.Tensor) -> torch.Tensor:
+        if self.size == 1:
+            return mine[None]
+        rows = torch.empty(self.size, len(mine), dtype=mine.dtype, device=self._device)
+        dist.all_gather(list(rows), mine.to(self._device), group=self.group)
+        return rows.to(devices.HOST)

@@ -1,0 +1,124 @@
+"""Classes that a config can pick by name."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any, ClassVar, TypeVar
+
+from accel.common.errors import ConfigurationError, did_you_mean
+
+T = TypeVar("T", bound=type)
+
+
+class Configurable:
+    """A class whose constructor's annotated arguments are the keys of a config section."""
+
+    supplied_arguments: ClassVar[frozenset[str]] = frozenset()
+    """Constructor arguments that the library fills in, and a config can't."""
+
+    refused_keys: ClassVar[dict[str, str]] = {}
+    """Keys that users of other tools may bring, each with what to do instead."""
+
+    key_aliases: ClassVar[dict[str, str]] = {}
+    """Other spellings of keys."""
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> Any:
+        from accel.common.blueprint import section_schema
+
+        return section_schema(cls, deferred=False)
+
+    @classmethod
+    def from_config(cls, config: Any, **supplied: Any) -> Any:
+        """Validate a config section and build the object that it describes."""
+        from accel.common.blueprint import Blueprint
+
+        return Blueprint.parse(cls, config).build(**supplied)
+
+
+class Registrable(Configurable):
+    """A base class whose subclasses are registered under names. Each direct subclass has its own names."""
+
+    default_implementation: ClassVar[str | None] = None
+
+    builtin_modules: ClassVar[tuple[str, ...]] = ()
+    """The modules that register the library's own implementations; imported at the first look-up."""
+
+    refused_types: ClassVar[dict[str, str]] = {}
+    """Names that users of other tools may bring, each with what to do instead."""
+
+    _registries: ClassVar[dict[type, dict[str, tuple[type, str | None]]]] = {}
+
+    @classmethod
+    def register(cls, name: str, constructor: str | None = None, exist_ok: bool = False) -> Callable[[T], T]:
+        """A class decorator. `constructor` names a classmethod to call in place of the class."""
+
+        def add(subclass: T) -> T:
+            is_builtin = subclass.__module__.startswith("accel.")
+            registry = cls._registries.setdefault(cls._kind(), {}) if is_builtin else cls._registry()
+            if name in registry and not exist_ok:
+                holder = registry[name][0]
+                raise ConfigurationError(
+                    f"Can't register {subclass.__name__} as {cls._kind().__name__} '{name}': the name belongs to "
+                    f"{holder.__module__}.{holder.__name__}. Choose another, or pass exist_ok=True to replace it."
+                )
+            registry[name] = (subclass, constructor)
+            return subclass
+
+        return add
+
+    @classmethod
+    def by_name(cls, name: str) -> Callable[..., Any]:
+        """The class registered as `name`, or its named constructor."""
+        subclass, constructor = cls.resolve_class_name(name)
+        return getattr(subclass, constructor) if constructor else subclass
+
+    @classmethod
+    def resolve_class_name(cls, name: str) -> tuple[type, str | None]:
+        """The class and the constructor's name. An unregistered name with a dot is imported as `module.Class`."""
+        registry, kind = cls._registry(), cls._kind()
+        if name in registry:
+            return registry[name]
+        if name in cls.refused_types:
+            raise ConfigurationError(f"'{name}' is not supported: {cls.refused_types[name]}")
+        module_name, _, class_name = name.rpartition(".")
+        if module_name and not module_name.startswith("."):
+            try:
+                found = getattr(importlib.import_module(module_name), class_name)
+            except (ModuleNotFoundError, AttributeError) as error:
+                raise ConfigurationError(f"can't import '{name}' as a {kind.__name__}: {error}.") from None
+            if not isinstance(found, type):
+                raise ConfigurationError(f"'{name}' is not a class.")
+            return found, None
+        raise ConfigurationError(
+            f"no {kind.__name__} is named '{name}'.{did_you_mean(name, registry)} "
+            f"Registered: {', '.join(cls.list_available())}. For your own, pass --include-package."
+        )
+
+    @classmethod
+    def list_available(cls) -> list[str]:
+        """The default first, then the others in the order of registration."""
+        names, default = list(cls._registry()), cls._kind().default_implementation
+        if default is not None and default not in names:
+            raise ConfigurationError(f"The default {cls._kind().__name__}, '{default}', is not registered.")
+        return sorted(names, key=lambda name: name != default)
+
+    def registered_name(self) -> str:
+        """The name of this object's class; for one that was never registered, `module.Class`."""
+        names = (name for name, (subclass, _) in self._registry().items() if subclass is type(self))
+        return next(names, f"{type(self).__module__}.{type(self).__qualname__}")
+
+    @classmethod
+    def _kind(cls) -> type["Registrable"]:
+        return next((base for base in cls.__mro__ if Registrable in base.__bases__), cls)
+
+    @classmethod
+    def _registry(cls) -> dict[str, tuple[type, str | None]]:
+        for module in cls._kind().builtin_modules:
+            importlib.import_module(module)
+        return cls._registries.setdefault(cls._kind(), {})
+
+
+def registering_modules() -> list[str]:
+    """The modules that have registered a class, which a worker must import to find the same names."""
+    classes = (subclass for registry in Registrable._registries.values() for subclass, _ in registry.values())
+    return list(dict.fromkeys(subclass.__module__ for subclass in classes))
