@@ -1,0 +1,1 @@
+"""The checkpoint format, the formats of other libraries, and consolidation. Needs no process group."""

@@ -1,0 +1,113 @@
+"""From any checkpoint to one weights file, offline: no process group, GPU or model code."""
+
+import json
+import logging
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from accel.checkpoint.export import Advance, write_huggingface, write_safetensors, write_torch
+from accel.checkpoint.manifest import OPTIMIZER
+from accel.checkpoint.sources import HUGGINGFACE_INDEX, Saved
+from accel.checkpoint.tensors import Catalog, TensorInfo, TensorSource
+from accel.common.errors import ConfigurationError, did_you_mean, some_of
+from accel.common.files import staging_path, writing_to
+
+logger = logging.getLogger(__name__)
+
+HUGGINGFACE_PREFIX = "pretrained."
+"""Where the `huggingface` model keeps the library's own."""
+
+_SUFFIXES = (".safetensors", ".pt", ".th", ".pth", ".bin")
+
+
+def consolidate(
+    saved: Saved,
+    output: Path,
+    dtype: torch.dtype | None = None,
+    with_optimizer: bool = False,
+    progress: Callable[[int], Advance] = lambda total: lambda size: None,
+) -> None:
+    """`dtype` applies to floating-point weights. `progress` is told the total bytes, and returns what to advance."""
+    suffix = output.suffix.lower()
+    _check_output(output, suffix)
+    weights = _cast(saved.weights, dtype) if dtype else saved.weights
+    moments, groups = _optimizer_state(saved) if with_optimizer else (TensorSource("", Catalog(), {}), None)
+    names = weights.catalog.names() if suffix == ".safetensors" else weights.catalog.tensors
+    total = sum(weights.catalog[name].nbytes for name in names)
+    advance = progress(total + sum(info.nbytes for info in moments.catalog.tensors.values()))
+    metadata = {f"{OPTIMIZER}param_groups": json.dumps(groups)} if groups else {}
+    if saved.extra_state and suffix not in _SUFFIXES[1:]:
+        logger.warning(
+            "Left out, since safetensors holds only tensors: %s. A .pt file keeps them.", some_of(saved.extra_state)
+        )
+    with writing_to(output):
+        if suffix == ".safetensors":
+            write_safetensors(output, weights | moments, advance, metadata)
+        elif suffix in _SUFFIXES:
+            extra = saved.extra_state | ({f"{OPTIMIZER}param_groups": groups} if groups else {})
+            write_torch(output, weights | moments, advance, extra)
+        else:
+            staging = staging_path(output.resolve())
+            staging.mkdir()
+            try:
+                own = weights.under(HUGGINGFACE_PREFIX) if saved.huggingface_files else weights
+                write_huggingface(staging, own, advance, saved.huggingface_files)
+                if with_optimizer:
+                    write_safetensors(staging / "optimizer.safetensors", moments, advance, metadata)
+                _move_into(staging, output)
+            finally:
+                shutil.rmtree(staging, ignore_errors=True)
+
+
+def _check_output(output: Path, suffix: str) -> None:
+    if suffix in _SUFFIXES:
+        if output.is_dir():
+            raise ConfigurationError(f"{output}: is a folder, so a file of that name can't be written.")
+    elif output.is_file() or (not output.exists() and suffix[1:].isalpha()):
+        raise ConfigurationError(
+            f"{output}: the output must end in .safetensors, .pt or .th, or be a folder.{did_you_mean(suffix, _SUFFIXES)}"
+        )
+    elif output.exists() and any(output.iterdir()) and not (output / HUGGINGFACE_INDEX).exists():
+        raise ConfigurationError(f"{output}: is not empty, and is not an earlier export. Choose another folder.")
+
+
+def _move_into(staging: Path, output: Path) -> None:
+    """Replace an earlier export's files, and keep whatever else the user has put beside them."""
+    if not output.exists():
+        staging.rename(output)
+        return
+    stale = {path.name for path in output.glob("model*.safetensors")} - {path.name for path in staging.iterdir()}
+    for path in sorted(staging.iterdir(), key=lambda path: path.name == HUGGINGFACE_INDEX):
+        shutil.move(path, output / path.name)
+    for name in stale:
+        (output / name).unlink()
+
+
+def _cast(source: TensorSource, dtype: torch.dtype) -> TensorSource:
+    tensors = {
+        name: TensorInfo(info.shape, dtype) if info.dtype.is_floating_point else info
+        for name, info in source.catalog.tensors.items()
+    }
+    return TensorSource(source.origin, Catalog(tensors, source.catalog.ties), source.pieces)
+
+
+def _optimizer_state(saved: Saved) -> tuple[TensorSource, Any]:
+    """The optimizer's tensors as `optimizer/<parameter>/<key>`, and its parameter groups."""
+    moments = saved.optimizer or TensorSource("", Catalog(), {})
+    groups = None
+    if saved.checkpoint:
+        groups = saved.checkpoint.optimizer_groups()
+        scalars = {
+            f"{name}/{key}": torch.as_tensor(value)
+            for name, state in saved.checkpoint.values_under(OPTIMIZER).items()
+            for key, value in state.items()
+            if isinstance(value, torch.Tensor | int | float)
+        }
+        moments |= TensorSource.of_state_dict(scalars, moments.origin)
+    if not groups and not moments.catalog.tensors:
+        raise ConfigurationError(f"--optimizer: {saved.weights.origin} holds no optimizer state that can be read.")
+    return moments.renamed(lambda name: OPTIMIZER + name), groups

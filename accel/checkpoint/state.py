@@ -1,0 +1,73 @@
+"""What one rank contributes to a checkpoint, and what any rank can read from one."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from accel.checkpoint import trees
+from accel.checkpoint.manifest import EXTRA_STATE, GROUP_OF, GROUPS, MODEL
+from accel.checkpoint.regions import Region, whole
+from accel.checkpoint.tensors import Catalog, Piece, TensorInfo, TensorSource
+from accel.common.devices import HOST
+
+
+@dataclass
+class CheckpointState:
+    """Over all ranks, the pieces must hold each tensor exactly once. A value may come from several, if equal."""
+
+    catalog: Catalog = field(default_factory=Catalog)
+    pieces: list[Piece] = field(default_factory=list)
+    values: dict[str, Any] = field(default_factory=dict)
+
+    def add_piece(self, name: str, info: TensorInfo, region: Region, tensor: torch.Tensor) -> None:
+        self.catalog.tensors[name] = info
+        if region.numel:
+            self.pieces.append(Piece(name, region, tensor.detach()))
+
+    def add_value(self, name: str, value: Any) -> None:
+        """Add nested numbers, strings, lists, dicts, arrays and tensors. If it holds tensors, on one rank only."""
+        tensors: dict[str, torch.Tensor] = {}
+        self.values[name] = trees.encode(value, f"values/{name}", tensors)
+        for key, tensor in tensors.items():
+            self.add_piece(key, TensorInfo.of(tensor), whole(tensor.shape), tensor)
+
+    def snapshot(self, reuse: "CheckpointState | None" = None) -> "CheckpointState":
+        """A copy in main memory that training won't change. It takes over the memory of `reuse`, an earlier one."""
+        spare = {(piece.name, piece.region): piece.tensor for piece in reuse.pieces} if reuse else {}
+        pieces = []
+        for piece in self.pieces:
+            copy = spare.get((piece.name, piece.region))
+            if copy is None or TensorInfo.of(copy) != TensorInfo.of(piece.tensor):
+                copy = torch.empty(piece.tensor.shape, dtype=piece.tensor.dtype, device=HOST)
+            pieces.append(Piece(piece.name, piece.region, copy.copy_(piece.tensor)))
+        return CheckpointState(self.catalog, pieces, self.values)
+
+
+class StateReader:
+    """The contributions of all ranks, joined."""
+
+    def __init__(self, tensors: TensorSource, values: dict[str, Any]) -> None:
+        self.tensors, self.values = tensors, values
+
+    @property
+    def weights(self) -> TensorSource:
+        return self.tensors.under(MODEL)
+
+    def value(self, name: str, default: Any = None) -> Any:
+        """What `CheckpointState.add_value` was given."""
+        return trees.decode(self.values[name], self.tensors.read) if name in self.values else default
+
+    def values_under(self, prefix: str) -> dict[str, Any]:
+        return {name.removeprefix(prefix): self.value(name) for name in self.values if name.startswith(prefix)}
+
+    def extra_state(self) -> dict[str, Any]:
+        """The entries of the model's state dict that come from `get_extra_state`."""
+        return self.values_under(EXTRA_STATE)
+
+    def optimizer_groups(self) -> list[dict[str, Any]]:
+        """Each parameter group's options, with the names of its parameters under `params`."""
+        groups = [{**options, "params": []} for options in self.value(GROUPS, [])]
+        for name, index in sorted(self.values_under(GROUP_OF).items()):
+            groups[index]["params"].append(name)
+        return groups

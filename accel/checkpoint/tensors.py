@@ -1,0 +1,223 @@
+"""Named tensors that exist as pieces, and reading any region of one whatever pieces it is stored in."""
+
+import math
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from accel.checkpoint.regions import FlatRange, Region, Shape, as_flat_range, boxes, is_exact_cover, strides, whole
+from accel.common.devices import HOST
+from accel.common.errors import CheckpointError
+
+CHUNK_BYTES = 8 << 20
+"""How much of a tensor is in memory at a time while it streams."""
+
+_WRAPPER_NAMES = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_fpw_module"}
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    shape: Shape
+    dtype: torch.dtype
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> "TensorInfo":
+        return TensorInfo(tuple(tensor.shape), tensor.dtype)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Catalog:
+    """Whole tensors by name. A tied tensor is listed once; `ties` maps its other names to that one."""
+
+    tensors: dict[str, TensorInfo] = field(default_factory=dict)
+    ties: dict[str, str] = field(default_factory=dict)
+
+    @staticmethod
+    def of(state: Mapping[str, Any], identity: Callable[[torch.Tensor], object] = id) -> "Catalog":
+        """The tensors of a state dict. Those of the same `identity` are tied."""
+        catalog, first_names = Catalog(), dict[object, str]()
+        for name, tensor in state.items():
+            if isinstance(tensor, torch.Tensor) and not is_extra_state(name):
+                first = first_names.setdefault(identity(tensor), name)
+                if first == name:
+                    catalog.tensors[name] = TensorInfo.of(tensor)
+                else:
+                    catalog.ties[name] = first
+        return catalog
+
+    def names(self) -> list[str]:
+        return [*self.tensors, *self.ties]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.tensors or name in self.ties
+
+    def __getitem__(self, name: str) -> TensorInfo:
+        return self.tensors[self.ties.get(name, name)]
+
+    def renamed(self, rename: Callable[[str], str | None]) -> "Catalog":
+        """With other names; `None` leaves a tensor out."""
+        tensors = {new: info for name, info in self.tensors.items() if (new := rename(name))}
+        ties = {new: to for name, old in self.ties.items() if (new := rename(name)) and (to := rename(old))}
+        return Catalog(tensors, ties)
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The data of one region of a named tensor."""
+
+    name: str
+    region: Region
+    tensor: torch.Tensor
+
+
+@dataclass(frozen=True)
+class StoredPiece:
+    """A piece that is read on demand: `fetch(start, stop)` gives those of its elements, in row-major order."""
+
+    region: Region
+    fetch: Callable[[int, int], torch.Tensor]
+
+    @staticmethod
+    def in_memory(region: Region, tensor: torch.Tensor) -> "StoredPiece":
+        return StoredPiece(region, lambda start, stop: tensor.detach().reshape(-1)[start:stop])
+
+
+@dataclass(frozen=True)
+class TensorSource:
+    """Tensors in a checkpoint, a weights file or memory, behind one way of reading them."""
+
+    origin: str
+    """What to call it in a message."""
+    catalog: Catalog
+    pieces: Mapping[str, list[StoredPiece]]
+
+    @staticmethod
+    def of_state_dict(state: Mapping[str, Any], origin: str) -> "TensorSource":
+        catalog = Catalog.of(state, memory_identity)
+        pieces = {n: [StoredPiece.in_memory(whole(info.shape), state[n])] for n, info in catalog.tensors.items()}
+        return TensorSource(origin, catalog, pieces)
+
+    def check_complete(self) -> "TensorSource":
+        for name, info in self.catalog.tensors.items():
+            if not is_exact_cover([piece.region for piece in self.pieces.get(name, [])], info.shape):
+                raise CheckpointError(f"{self.origin}: the pieces of '{name}' don't make up the whole tensor.")
+        return self
+
+    def renamed(self, rename: Callable[[str], str | None]) -> "TensorSource":
+        pieces = {new: stored for name, stored in self.pieces.items() if (new := rename(name))}
+        return TensorSource(self.origin, self.catalog.renamed(rename), pieces)
+
+    def under(self, prefix: str) -> "TensorSource":
+        """The tensors whose names start with `prefix`, without it."""
+        return self.renamed(lambda name: name.removeprefix(prefix) if name.startswith(prefix) else None)
+
+    def only(self, names: Container[str]) -> "TensorSource":
+        return self.renamed(lambda name: name if name in names else None)
+
+    def __or__(self, other: "TensorSource") -> "TensorSource":
+        catalog = Catalog(self.catalog.tensors | other.catalog.tensors, self.catalog.ties | other.catalog.ties)
+        return TensorSource(self.origin, catalog, {**self.pieces, **other.pieces})
+
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        """Everything, in memory. Tied names get the same tensor."""
+        state = {name: self.read(name) for name in self.catalog.tensors}
+        return state | {alias: state[name] for alias, name in self.catalog.ties.items()}
+
+    def read(self, name: str) -> torch.Tensor:
+        info = self.catalog[name]
+        tensor = torch.empty(info.shape, dtype=info.dtype, device=HOST)
+        self.read_into(name, whole(info.shape), tensor)
+        return tensor
+
+    def chunks(self, name: str) -> Iterator[torch.Tensor]:
+        """The flattened tensor, a few megabytes at a time."""
+        info = self.catalog[name]
+        for part in _cut(0, info.numel, CHUNK_BYTES // info.dtype.itemsize):
+            chunk = torch.empty(part.numel, dtype=info.dtype, device=HOST)
+            self.read_into(name, part, chunk)
+            yield chunk
+
+    @torch.no_grad()
+    def read_into(self, name: str, region: Region, out: torch.Tensor) -> None:
+        """Fill `out`, which has as many elements as `region`, fetching only what overlaps it."""
+        info = self.catalog[name]
+        target = out if out.is_contiguous() else out.new_empty(out.shape)
+        wanted = as_flat_range(region, info.shape)
+        copied = 0
+        for piece in self.pieces.get(self.catalog.ties.get(name, name), []):
+            held = as_flat_range(piece.region, info.shape)
+            if wanted and held:
+                start, stop = max(wanted.start, held.start), min(wanted.stop, held.stop)
+                for part in _cut(start, stop, CHUNK_BYTES // info.dtype.itemsize):
+                    data = piece.fetch(part.start - held.start, part.stop - held.start)
+                    target.view(-1)[part.start - wanted.start : part.stop - wanted.start] = data
+                    copied += part.numel
+            else:
+                copied += _copy_boxes(piece, region, info.shape, target.view(-1))
+        if copied != region.numel:
+            raise CheckpointError(f"{self.origin}: holds {copied} of the {region.numel} needed elements of '{name}'.")
+        if target is not out:
+            out.copy_(target)
+
+
+def _cut(start: int, stop: int, size: int) -> Iterator[FlatRange]:
+    return (FlatRange(first, min(first + size, stop)) for first in range(start, stop, size))
+
+
+def _copy_boxes(piece: StoredPiece, region: Region, shape: Shape, out: torch.Tensor) -> int:
+    copied = 0
+    for held_at, held in boxes(piece.region, shape):
+        for wanted_at, wanted in boxes(region, shape):
+            if common := held.intersect(wanted):
+                steps, index = strides(held.sizes), common.within(held)
+                first = sum(part.start * step for part, step in zip(index, steps, strict=True))
+                last = sum((part.stop - 1) * step for part, step in zip(index, steps, strict=True))
+                span = piece.fetch(held_at + first, held_at + last + 1).contiguous()
+                target = out[wanted_at : wanted_at + wanted.numel].view(wanted.sizes)
+                target[common.within(wanted)] = span.as_strided(common.sizes, steps)
+                copied += common.numel
+    return copied
+
+
+def is_extra_state(name: str) -> bool:
+    """Whether a state dict's entry comes from a module's `get_extra_state`, and so may be anything."""
+    return name.rpartition(".")[2] == "_extra_state"
+
+
+def memory_identity(tensor: torch.Tensor) -> object:
+    """The same for tensors that are views of the same elements, as tied weights are in a state dict."""
+    return (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype) if tensor.numel() else id(tensor)
+
+
+def plain_name(name: str) -> str:
+    """Without what FSDP, `torch.compile` and activation checkpointing add to it."""
+    return ".".join(part for part in name.split(".") if part not in _WRAPPER_NAMES)
+
+
+def plain_names(names: Iterable[str]) -> dict[str, str]:
+    """Each plain name, also without DDP's `module.` if all have it."""
+    plain = {name: plain_name(name) for name in names}
+    while plain and all(name.startswith("module.") for name in plain.values()):
+        plain = {name: short.removeprefix("module.") for name, short in plain.items()}
+    return plain
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def dtype_named(name: str) -> torch.dtype:
+    dtype = vars(torch).get(name)
+    if not isinstance(dtype, torch.dtype):
+        raise CheckpointError(f"'{name}' is not a tensor type of this torch.")
+    return dtype

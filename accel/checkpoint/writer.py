@@ -1,0 +1,137 @@
+"""Writing a checkpoint: each rank its own file, then one rename that makes the whole appear."""
+
+import os
+import shutil
+import time
+import uuid
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from accel.checkpoint.manifest import BLOCK_BYTES, MANIFEST_NAME, Contents, FileEntry, Manifest, PieceEntry, TensorEntry
+from accel.checkpoint.reader import Checkpoint
+from accel.checkpoint.safetensors_file import bytes_of, plan_file
+from accel.checkpoint.state import CheckpointState
+from accel.checkpoint.tensors import TensorInfo, dtype_name
+from accel.common.errors import CheckpointError, TrainingError
+from accel.common.files import staging_path, sync
+from accel.common.ranks import Ranks
+
+_REPLACED = ".replaced"
+
+
+def write_checkpoint(
+    folder: Path,
+    state: CheckpointState,
+    ranks: Ranks,
+    before_commit: Callable[[Checkpoint], None] | None = None,
+    keep: bool = True,
+) -> None:
+    """Collective. If any rank fails, all raise a `TrainingError` and nothing is left behind.
+
+    The first rank calls `before_commit` with the finished checkpoint before it appears; with `keep` false it never does.
+    """
+    identifier, staging_name = ranks.broadcast([uuid.uuid4().hex, staging_path(folder).name])
+    staging = folder.with_name(staging_name)
+
+    def write() -> Contents:
+        with _reporting(folder, ranks.rank):
+            staging.mkdir(parents=True, exist_ok=True)
+            return _write_rank_file(staging, state, ranks.rank, identifier)
+
+    def commit() -> None:
+        with _reporting(folder, ranks.rank):
+            manifest = _merge([Contents.model_validate(part) for part in parts], identifier)
+            (staging / MANIFEST_NAME).write_bytes(manifest.to_bytes())
+            checkpoint = Checkpoint(staging)  # proves that the ranks' files are all here and make up every tensor
+            if before_commit:
+                before_commit(checkpoint)
+            if keep:
+                sync(staging / MANIFEST_NAME)
+                sync(staging)
+                _replace(staging, folder)
+
+    try:
+        parts = ranks.gather(ranks.together(write).model_dump(mode="json"))
+        ranks.on_first(commit)
+    finally:
+        if ranks.rank == 0:
+            shutil.rmtree(staging, ignore_errors=True)
+
+
+def remove_checkpoint(folder: Path) -> None:
+    """Renames first, so that a folder under a checkpoint's name is always whole."""
+    shutil.rmtree(folder.rename(staging_path(folder)))
+
+
+def clean_up(parent: Path) -> None:
+    """Undo what a killed writer left in `parent`."""
+    for aside in parent.glob(f"*{_REPLACED}"):
+        if aside.with_suffix("").exists():
+            remove_checkpoint(aside)
+        else:
+            aside.rename(aside.with_suffix(""))
+    for staged in parent.glob(".*.partial"):
+        shutil.rmtree(staged) if staged.is_dir() else staged.unlink()
+
+
+@contextmanager
+def _reporting(folder: Path, rank: int) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, CheckpointError) as error:
+        cause = str(getattr(error, "strerror", None) or error).rstrip(".")
+        raise TrainingError(f"{folder}: rank {rank} could not save: {cause}. Earlier checkpoints are kept.") from None
+
+
+def _write_rank_file(folder: Path, state: CheckpointState, rank: int, identifier: str) -> Contents:
+    name = f"rank-{rank:05d}.safetensors"
+    pieces = {}
+    for index, piece in enumerate(state.pieces):
+        pieces[piece.name if piece.name not in pieces else f"{piece.name}#{index}"] = piece
+    infos = {key: TensorInfo.of(piece.tensor) for key, piece in pieces.items()}
+    header, order = plan_file(infos, {"accel_checkpoint": identifier, "rank": str(rank)})
+    tensors = {
+        key: TensorEntry(shape=info.shape, dtype=dtype_name(info.dtype), pieces=[])
+        for key, info in state.catalog.tensors.items()
+    }
+    with open(folder / name, "wb") as file:
+        file.write(header)
+        for piece in map(pieces.__getitem__, order):
+            data = bytes_of(piece.tensor.to(state.catalog[piece.name].dtype))
+            offset, checksums = file.tell(), []
+            for start in range(0, len(data), BLOCK_BYTES):
+                checksums.append(zlib.crc32(block := data[start : start + BLOCK_BYTES]))
+                file.write(block)
+            entry = PieceEntry(file=name, offset=offset, region=piece.region, checksums=checksums)
+            tensors[piece.name].pieces.append(entry)
+        file.flush()
+        os.fsync(file.fileno())
+        written = FileEntry(size=file.tell(), header_size=len(header), header_checksum=zlib.crc32(header))
+    return Contents(files={name: written}, tensors=tensors, ties=state.catalog.ties, values=state.values)
+
+
+def _merge(parts: list[Contents], identifier: str) -> Manifest:
+    manifest = Manifest(
+        id=identifier, created=time.time(), world_size=len(parts), files={}, tensors={}, ties={}, values={}
+    )
+    for part in parts:
+        manifest.files.update(part.files)
+        manifest.ties.update(part.ties)
+        for name, value in part.values.items():
+            manifest.values.setdefault(name, value)
+        for name, entry in part.tensors.items():
+            if manifest.tensors.setdefault(name, entry) is not entry:
+                manifest.tensors[name].pieces.extend(entry.pieces)
+    return manifest
+
+
+def _replace(staging: Path, folder: Path) -> None:
+    aside = folder.with_name(folder.name + _REPLACED)
+    if folder.exists():  # the same step, saved before its epoch's validation and again after it
+        folder.rename(aside)
+    staging.rename(folder)
+    sync(folder.parent)
+    if aside.exists():
+        remove_checkpoint(aside)
