@@ -1,0 +1,137 @@
+"""The launchers that are recognised."""
+
+import importlib.util
+import re
+import socket
+
+from accel.cluster.allocation import detect_allocation
+from accel.cluster.layout import LOOPBACK, Launcher, Layout
+from accel.cluster.node_lists import expand_hosts, expand_task_counts
+
+
+@Launcher.register("torchrun")
+class Torchrun(Launcher):
+    """torchrun, static or elastic; `torch.distributed.launch`; and whatever else sets RANK and WORLD_SIZE."""
+
+    precedence = 10
+
+    def detect(self) -> bool:
+        return "RANK" in self.environment and "WORLD_SIZE" in self.environment
+
+    def layout(self) -> Layout:
+        restarts = ("TORCHELASTIC_RESTART_COUNT", "ACCEL_RESTART_COUNT", "SLURM_RESTART_COUNT")
+        return Layout(
+            launcher="torchrun",
+            rank=self.number("RANK"),
+            world_size=self.number("WORLD_SIZE"),
+            local_rank=self.optional_number("LOCAL_RANK"),
+            local_size=self.optional_number("LOCAL_WORLD_SIZE"),
+            address=self.environment.get("MASTER_ADDR"),
+            port=self.optional_number("MASTER_PORT"),
+            store_is_served=self.environment.get("TORCHELASTIC_USE_AGENT_STORE") == "True",
+            job_id=self.environment.get("TORCHELASTIC_RUN_ID", ""),
+            restart_count=sum(self.optional_number(name) or 0 for name in restarts),
+        )
+
+
+class _Mpi(Launcher):
+    """MPI launchers number the ranks, but don't say where rank 0 is."""
+
+    def first_host(self, is_one_node: bool) -> str | None:
+        if is_one_node:
+            return LOOPBACK
+        if "MASTER_ADDR" in self.environment:
+            return self.environment["MASTER_ADDR"]
+        if importlib.util.find_spec("mpi4py"):
+            from mpi4py import MPI  # importing it initialises MPI, which is safe only here
+
+            if MPI.COMM_WORLD.size > 1:
+                name = bytearray(socket.gethostname().encode().ljust(256))
+                MPI.COMM_WORLD.Bcast(name, root=0)
+                return name.decode().strip()
+        allocation = detect_allocation(self.environment)
+        return allocation.hosts[0] if allocation else None
+
+    def scheduler_job(self) -> str:
+        return self.environment.get("SLURM_JOB_ID") or self.environment.get("PBS_JOBID", "")
+
+
+@Launcher.register("openmpi")
+class OpenMpi(_Mpi):
+    """Open MPI's `mpirun`."""
+
+    precedence = 20
+
+    def detect(self) -> bool:
+        return "OMPI_COMM_WORLD_RANK" in self.environment
+
+    def layout(self) -> Layout:
+        world_size, local_size = self.number("OMPI_COMM_WORLD_SIZE"), self.number("OMPI_COMM_WORLD_LOCAL_SIZE")
+        # Failing all else, rank 0 is most likely on the host of mpirun itself.
+        mpirun_host = re.search(r"tcp://([\d.]+)", self.environment.get("OMPI_MCA_orte_hnp_uri", ""))
+        return Layout(
+            launcher="openmpi",
+            rank=self.number("OMPI_COMM_WORLD_RANK"),
+            world_size=world_size,
+            local_rank=self.number("OMPI_COMM_WORLD_LOCAL_RANK"),
+            local_size=local_size,
+            address=self.first_host(local_size == world_size) or (mpirun_host[1] if mpirun_host else None),
+            port=self.optional_number("MASTER_PORT"),
+            job_id=f"{self.scheduler_job()}/{self.environment.get('PMIX_NAMESPACE', '')}",
+        )
+
+
+@Launcher.register("mpich")
+class Mpich(_Mpi):
+    """Hydra, the `mpiexec` of MPICH and Intel MPI."""
+
+    precedence = 30
+
+    def detect(self) -> bool:
+        # `srun --mpi=pmi2` sets PMI_RANK too, but not Hydra's local rank.
+        is_hydra = "MPI_LOCALRANKID" in self.environment or "SLURM_STEP_ID" not in self.environment
+        return is_hydra and ("PMI_RANK" in self.environment or "PMI_ID" in self.environment)
+
+    def layout(self) -> Layout:
+        world_size, local_size = self.number("PMI_SIZE"), self.optional_number("MPI_LOCALNRANKS")
+        return Layout(
+            launcher="mpich",
+            rank=self.number("PMI_RANK"),
+            world_size=world_size,
+            local_rank=self.optional_number("MPI_LOCALRANKID"),
+            local_size=local_size,
+            address=self.first_host(world_size in (1, local_size)),
+            port=self.optional_number("MASTER_PORT"),
+            job_id=self.scheduler_job(),
+        )
+
+
+@Launcher.register("srun")
+class Srun(Launcher):
+    """Slurm's `srun`. A batch script has a rank and a task count too, but no step."""
+
+    precedence = 40
+    _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # the batch, extern and interactive steps
+
+    def detect(self) -> bool:
+        if "SLURM_STEP_ID" not in self.environment or "SLURM_STEP_NUM_TASKS" not in self.environment:
+            return False
+        step = self.environment["SLURM_STEP_ID"]
+        is_shell = "SLURM_PTY_PORT" in self.environment and self.number("SLURM_STEP_NUM_TASKS") == 1
+        return step.isdecimal() and int(step) < self._FIRST_SPECIAL_STEP and not is_shell
+
+    def layout(self) -> Layout:
+        hosts = expand_hosts(self.environment.get("SLURM_STEP_NODELIST", ""))
+        counts = expand_task_counts(self.environment.get("SLURM_STEP_TASKS_PER_NODE", ""))
+        node = self.number("SLURM_NODEID")
+        return Layout(
+            launcher="srun",
+            rank=self.number("SLURM_PROCID"),
+            world_size=self.number("SLURM_STEP_NUM_TASKS"),
+            local_rank=self.number("SLURM_LOCALID"),
+            local_size=counts[node] if node < len(counts) else None,
+            address=LOOPBACK if len(hosts) == 1 else self.environment.get("MASTER_ADDR") or next(iter(hosts), None),
+            port=self.optional_number("MASTER_PORT"),
+            job_id=f"{self.environment.get('SLURM_JOB_ID')}.{self.environment['SLURM_STEP_ID']}",
+            restart_count=self.optional_number("SLURM_RESTART_COUNT") or 0,
+        )

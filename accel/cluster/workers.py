@@ -1,0 +1,213 @@
+"""Starting this node's ranks, and seeing that all of them end.
+
+Workers are forked from a clean server process that has imported torch once, so many start as fast as one.
+This module itself doesn't import torch, so the server can warm up while the command is still checking its config.
+"""
+
+import importlib
+import logging
+import multiprocessing
+import multiprocessing.forkserver
+import multiprocessing.reduction
+import multiprocessing.resource_tracker
+import os
+import signal
+import sys
+import threading
+import time
+import types
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+from accel.cluster.layout import Layout
+from accel.cluster.signals import StopRequest, stop_requests
+from accel.common.errors import EXIT_FAILURE, EXIT_PREEMPTED, AccelError, ConfigurationError, error_for_status
+from accel.common.logs import configure_logging
+from accel.common.processes import STOP_SIGNALS
+from accel.common.registrable import registering_modules
+
+Tell = Callable[[int, str], None]
+"""Sends the supervisor the job's exit status and the reason."""
+
+_PRELOADED = ["accel.cluster.fork_server", "torch", "torch._dynamo", "accel.training.run"]
+_SECONDS_TO_END = 6.0
+
+
+def warm_up() -> None:
+    """Start the fork server, if it isn't running."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        multiprocessing.resource_tracker.ensure_running()  # inherits the mask, and so outlives SIGUSR1
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    multiprocessing.set_forkserver_preload(_PRELOADED)
+    multiprocessing.forkserver.ensure_running()
+
+
+def run_workers(
+    function: Callable[[Layout, Tell], Any], layouts: Sequence[Layout], time_limit: float | None = None
+) -> list[Any]:
+    """Call `function` in a new process for each layout and return the results, or raise why the job failed."""
+    if getattr(multiprocessing.current_process(), "_inheriting", False):
+        raise ConfigurationError(
+            "Each worker imports the script that registers your classes, and this one starts training again. "
+            "Put that call under `if __name__ == '__main__':`."
+        )
+    warm_up()
+    context = multiprocessing.get_context("forkserver")
+    workers: dict[Connection, tuple[Layout, BaseProcess]] = {}
+    with stop_requests() as request:
+        try:
+            with _main_module_if_needed(function):
+                for layout in layouts:
+                    ours, theirs = context.Pipe(duplex=False)
+                    process = context.Process(target=_work, args=(_Surroundings(), function, layout, theirs))
+                    process.start()
+                    theirs.close()
+                    workers[ours] = layout, process
+            return _Supervisor(workers, request).wait(time_limit)
+        finally:
+            for connection, (_, started) in workers.items():
+                started.kill()
+                started.join()
+                connection.close()
+
+
+class _Supervisor:
+    def __init__(self, workers: dict[Connection, tuple[Layout, BaseProcess]], request: StopRequest) -> None:
+        self._workers, self._request = workers, request
+        self._open = set(workers)
+        self._unsignalled: set[Connection] = set()
+        self._results: dict[int, Any] = {}
+        self._endings: list[tuple[int, str]] = []
+
+    def wait(self, time_limit: float | None) -> list[Any]:
+        deadline = time.monotonic() + (time_limit or float("inf"))
+        processes = [process for _, process in self._workers.values()]
+        while time.monotonic() < deadline and (running := [p.sentinel for p in processes if p.exitcode is None]):
+            wait([*self._open, *running], timeout=0.1)
+            self._receive()
+            while self._request.signal_number and self._unsignalled:
+                with suppress(ProcessLookupError):
+                    os.kill(self._workers[self._unsignalled.pop()][1].pid or 0, self._request.signal_number)
+            statuses = [process.exitcode for process in processes] + [status for status, _ in self._endings]
+            if any(status not in (None, 0, EXIT_PREEMPTED) for status in statuses):
+                deadline = min(deadline, time.monotonic() + _SECONDS_TO_END)
+        self._receive()
+        if len(self._results) == len(processes):
+            return [self._results[rank] for rank in sorted(self._results)]
+        raise error_for_status(*self._cause(time_limit))
+
+    def _receive(self) -> None:
+        for connection in list(self._open):
+            try:
+                while connection.poll():
+                    kind, content = connection.recv()
+                    if kind == "ready":
+                        self._unsignalled.add(connection)
+                    elif kind == "result":
+                        self._results[self._workers[connection][0].rank] = content
+                    else:
+                        self._endings.append(content)
+            except (EOFError, OSError):
+                self._open.remove(connection)
+
+    def _cause(self, time_limit: float | None) -> tuple[int, str]:
+        status, message = self._endings[0] if self._endings else (EXIT_FAILURE, "")
+        for layout, process in self._workers.values():
+            code = process.exitcode or 0
+            if code and (
+                not message or (f"rank {layout.rank} " in message.partition(" died ")[0] and " died " in message)
+            ):
+                how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+                return EXIT_FAILURE, f"rank {layout.rank} {how}" + (" (out of memory?)." if code == -9 else ".")
+        return status, message or f"The workers did not finish within {time_limit} s."
+
+
+class _Descriptor:
+    """A file descriptor that reaches the worker as a copy."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _detach, (multiprocessing.reduction.DupFd(self.number),)
+
+
+def _detach(duplicate: Any) -> int:
+    return int(duplicate.detach())
+
+
+class _Surroundings:
+    """What a worker would inherit if it were forked from this process now, and not from the server."""
+
+    def __init__(self) -> None:
+        self.environment = dict(os.environ)
+        self.outputs: dict[int, Any] = {number: _Descriptor(number) for number in (1, 2)}
+        self.modules = [name for name in registering_modules() if name != "__main__"]
+        loggers = logging.root.manager.loggerDict.items()
+        self.levels = {name: log.level for name, log in loggers if isinstance(log, logging.Logger) and log.level}
+
+    def adopt(self) -> None:
+        os.environ.clear()
+        os.environ.update(self.environment)
+        for number, duplicate in self.outputs.items():
+            os.dup2(duplicate, number)
+            os.close(duplicate)
+        for name, level in self.levels.items():
+            logging.getLogger(name).setLevel(level)
+        configure_logging()
+        for name in self.modules:
+            with suppress(ModuleNotFoundError):  # made at run time; if the config needs it, validation says so
+                importlib.import_module(name)
+
+
+@contextmanager
+def _main_module_if_needed(function: Callable[..., Any]) -> Iterator[None]:
+    """multiprocessing runs the user's script again in each worker. Hide it, unless it defines something of theirs."""
+    main = sys.modules["__main__"]
+    parts = [function, getattr(function, "func", None), *getattr(function, "args", ())]
+    needed = "__main__" in [*registering_modules(), *(getattr(part, "__module__", None) for part in parts)]
+    if not needed or not os.path.isfile(getattr(main, "__file__", "")):
+        sys.modules["__main__"] = types.ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
+
+
+def _work(
+    surroundings: _Surroundings, function: Callable[[Layout, Tell], Any], layout: Layout, pipe: Connection
+) -> None:
+    lock = threading.Lock()
+
+    def send(kind: str, content: Any = None) -> None:
+        with lock:
+            pipe.send((kind, content))
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the supervisor too, which ends the workers
+    threading.Thread(target=_exit_with_supervisor, daemon=True).start()
+    status = 0
+    with stop_requests():
+        send("ready")
+        try:
+            surroundings.adopt()
+            send("result", function(layout, lambda *ending: send("ending", ending)))
+        except AccelError as error:
+            send("ending", (status := error.exit_status, str(error)))
+        except BaseException as error:
+            sys.excepthook(*sys.exc_info())  # type: ignore[arg-type]
+            send("ending", (status := EXIT_FAILURE, f"rank {layout.rank} failed with {type(error).__name__}: {error}"))
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)  # an orderly exit would wait for threads that may be stuck in a collective
+
+
+def _exit_with_supervisor() -> None:
+    supervisor = multiprocessing.parent_process()
+    assert supervisor is not None
+    supervisor.join()
+    os._exit(EXIT_FAILURE)
