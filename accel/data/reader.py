@@ -1,0 +1,73 @@
+"""The base class of dataset readers."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from accel.common.errors import DataError
+from accel.common.registrable import Registrable
+from accel.data.collation import Batch, Instance, collate, instance_length
+
+
+class Dataset(Protocol):
+    """Instances that can be had in any order, with their lengths known beforehand."""
+
+    lengths: np.ndarray
+
+    def __getitem__(self, index: int) -> Instance: ...
+
+
+class DatasetReader(Registrable):
+    """Turns a file into instances, and instances into the keyword arguments of a model. Only `read` is required."""
+
+    builtin_modules = ("accel.data.text", "accel.data.labelled_text")
+    refused_keys = {
+        "token_indexers": "there is no vocabulary; a `tokenizer` gives token ids directly.",
+        "manual_distributed_sharding": "the loader divides the data among ranks; a reader yields all of it.",
+        "manual_multiprocess_sharding": "the loader divides the data among workers; a reader yields all of it.",
+    }
+
+    def read(self, path: str) -> Iterable[Instance]:
+        """The instances in a local file, in the same order on every call: dicts of tensors, lists or numbers."""
+        raise NotImplementedError
+
+    def collate(self, instances: Sequence[Instance]) -> Batch:
+        return collate(instances)
+
+    def length(self, instance: Instance) -> int:
+        """What the instance costs, in tokens. Instances of like length are put in one microbatch."""
+        return instance_length(instance)
+
+    def load(self, path: str) -> Dataset:
+        """By default, everything that `read` yields, in memory."""
+        instances = list(self.instances(path))
+        return _Instances(instances, np.array([self.length(instance) for instance in instances], dtype=np.int64))
+
+    def fit(self, path: str) -> None:
+        """Learn from the training file what the model must know before it is built, such as the labels."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """What `fit` learnt, as JSON. It is stored with the run."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
+
+    def instances(self, path: str) -> Iterator[Instance]:
+        """What `read` yields, checked."""
+        for number, instance in enumerate(self.read(path), 1):
+            if not isinstance(instance, Mapping):
+                raise DataError(
+                    f"{path}: {type(self).__name__}.read gave a {type(instance).__name__} as instance {number}; "
+                    "an instance is a dict of the model's arguments."
+                )
+            yield instance
+
+
+class _Instances:
+    def __init__(self, instances: list[Instance], lengths: np.ndarray) -> None:
+        self._instances, self.lengths = instances, lengths
+
+    def __getitem__(self, index: int) -> Instance:
+        return self._instances[index]

@@ -1,0 +1,44 @@
+"""Text to token ids."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from accel.common.registrable import Registrable
+
+
+class Tokenizer(Registrable):
+    default_implementation = "bytes"
+    builtin_modules = ("accel.data.tokenizers",)
+
+    vocab_size: int
+    end_of_text: int
+    """The id that separates paragraphs."""
+
+    def encode(self, texts: Sequence[str]) -> Sequence[Sequence[int] | np.ndarray]:
+        """The ids of each text, without special tokens."""
+        raise NotImplementedError
+
+    def encode_input(self, text: str, pair: str | None, max_length: int) -> dict[str, list[int]]:
+        """One text or two as a classifier's input: `tokens`, special ones included, and whatever else it needs."""
+        parts = [list(map(int, ids)) for ids in self.encode([text] if pair is None else [text, pair])]
+        while (excess := sum(len(part) + 1 for part in parts) - max_length) > 0 and any(parts):
+            longest = max(parts, key=len)
+            del longest[-max(1, min(excess, len(longest) // 8)) :]
+        return {"tokens": [token for part in parts for token in (*part, self.end_of_text)]}
+
+    def fingerprint(self) -> str:
+        """Changes whenever the ids would; it names the cache of a tokenised file."""
+        plain = {key: value for key, value in vars(self).items() if isinstance(value, str | int | float | list | dict)}
+        return f"{type(self).__module__}.{type(self).__qualname__} {self.vocab_size} {plain}"
+
+
+@Tokenizer.register("bytes")
+class ByteTokenizer(Tokenizer):
+    """Each byte of UTF-8 is a token. Id 0 is padding, and 1 ends a text."""
+
+    vocab_size = 258
+    end_of_text = 1
+
+    def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
+        return [np.frombuffer(text.encode(errors="replace"), dtype=np.uint8).astype(np.int32) + 2 for text in texts]

@@ -1,0 +1,42 @@
+"""The base class of models."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from accel.common.registrable import Registrable
+from accel.data.collation import IGNORED_LABEL
+
+
+class Model(torch.nn.Module, Registrable):
+    """Called as `model(**batch)`. Returns a dict with `loss`, a mean, and optionally `counts`, a dict of sums.
+
+    A constructor that names `ddp_accelerator` or `dataset_reader` is given it.
+    """
+
+    builtin_modules = ("accel.models.transformer_lm", "accel.models.text_classifier")
+    supplied_arguments = frozenset({"ddp_accelerator", "dataset_reader"})
+    refused_keys = {
+        "regularizer": "use the optimizer's `weight_decay`, or add the penalty to the loss.",
+        "initializer": "initialise in the constructor, or set `trainer.initial_weights`.",
+    }
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def loss_weight(self, batch: dict[str, Any]) -> float:
+        """What the batch's loss is a mean over: by default its integer `labels` that aren't -100, or else its rows."""
+        labels = batch.get("labels")
+        if isinstance(labels, torch.Tensor) and not labels.is_floating_point() and labels.dtype != torch.bool:
+            return int((labels != IGNORED_LABEL).sum()) if labels.dtype.is_signed else labels.numel()
+        tensors = [leaf for leaf in tree_leaves(batch) if isinstance(leaf, torch.Tensor) and leaf.dim()]
+        return len(next(iter(tensors or [value for value in batch.values() if isinstance(value, list)]), [None]))
+
+    def summarize(self, counts: dict[str, Any]) -> dict[str, float]:
+        """Metrics from the `counts`, summed over batches and ranks. By default, the sums themselves."""
+        return {name: count for name, count in counts.items() if not isinstance(count, list)}
+
+    def save_files(self, serialization_dir: Path) -> None:
+        """Write into the run's folder whatever an export needs beside the weights. Called once, on the first rank."""

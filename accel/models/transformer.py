@@ -1,0 +1,91 @@
+"""The layers that the built-in models share."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from accel.common.errors import ConfigurationError, DataError
+from accel.data.reader import DatasetReader
+from accel.parallel.accelerator import DdpAccelerator
+
+INIT_STD = 0.02
+
+
+class Block(nn.Module):
+    """A pre-norm transformer layer."""
+
+    def __init__(self, hidden_size: int, num_heads: int, feedforward_size: int, dropout: float, depth: int) -> None:
+        super().__init__()
+        self.num_heads, self.dropout = num_heads, dropout
+        self.attention_norm = nn.LayerNorm(hidden_size)
+        self.query_key_value = linear(hidden_size, 3 * hidden_size)
+        self.attention_output = linear(hidden_size, hidden_size, INIT_STD / math.sqrt(2 * depth))
+        self.feedforward_norm = nn.LayerNorm(hidden_size)
+        self.up = linear(hidden_size, feedforward_size)
+        self.down = linear(feedforward_size, hidden_size, INIT_STD / math.sqrt(2 * depth))
+
+    def forward(self, hidden: torch.Tensor, mask: torch.Tensor | None = None) -> torch.Tensor:
+        """Without a `mask` of the tokens to attend to, attention is causal."""
+        # (3, rows, heads, length, head_size)
+        heads = self.query_key_value(self.attention_norm(hidden)).unflatten(-1, (3, self.num_heads, -1))
+        query, key, value = heads.permute(2, 0, 3, 1, 4).unbind(0)
+        attended = F.scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None)
+        hidden = hidden + F.dropout(
+            self.attention_output(attended.transpose(1, 2).flatten(2)), self.dropout, self.training
+        )
+        return hidden + F.dropout(
+            self.down(F.gelu(self.up(self.feedforward_norm(hidden)))), self.dropout, self.training
+        )
+
+
+class Embeddings(nn.Module):
+    """Tokens plus learnt positions. Sizes that are not given come from the reader."""
+
+    def __init__(
+        self, hidden_size: int, vocab_size: int | None, max_length: int | None, reader: DatasetReader | None
+    ) -> None:
+        super().__init__()
+        needed = getattr(getattr(reader, "tokenizer", None), "vocab_size", None)
+        longest = getattr(reader, "sequence_length", None)
+        if vocab_size and needed and vocab_size < needed:
+            raise ConfigurationError(f"vocab_size is {vocab_size}, but the reader's tokenizer has {needed} tokens.")
+        if max_length and longest and max_length < longest:
+            raise ConfigurationError(f"max_length is {max_length}, but the reader's sequence_length is {longest}.")
+        self.tokens = nn.Embedding(vocab_size or needed or 258, hidden_size)
+        self.positions = nn.Embedding(max_length or longest or 1024, hidden_size)
+        nn.init.normal_(self.tokens.weight, std=INIT_STD)
+        nn.init.normal_(self.positions.weight, std=INIT_STD)
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        if not torch.compiler.is_compiling() and tokens.shape[1] > self.positions.num_embeddings:
+            raise DataError(
+                f"A row has {tokens.shape[1]} tokens, and the model's max_length is {self.positions.num_embeddings}."
+            )
+        return self.tokens(tokens) + self.positions(torch.arange(tokens.shape[1], device=tokens.device))
+
+
+def linear(inputs: int, outputs: int, std: float = INIT_STD) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs)
+    nn.init.normal_(layer.weight, std=std)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+def build_blocks(
+    num_layers: int,
+    hidden_size: int,
+    num_heads: int,
+    feedforward_size: int | None,
+    dropout: float,
+    accelerator: DdpAccelerator | None,
+) -> nn.ModuleList:
+    """Each block goes through `wrap_module` as soon as it exists, so a sharding rank never holds them all."""
+    if hidden_size % num_heads:
+        raise ConfigurationError(f"hidden_size ({hidden_size}) must be a multiple of num_heads ({num_heads}).")
+    blocks = nn.ModuleList()
+    for _ in range(num_layers):
+        block = Block(hidden_size, num_heads, feedforward_size or 4 * hidden_size, dropout, num_layers)
+        blocks.append(accelerator.wrap_module(block) if accelerator else block)
+    return blocks

@@ -1,0 +1,62 @@
+"""A GPT-style language model."""
+
+import math
+from typing import Annotated, Any
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field, PositiveInt
+from torch import nn
+
+from accel.data.collation import IGNORED_LABEL
+from accel.data.reader import DatasetReader
+from accel.models.model import Model
+from accel.models.transformer import INIT_STD, Embeddings, build_blocks
+from accel.parallel.accelerator import DdpAccelerator
+
+
+@Model.register("transformer_lm")
+class TransformerLanguageModel(Model):
+    """A causal transformer that predicts `labels` from `tokens`. Reports perplexity."""
+
+    def __init__(
+        self,
+        hidden_size: PositiveInt = 256,
+        num_layers: PositiveInt = 4,
+        num_heads: PositiveInt = 4,
+        feedforward_size: PositiveInt | None = None,
+        dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0,
+        vocab_size: PositiveInt | None = None,
+        max_length: PositiveInt | None = None,
+        tie_embeddings: bool = True,
+        dataset_reader: DatasetReader | None = None,
+        ddp_accelerator: DdpAccelerator | None = None,
+    ) -> None:
+        super().__init__()
+        self.embeddings = Embeddings(hidden_size, vocab_size, max_length, dataset_reader)
+        self.blocks = build_blocks(num_layers, hidden_size, num_heads, feedforward_size, dropout, ddp_accelerator)
+        self.norm = nn.LayerNorm(hidden_size)
+        self.head = nn.Linear(hidden_size, self.embeddings.tokens.num_embeddings, bias=False)
+        if tie_embeddings:
+            self.head.weight = self.embeddings.tokens.weight
+        else:
+            nn.init.normal_(self.head.weight, std=INIT_STD)
+
+    def forward(self, tokens: torch.Tensor, labels: torch.Tensor | None = None) -> dict[str, Any]:
+        """Padding is on the right, where causal attention never looks. Without labels, returns the `logits`."""
+        hidden = self.embeddings(tokens)
+        for block in self.blocks:
+            hidden = block(hidden)
+        logits = self.head(self.norm(hidden))  # (rows, length, vocab_size)
+        if labels is None:
+            return {"logits": logits}
+        total = F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), reduction="sum")
+        targets = (labels != IGNORED_LABEL).sum()
+        return {"loss": total / targets, "counts": {"surprisal": total.detach(), "targets": targets}}
+
+    def summarize(self, counts: dict[str, Any]) -> dict[str, float]:
+        return {"perplexity": perplexity(counts)}
+
+
+def perplexity(counts: dict[str, Any]) -> float:
+    return math.exp(min(counts["surprisal"] / max(counts["targets"], 1), 700))
