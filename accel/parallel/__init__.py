@@ -1,0 +1,1 @@
+"""The accelerator interface, and one module for each backend."""

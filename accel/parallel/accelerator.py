@@ -1,0 +1,70 @@
+"""The base class of backends."""
+
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from accel.cluster.job import current_job
+from accel.common import devices
+from accel.common.registrable import Registrable
+from accel.parallel.blocks import transform_blocks
+from accel.parallel.options import TrainingOptions
+from accel.parallel.wrapped_model import DdpWrappedModel
+
+M = TypeVar("M", bound=nn.Module)
+
+
+@dataclass(frozen=True)
+class ModelSize:
+    """In bytes."""
+
+    parameters: int
+    trainable: int
+    largest_unit: int
+    """The largest block, plus whatever is in no block: what a sharding rank has gathered at one time."""
+    activations: int
+    """Kept for the backward pass of one microbatch."""
+
+
+class DdpAccelerator(Registrable):
+    """Makes a model train on several processes. A subclass needs only `wrap_model`."""
+
+    default_implementation = "torch"
+    builtin_modules = ("accel.parallel.torch_ddp", "accel.parallel.fairscale_fsdp", "accel.parallel.torch_fsdp")
+    supplied_arguments = frozenset({"local_rank", "world_size", "cuda_device", "example_batch"})
+
+    options = TrainingOptions()
+
+    def __init__(
+        self, local_rank: int | None = None, world_size: int | None = None, cuda_device: int | torch.device = -1
+    ) -> None:
+        """What is `None` is read from the process group. `cuda_device` -1 is the CPU."""
+        job, joined = current_job(), dist.is_initialized()
+        self.rank = dist.get_rank() if joined else 0
+        self.local_rank = local_rank if local_rank is not None else job.local_rank if job else self.rank
+        self.world_size = world_size if world_size is not None else dist.get_world_size() if joined else 1
+        self.is_primary = self.rank == 0
+        """True on one rank of the whole job."""
+        self.device = devices.device_at(cuda_device)
+        self.cuda_device = cuda_device
+        self.options = TrainingOptions()
+
+    def wrap_model(self, model: M) -> tuple[M, DdpWrappedModel]:
+        """Collective. Move the model to the device, give it rank 0's weights, and return it with its wrapper."""
+        raise NotImplementedError
+
+    def wrap_module(self, module: M) -> M:
+        """Collective. A model calls this on each large part once that is initialised, so that it can be sharded."""
+        return module
+
+    def configure(self, model: nn.Module, options: TrainingOptions) -> None:
+        """The trainer calls this before `wrap_model`. By default it checkpoints and compiles the blocks as asked."""
+        self.options = options
+        transform_blocks(model, options)
+
+    def estimate_memory(self, size: ModelSize, options: TrainingOptions) -> int:
+        """Bytes on each rank, for `--dry-run`."""
+        return size.parameters + size.trainable * (1 + options.optimizer_states) + size.activations

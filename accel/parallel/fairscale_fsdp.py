@@ -1,0 +1,174 @@
+"""The `fairscale_fsdp` backend: FairScale's FullyShardedDataParallel."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from accel.checkpoint.regions import even_share
+from accel.common.errors import ConfigurationError
+from accel.common.ranks import Ranks
+from accel.parallel.accelerator import DdpAccelerator, M
+from accel.parallel.microbatches import Microbatch
+from accel.parallel.sharded_model import ShardedWrappedModel
+from accel.parallel.sharding import ShardingAccelerator, autocast_forward, keeps_float32
+from accel.parallel.shards import ModelOutline, Shard, flat_shards
+from accel.parallel.wrapped_model import OptimizerFactory
+
+
+@DdpAccelerator.register("fairscale_fsdp")
+class FairScaleFsdpAccelerator(ShardingAccelerator):
+    """FairScale's FSDP: parameters, gradients and optimizer state are cut into flat ranges.
+
+    `flatten_parameters` joins each unit's parameters into one, which takes fewer collectives. `auto` does so unless
+    parameter groups or freezing need them apart.
+    """
+
+    def __init__(
+        self,
+        *,
+        mixed_precision: bool = False,
+        reshard_after_forward: bool = True,
+        flatten_parameters: bool | Literal["auto"] = "auto",
+        auto_wrap: bool = True,
+        local_rank: int | None = None,
+        world_size: int | None = None,
+        cuda_device: int | torch.device = -1,
+    ) -> None:
+        placement = {"local_rank": local_rank, "world_size": world_size, "cuda_device": cuda_device}
+        super().__init__(mixed_precision=mixed_precision, auto_wrap=auto_wrap, **placement)
+        self.reshard_after_forward = reshard_after_forward
+        self.flatten_parameters = flatten_parameters
+
+    def wrap_model(self, model: M) -> tuple[M, "FairScaleFsdpWrappedModel"]:
+        from accel.parallel.fairscale_cpu import adapt_fairscale
+
+        adapt_fairscale(self.device)
+        units, outline = self.start_sharding(model), ModelOutline(model)
+        names = {parameter: name for name, parameter in reversed(outline.parameters.items())}
+        if odd := next((name for parameter, name in names.items() if parameter.dtype != torch.float32), None):
+            raise ConfigurationError(f"fairscale_fsdp takes float32 parameters only, and '{odd}' is not one.")
+        if self.gather_dtype:
+            autocast_forward(model, self.device, self.gather_dtype)
+        places = {child: (parent, key) for parent in model.modules() for key, child in parent.named_children()}
+        shards: list[Shard] = []
+        for module, parameters in units:
+            members = [(names[parameter], parameter.numel()) for parameter in parameters]
+            flatten = self._should_flatten(parameters)
+            self.stash.restore(parameters)
+            unit = self._wrap_unit(module, flatten)
+            for holder, held in zip(
+                unit.params, [members] if flatten and members else [[m] for m in members], strict=True
+            ):
+                share = even_share(sum(numel for _, numel in held), self.rank, self.world_size)
+                shards += flat_shards(holder, held, share)
+            for parameter in parameters if flatten else []:  # copied into the flat one, but still referred to
+                parameter.data = parameter.data.new_empty(0)
+            if module is not model:
+                setattr(*places[module], unit)
+        wrapped = FairScaleFsdpWrappedModel(unit, outline, self.local_rank, self.world_size, shards)
+        wrapped.options = self.options
+        return model, wrapped
+
+    def _should_flatten(self, parameters: list[nn.Parameter]) -> bool:
+        is_partly_frozen = len({parameter.requires_grad for parameter in parameters}) > 1
+        obstacle = "parameter_groups" if self.options.has_parameter_groups else "frozen parameters" * is_partly_frozen
+        if obstacle and self.flatten_parameters is True:
+            raise ConfigurationError(
+                f"distributed.ddp_accelerator.flatten_parameters: true would merge parameters that {obstacle} "
+                "must keep apart. Set it to 'auto'."
+            )
+        return bool(self.flatten_parameters) and not obstacle
+
+    def _wrap_unit(self, module: nn.Module, flatten: bool) -> Any:
+        from accel.parallel.fairscale_unit import FairScaleUnit
+
+        dtype = None if keeps_float32(module) else self.gather_dtype
+        return FairScaleUnit(
+            module,
+            process_group=dist.group.WORLD,
+            process_group_reduce_scatter=dist.group.WORLD,
+            reshard_after_forward=self.reshard_after_forward,
+            flatten_parameters=flatten,
+            mixed_precision=dtype is not None,
+            fp32_reduce_scatter=dtype is not None,
+            compute_dtype=dtype,
+            buffer_dtype=torch.float32,
+            compute_device=self.device,
+        )
+
+
+class FairScaleFsdpWrappedModel(ShardedWrappedModel):
+    model: Any
+
+    def __init__(
+        self,
+        model: nn.Module,
+        outline: ModelOutline,
+        local_rank: int | None,
+        world_size: int | None,
+        shards: Sequence[Shard],
+    ) -> None:
+        super().__init__(model, outline, local_rank, world_size)
+        self._shards = list(shards)
+        self._unused: list[Shard] = []
+
+    def parameter_shards(self) -> list[Shard]:
+        return self._shards
+
+    def allreduce_grads(self) -> None:
+        for unit in self.model.units():
+            unit.reduce_gradients()
+
+    def prepare(self, example_batch: dict[str, Any]) -> None:
+        """Find the parameters that the model never uses. Inside a flat one they get a zero gradient, and not none."""
+        views: dict[tuple[int, int], None] = {}
+
+        def watch(unit: Any) -> Any:
+            def before_forward(module: nn.Module, inputs: Any) -> None:
+                for index, view in enumerate(vars(module)["_unflattened_param_views"]):
+                    view.register_hook(
+                        lambda grad, key=(id(unit.params[0]), index): (
+                            views.setdefault(key) if grad is not None else None
+                        )
+                    )
+
+            return unit.get_original_module().register_forward_pre_hook(before_forward)
+
+        flat = [unit for unit in self.model.units() if unit.module.flat_params and unit.params[0].requires_grad]
+        if not flat:
+            return
+        hooks = [watch(unit) for unit in flat]
+        with self.leaving_no_trace():
+            self.forward_backward([Microbatch.filler(example_batch)])
+        for hook in hooks:
+            hook.remove()
+        members = [
+            ((id(holder), index), shard)
+            for holder in (unit.params[0] for unit in flat)
+            for index, shard in enumerate(shard for shard in self._shards if shard.holder is holder)
+        ]
+        self._unused = [shard for key, shard in members if key not in views]
+
+    def build_optimizer(self, factory: OptimizerFactory) -> torch.optim.Optimizer:
+        """Weight decay must not reach a parameter that has no gradient, so those found by `prepare` are put back."""
+        optimizer = super().build_optimizer(factory)
+        kept: list[tuple[Shard, torch.Tensor]] = []
+
+        def before_step(*unused: Any) -> None:
+            # One that only some batches use is updated in the steps that give it a gradient.
+            used = Ranks().sum([s.holder.grad is not None and bool(s.view(s.holder.grad).any()) for s in self._unused])
+            kept[:] = [
+                (shard, shard.view().clone()) for shard, count in zip(self._unused, used, strict=True) if not count
+            ]
+
+        def after_step(*unused: Any) -> None:
+            for shard, values in kept:
+                shard.view().copy_(values)
+
+        if self._unused:
+            optimizer.register_step_pre_hook(before_step)
+            optimizer.register_step_post_hook(after_step)
+        return optimizer

@@ -1,0 +1,114 @@
+"""FairScale's FullyShardedDataParallel, with the cases mended in which it would not match one process."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from fairscale.internal.parallel import chunk_and_pad
+from fairscale.nn.data_parallel.fully_sharded_data_parallel import FullyShardedDataParallel, TrainingState
+from torch import nn
+
+from accel.common import devices
+from accel.parallel.fairscale_cpu import NoStreams
+from accel.parallel.wrapped_model import ShardedModuleMixin
+
+warnings.filterwarnings(
+    "ignore", message="TypedStorage is deprecated|.*`torch.distributed._.*_base` is", module="fairscale|torch"
+)
+
+
+@dataclass
+class _Call:
+    """Arguments that FairScale can't see into: it would cast them to float16 even when computing in bfloat16."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+class FairScaleUnit(FullyShardedDataParallel, ShardedModuleMixin):
+    def __init__(self, module: nn.Module, **options: Any) -> None:
+        super().__init__(module, **options)
+        self._has_unreduced = False
+        self._hooks: list[Any] = []
+        self.module.register_forward_pre_hook(lambda _, args, kwargs: (args[0].args, args[0].kwargs), with_kwargs=True)
+
+    def get_original_module(self) -> nn.Module:
+        return self.module.module
+
+    def units(self) -> Iterator["FairScaleUnit"]:
+        return (module for module in self.modules() if isinstance(module, FairScaleUnit))
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        output = super().forward(_Call(args, kwargs))
+        if not torch.is_grad_enabled():  # no backward pass will free the gathered weights, and they would go stale
+            self._release()
+        return output
+
+    def clip_grad_norm_(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        with self._on_this_device():
+            return super().clip_grad_norm_(*args, **kwargs)
+
+    @torch.no_grad()
+    def reduce_gradients(self) -> None:
+        """Collective. Reduce the whole gradients that backward passes under `no_sync` have left."""
+        if not self._has_unreduced:
+            return
+        for parameter in self.params:
+            if parameter._is_sharded and parameter.grad is not None:
+                chunks = chunk_and_pad(parameter.grad.float(), self.world_size)
+                dist.reduce_scatter(shard := torch.empty_like(chunks[0]), chunks, group=self.process_group)
+                parameter.grad = shard.div_(self.world_size)
+            if (earlier := vars(parameter).pop("_saved_grad_shard", None)) is not None:
+                parameter.grad = earlier if parameter.grad is None else earlier.add_(parameter.grad)
+        self._has_unreduced = False
+
+    def _prep_grads_for_backward(self) -> None:
+        """FairScale tells a reduced gradient from a whole one by its shape, which fails for a parameter of one element."""
+        for parameter in self.params:
+            if parameter._is_sharded and parameter.grad is not None and not self._has_unreduced:
+                parameter._saved_grad_shard, parameter.grad = parameter.grad.data, None
+
+    def _wait_for_post_backward(self) -> None:
+        units = list(self.units())
+        for unit in units:  # FairScale takes it for an error if none of a unit's parameters was used
+            is_trainable = any(parameter.requires_grad for parameter in unit.params)
+            unit.training_state = TrainingState.BACKWARD_POST if is_trainable else TrainingState.BACKWARD_PRE
+            if unit is not self:
+                unit._lazy_init()  # it may not have run at all
+        self._use_fp32_param_shard()
+        with self._on_this_device():
+            super()._wait_for_post_backward()
+        for unit in units:
+            unit._has_unreduced = not self._require_backward_grad_sync
+            unit._release()
+            while unit._hooks:
+                unit._hooks.pop().remove()
+
+    def _register_post_backward_hooks(self) -> None:
+        """FairScale adds a hook in every forward pass and never removes one, so each step would be slower than the last."""
+        super()._register_post_backward_hooks()
+        if torch.is_grad_enabled():
+            self._hooks += [parameter._shard_bwd_hook[1] for parameter in self.params if parameter.requires_grad]
+
+    def _release(self) -> None:
+        self._use_fp32_param_shard()
+        self._free_full_params()
+
+    def _on_this_device(self) -> AbstractContextManager[Any]:
+        return NoStreams() if devices.is_host(self.compute_device) else nullcontext()
+
+    def _post_backward_hook(self, *args: Any) -> None:
+        with self._on_this_device():
+            super()._post_backward_hook(*args)
+
+    def _free_full_params(self, params: Any = None) -> None:
+        with self._on_this_device():
+            super()._free_full_params(params)
+
+    def _free_fp16_param_shard(self, params: Any = None) -> None:
+        with self._on_this_device():
+            super()._free_fp16_param_shard(params)

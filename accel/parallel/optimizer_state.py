@@ -1,0 +1,125 @@
+"""An optimizer's state by parameter name, so that it can move between any two layouts."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from accel.checkpoint.manifest import GROUP_OF, GROUPS, OPTIMIZER
+from accel.checkpoint.regions import whole
+from accel.checkpoint.state import CheckpointState, StateReader
+from accel.checkpoint.tensors import Catalog, StoredPiece, TensorInfo, TensorSource
+from accel.common.errors import CheckpointError, ConfigurationError
+from accel.parallel.shards import Shard
+
+_SCALARS = {"step", "eta", "mu", "mu_product"}  # these have a scalar parameter's shape, but not its layout
+_OF_THIS_PROCESS = {"params", "param_names", "fused", "foreach", "capturable", "differentiable"}
+
+
+def save_optimizer(
+    state: CheckpointState,
+    optimizer: torch.optim.Optimizer,
+    shards: Sequence[Shard],
+    catalog: Catalog,
+    is_own: bool = False,
+) -> None:
+    """`is_own` says that no other rank has any of this optimizer's state, whoever owns the parameters."""
+    by_holder = _by_holder(shards)
+    state.add_value(GROUPS, [_options(group) for group in optimizer.param_groups])
+    for index, group in enumerate(optimizer.param_groups):
+        for parameter in group["params"]:
+            if id(parameter) not in by_holder:
+                raise ConfigurationError("The optimizer holds a parameter that is not in the wrapped model's state.")
+            entries = optimizer.state.get(parameter, {})
+            elementwise = {key: value for key, value in entries.items() if _is_elementwise(key, value, parameter)}
+            others = {key: value for key, value in entries.items() if key not in elementwise}
+            for shard in by_holder[id(parameter)]:
+                if not (shard.owned or is_own):
+                    continue
+                info = catalog[shard.name]
+                state.add_value(GROUP_OF + shard.name, index)
+                for key, value in elementwise.items():
+                    stored = TensorInfo(info.shape, value.dtype)
+                    state.add_piece(
+                        f"{OPTIMIZER}{shard.name}/{key}", stored, shard.region, shard.view(value.to_dense())
+                    )
+                if shard.region.numel < info.numel and any(torch.is_tensor(v) and v.dim() for v in others.values()):
+                    raise ConfigurationError(
+                        f"{type(optimizer).__name__} keeps statistics over rows or columns of '{shard.name}', which "
+                        "are wrong on a shard. Use an element-wise optimizer, or a backend that keeps parameters whole."
+                    )
+                if others:
+                    state.add_value(OPTIMIZER + shard.name, others)
+
+
+def load_optimizer(saved: StateReader, optimizer: torch.optim.Optimizer, shards: Sequence[Shard]) -> None:
+    """Reads only this rank's part, and doesn't communicate."""
+    load_group_options(saved, optimizer)
+    moments, keys = saved.tensors.under(OPTIMIZER), defaultdict[str, list[str]](list)
+    for name in moments.catalog.tensors:
+        keys[name.rpartition("/")[0]].append(name.rpartition("/")[2])
+    by_holder = _by_holder(shards)
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            optimizer.state.pop(parameter, None)
+            entries: dict[str, Any] = {}
+            for shard in by_holder[id(parameter)]:
+                for key in keys[shard.name]:
+                    if key not in entries:
+                        entries[key] = torch.zeros_like(parameter, dtype=moments.catalog[f"{shard.name}/{key}"].dtype)
+                    moments.read_into(f"{shard.name}/{key}", shard.region, shard.view(entries[key]))
+                for key, value in saved.value(OPTIMIZER + shard.name, {}).items():
+                    stays_on_host = key == "step" and not (group.get("fused") or group.get("capturable"))
+                    entries.setdefault(
+                        key, value.to(parameter.device) if torch.is_tensor(value) and not stays_on_host else value
+                    )
+            if entries:
+                optimizer.state[parameter] = entries
+
+
+def load_group_options(saved: StateReader, optimizer: torch.optim.Optimizer) -> None:
+    groups = saved.value(GROUPS, [])
+    if len(groups) != len(optimizer.param_groups):
+        raise CheckpointError(
+            f"{saved.tensors.origin}: has {len(groups)} parameter groups, and the optimizer has {len(optimizer.param_groups)}."
+        )
+    for group, options in zip(optimizer.param_groups, groups, strict=True):
+        group.update(options)
+
+
+def to_state_dict(saved: StateReader) -> dict[str, Any]:
+    """In the form of torch's `state_dict`, with names in place of indices."""
+    state = saved.values_under(OPTIMIZER)
+    for name, tensor in saved.tensors.under(OPTIMIZER).state_dict().items():
+        state.setdefault(name.rpartition("/")[0], {})[name.rpartition("/")[2]] = tensor
+    return {"state": state, "param_groups": saved.optimizer_groups()}
+
+
+def from_state_dict(full: Mapping[str, Any], catalog: Catalog) -> StateReader:
+    state = CheckpointState()
+    state.add_value(GROUPS, [_options(group) for group in full["param_groups"]])
+    for name, entries in full["state"].items():
+        if name not in catalog:
+            raise CheckpointError(f"The optimizer's state names '{name}', which is not a parameter of this model.")
+        elementwise = {key: value for key, value in entries.items() if _is_elementwise(key, value, catalog[name])}
+        for key, value in elementwise.items():
+            state.add_piece(f"{OPTIMIZER}{name}/{key}", TensorInfo.of(value), whole(value.shape), value)
+        state.add_value(OPTIMIZER + name, {key: value for key, value in entries.items() if key not in elementwise})
+    pieces = {piece.name: [StoredPiece.in_memory(piece.region, piece.tensor)] for piece in state.pieces}
+    return StateReader(TensorSource("The optimizer's state", state.catalog, pieces), state.values)
+
+
+def _is_elementwise(key: str, value: Any, parameter: torch.Tensor | TensorInfo) -> bool:
+    return torch.is_tensor(value) and tuple(value.shape) == tuple(parameter.shape) and key not in _SCALARS
+
+
+def _options(group: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key not in _OF_THIS_PROCESS}
+
+
+def _by_holder(shards: Sequence[Shard]) -> dict[int, list[Shard]]:
+    by_holder: dict[int, list[Shard]] = {}
+    for shard in shards:
+        by_holder.setdefault(id(shard.holder), []).append(shard)
+    return by_holder

@@ -1,0 +1,26 @@
+"""What a backend is told about the training that it will run."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingOptions:
+    """The trainer sets these on the accelerator before `wrap_model`. The defaults suit a hand-written loop."""
+
+    amp_dtype: torch.dtype | None = None
+    """The type to autocast to, if any."""
+    half_dtype: torch.dtype = torch.bfloat16
+    """The type that a backend's own `mixed_precision` stands for."""
+    activation_checkpointing: bool = False
+    compile: bool = False
+    has_parameter_groups: bool = False
+    """Whether the optimizer treats parameters differently by name."""
+    optimizer_states: int = 2
+    """How many tensors of a parameter's size the optimizer keeps for it."""
+    global_batch_size: int | None = None
+    batch_size: int | None = None
+    decisions: dict[str, Any] = field(default_factory=dict)
+    """What the backend chose by timing when this run last started on this layout. JSON; `prepare` may add to it."""

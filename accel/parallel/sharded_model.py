@@ -1,0 +1,143 @@
+"""The base class of wrappers whose ranks each hold a part of the model."""
+
+import uuid
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from accel.checkpoint.shard_files import SHARD_KEY, ShardInfo, is_shard, pack_shard
+from accel.checkpoint.tensors import Catalog, Piece, StoredPiece, TensorSource
+from accel.common.errors import CheckpointError
+from accel.common.ranks import Ranks
+from accel.parallel import gradients
+from accel.parallel.shards import ModelOutline, Shard
+from accel.parallel.wrapped_model import DdpWrappedModel, LoadStateDictReturnType, StateDictType
+
+
+class ShardedWrappedModel(DdpWrappedModel):
+    """A subclass runs the model and implements `parameter_shards`; state, checkpoints and clipping follow from that."""
+
+    microbatch_overhead = 256.0
+
+    def __init__(
+        self, model: nn.Module, outline: ModelOutline, local_rank: int | None = None, world_size: int | None = None
+    ) -> None:
+        """Collective. `outline` was taken from the model before it was sharded."""
+        super().__init__(model, local_rank, world_size)
+        self.outline = outline
+        self._identity = Ranks().broadcast(uuid.uuid4().hex)
+        self._passes = 0
+        model.register_forward_pre_hook(self._count_pass)
+
+    def parameter_shards(self) -> list[Shard]:
+        """This rank's part of each parameter, under the first of its names if it is tied."""
+        raise NotImplementedError
+
+    @property
+    def is_sharded(self) -> bool:
+        return True
+
+    def catalog(self) -> Catalog:
+        return self.outline.catalog()
+
+    def shards(self) -> list[Shard]:
+        return self.parameter_shards() + self.outline.buffer_shards(owned=self.rank == 0)
+
+    def accumulating(self) -> AbstractContextManager[Any]:
+        """Reducing after every microbatch keeps the gradients sharded; delaying it would hold them whole."""
+        return nullcontext()
+
+    def grad_norm(self) -> torch.Tensor:
+        owned = [shard for shard in self.parameter_shards() if shard.owned and shard.region.numel]
+        squares = gradients.squared_norm(
+            [s.view(s.holder.grad) for s in owned if s.holder.grad is not None], self.device
+        )
+        if self.world_size > 1:
+            dist.all_reduce(squares)
+        return squares.sqrt().float()
+
+    def local_gradients(self) -> list[torch.Tensor]:
+        holders = {id(shard.holder): shard.holder for shard in self.parameter_shards()}
+        return [gradients.local(holder.grad) for holder in holders.values() if holder.grad is not None]
+
+    def extra_state(self) -> dict[str, Any]:
+        return self.outline.extra_state()
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        self.outline.set_extra_state(state)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> StateDictType:
+        """A copy of this rank's shard, which says which rank of how many it is. Never communicates."""
+        shards = self.shards()
+        pieces = [Piece(shard.name, shard.region, shard.view().clone()) for shard in shards]
+        owned = [shard.name for shard in shards if shard.owned]
+        save_id = f"{self._identity}/{self._passes if self.lockstep else 0}"
+        return pack_shard(self.catalog(), pieces, owned, self.rank, self.world_size, save_id) | self.extra_state()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> LoadStateDictReturnType:
+        """Takes a full state dict; or, collectively, each rank its own shard. Fails as torch's does."""
+        if is_shard(state_dict):
+            return self._load_shard(state_dict, strict)
+        names = self.match_names(list(state_dict))
+        state = {names[key]: value for key, value in state_dict.items()}
+        expected = dict.fromkeys([*self.catalog().names(), *self.outline.extra_state_modules])
+        keys = _checked(
+            [name for name in expected if name not in state], [k for k in state if k not in expected], strict
+        )
+        self._load(TensorSource.of_state_dict(state, "The state dict"), state)
+        return keys
+
+    def _load_shard(self, state: Mapping[str, Any], strict: bool) -> LoadStateDictReturnType:
+        ranks, catalog = Ranks(), self.catalog()
+        held = {shard.name: shard.region for shard in self.shards()}
+
+        def check() -> ShardInfo:
+            info = ShardInfo.within(state, "The state dict")
+            if (info.rank, info.world_size) != (self.rank, self.world_size):
+                raise CheckpointError(
+                    f"Rank {self.rank} of {self.world_size} was given the shard of rank {info.rank} of {info.world_size}. "
+                    "Load the result of consolidate_sharded_state instead."
+                )
+            if name := next((name for name, region in held.items() if info.regions.get(name, region) != region), None):
+                raise CheckpointError(
+                    f"The shard holds another part of '{name}' than this rank does; consolidate it first."
+                )
+            return info
+
+        info = ranks.together(check)
+        expected = dict.fromkeys([*catalog.names(), *self.outline.extra_state_modules])
+        missing = [name for name in expected if name not in state and catalog.ties.get(name, name) in held]
+        unexpected = [name for name in state if name not in expected and name != SHARD_KEY]
+        everywhere = ranks.gather([missing, unexpected])
+        keys = _checked(*(list(dict.fromkeys(n for lists in everywhere for n in lists[i])) for i in (0, 1)), strict)
+        pieces = {
+            name: [StoredPiece.in_memory(info.regions[name], state[name])] for name in info.regions if name in state
+        }
+        self._load(TensorSource("The shard", info.catalog, pieces).only(pieces), dict(state))
+        return keys
+
+    def _load(self, source: TensorSource, state: dict[str, Any]) -> None:
+        try:
+            self.load_weights(source, strict=False)
+        except CheckpointError as error:
+            raise RuntimeError(f"Error(s) in loading state_dict: size mismatch. {error}") from None
+        self.set_extra_state(state)
+
+    def _count_pass(self, module: nn.Module, inputs: Any) -> None:
+        """So that shards saved at different steps can be told apart."""
+        self._passes += torch.is_grad_enabled()
+
+
+def _checked(missing: list[str], unexpected: list[str], strict: bool) -> LoadStateDictReturnType:
+    faults = [
+        f"{kind} key(s) in state_dict: " + ", ".join(f'"{name}"' for name in names) + "."
+        for kind, names in (("Missing", missing), ("Unexpected", unexpected))
+        if names
+    ]
+    if strict and faults:
+        raise RuntimeError("Error(s) in loading state_dict: " + " ".join(faults))
+    return LoadStateDictReturnType(missing, unexpected)

@@ -1,0 +1,91 @@
+"""What the two FSDP backends share: deciding which modules are gathered as a unit, and mixed precision."""
+
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from accel.common import devices
+from accel.common.errors import ConfigurationError
+from accel.common.processes import return_freed_memory
+from accel.parallel.accelerator import DdpAccelerator, M, ModelSize
+from accel.parallel.blocks import find_blocks
+from accel.parallel.gradients import broadcast_from_first
+from accel.parallel.options import TrainingOptions
+from accel.parallel.stash import Stash
+
+_LARGE_MODEL_BYTES = 256 << 20
+
+
+class ShardingAccelerator(DdpAccelerator):
+    def __init__(self, *, mixed_precision: bool, auto_wrap: bool, **placement: Any) -> None:
+        super().__init__(**placement)
+        self.mixed_precision, self.auto_wrap = mixed_precision, auto_wrap
+        self.stash = Stash(self.device)
+        self._marked: list[nn.Module] = []
+
+    def wrap_module(self, module: M) -> M:
+        self.stash.add(module)
+        self._marked.append(module)
+        return module
+
+    def estimate_memory(self, size: ModelSize, options: TrainingOptions) -> int:
+        state = size.parameters + size.trainable * (1 + options.optimizer_states)
+        return state // self.shard_count + 2 * size.largest_unit + size.activations
+
+    @property
+    def shard_count(self) -> int:
+        return self.world_size
+
+    @property
+    def gather_dtype(self) -> torch.dtype | None:
+        return self.options.half_dtype if self.mixed_precision else None
+
+    def start_sharding(self, model: nn.Module) -> list[tuple[nn.Module, list[nn.Parameter]]]:
+        """Collective. The units, innermost first and the model last, each with the parameters that it will manage."""
+        if not dist.is_initialized():
+            raise ConfigurationError("A sharded backend needs a process group: call accel.init_distributed() first.")
+        if self.mixed_precision:
+            self.options = replace(self.options, amp_dtype=self.options.half_dtype)
+        self.stash.unseal(model)
+        if devices.is_host(self.device) and sum(p.nbytes for p in model.parameters()) > _LARGE_MODEL_BYTES:
+            return_freed_memory()
+        for module in model.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                buffer.data = buffer.data.to(self.device)
+        broadcast_from_first(model.buffers())
+        taken: set[nn.Parameter] = set()
+        units = []
+        for unit in [*self._choose_units(model), model]:
+            own = [parameter for parameter in unit.parameters() if parameter not in taken]
+            taken.update(own)
+            if own or unit is model:
+                units.append((unit, own))
+        self._marked.clear()
+        return units
+
+    def _choose_units(self, model: nn.Module) -> list[nn.Module]:
+        wanted = set(self._marked or (find_blocks(model) if self.auto_wrap else []))
+        if self.mixed_precision:  # these need weights of the type of their float32 statistics
+            wanted.update(module for module in model.modules() if keeps_float32(module))
+        uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
+
+        def stands_alone(unit: nn.Module) -> bool:
+            """A parameter that is tied to one outside must be gathered by a unit that holds both."""
+            inside = Counter(parameter for _, parameter in unit.named_parameters(remove_duplicate=False))
+            return type(unit).forward is not nn.Module.forward and all(uses[p] == count for p, count in inside.items())
+
+        units = [(path, unit) for path, unit in model.named_modules() if path and unit in wanted and stands_alone(unit)]
+        return [unit for _, unit in sorted(units, key=lambda pair: -pair[0].count("."))]
+
+
+def keeps_float32(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.batchnorm._NormBase)
+
+
+def autocast_forward(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+    """Weights gathered in half precision need autocast around them, in a hand-written loop too."""
+    model.forward = torch.autocast(device.type, dtype, cache_enabled=False)(model.forward)  # type: ignore[method-assign]

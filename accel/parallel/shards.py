@@ -1,0 +1,143 @@
+"""How a backend says what it holds. From that alone follow its state dicts, checkpoints and gradient norm."""
+
+import heapq
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from accel.checkpoint.regions import FlatRange, Region, whole
+from accel.checkpoint.state import CheckpointState, StateReader
+from accel.checkpoint.tensors import (
+    Catalog,
+    TensorInfo,
+    TensorSource,
+    dtype_name,
+    dtype_named,
+    is_extra_state,
+    plain_name,
+)
+from accel.common import devices
+from accel.common.ranks import Ranks
+from accel.parallel.gradients import local
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A part of one of the unwrapped model's tensors that this rank holds."""
+
+    name: str
+    holder: torch.Tensor
+    """The local parameter, as the optimizer sees it, or the buffer."""
+    region: Region
+    """Which elements of the whole tensor. List a shard even if this is empty."""
+    start: int = 0
+    """Where they begin in the flattened holder."""
+    owned: bool = True
+    """Of the ranks that hold the same elements, exactly one owns them: it saves them and counts them in the norm."""
+
+    def view(self, tensor: torch.Tensor | None = None) -> torch.Tensor:
+        """The shard's elements of the holder, or of a tensor laid out like it, such as its gradient."""
+        data = local(self.holder if tensor is None else tensor)
+        if self.start == 0 and data.numel() == self.region.numel:
+            return data
+        return data.view(-1)[self.start : self.start + self.region.numel]
+
+
+class ModelOutline:
+    """The names and shapes of a model. Take it before sharding changes them."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.parameters: dict[str, nn.Parameter] = {}
+        """By every name, tied ones too. Sharding may replace these objects."""
+        self._buffers: dict[str, tuple[nn.Module, str]] = {}
+        self.extra_state_modules: dict[str, nn.Module] = {}
+        for path, module in model.named_modules(remove_duplicate=False):
+            prefix = plain_name(f"{path}.") if path else ""
+            self.parameters |= {prefix + key: value for key, value in module._parameters.items() if value is not None}
+            saved = [key for key in module._buffers if key not in module._non_persistent_buffers_set]
+            self._buffers |= {prefix + key: (module, key) for key in saved}
+            if type(module).get_extra_state is not nn.Module.get_extra_state:
+                self.extra_state_modules[prefix + "_extra_state"] = module
+        self._parameter_catalog = Catalog.of(self.parameters)
+
+    def buffers(self) -> dict[str, torch.Tensor]:
+        """Looked up anew each time, since modules replace their buffers."""
+        found = {name: module._buffers[key] for name, (module, key) in self._buffers.items()}
+        return {name: buffer for name, buffer in found.items() if buffer is not None}
+
+    def catalog(self) -> Catalog:
+        buffers = Catalog.of(self.buffers())
+        return Catalog(self._parameter_catalog.tensors | buffers.tensors, self._parameter_catalog.ties | buffers.ties)
+
+    def buffer_shards(self, owned: bool) -> list[Shard]:
+        buffers = self.buffers()
+        return [
+            Shard(name, buffers[name], whole(buffers[name].shape), owned=owned) for name in Catalog.of(buffers).tensors
+        ]
+
+    def extra_state(self) -> dict[str, Any]:
+        return {name: module.get_extra_state() for name, module in self.extra_state_modules.items()}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        for name, value in state.items():
+            if is_extra_state(name) and name in self.extra_state_modules:
+                self.extra_state_modules[name].set_extra_state(value)
+
+
+def flat_shards(
+    holder: torch.Tensor, members: Sequence[tuple[str, int]], share: FlatRange, owned: bool = True
+) -> list[Shard]:
+    """For a holder that is the range `share` of several tensors, given as (name, elements), laid end to end."""
+    shards, offset = [], 0
+    for name, numel in members:
+        start, stop = (min(max(end - offset, 0), numel) for end in (share.start, share.stop))
+        shards.append(Shard(name, holder, FlatRange(start, stop), max(offset + start - share.start, 0), owned))
+        offset += numel
+    return shards
+
+
+def spread(sizes: dict[str, int], ranks: int) -> dict[str, int]:
+    """A rank for each name, such that their totals are about equal."""
+    loads, owners = [(0, rank) for rank in range(ranks)], {}
+    for name in sorted(sizes, key=lambda name: -sizes[name]):
+        load, owners[name] = loads[0]
+        heapq.heapreplace(loads, (load + sizes[name], owners[name]))
+    return owners
+
+
+def gather_state(state: CheckpointState) -> StateReader:
+    """Collective. All ranks' contributions, as whole tensors in the main memory of each."""
+    ranks, catalog, values = Ranks(), Catalog(), dict[str, Any]()
+    described = {name: [info.shape, dtype_name(info.dtype)] for name, info in state.catalog.tensors.items()}
+    for tensors, ties, their_values in ranks.gather([described, state.catalog.ties, state.values]):
+        catalog.tensors.update(
+            {name: TensorInfo(tuple(shape), dtype_named(dtype)) for name, (shape, dtype) in tensors.items()}
+        )
+        catalog.ties.update(ties)
+        values = their_values | values
+    device = devices.collective_device() if ranks.size > 1 else devices.HOST
+    pieces, gathered = dict[str, list[Any]](), {}
+    for piece in state.pieces:
+        pieces.setdefault(piece.name, []).append(piece)
+    for name, info in catalog.tensors.items():
+        tensor = torch.zeros(info.shape, dtype=info.dtype, device=device)
+        for piece in pieces.get(name, []):
+            target = _select(tensor, piece.region)
+            target.copy_(piece.tensor.reshape(target.shape))
+        if ranks.size > 1 and info.numel:  # each byte is zero on all ranks but one, so the sum is exact for any type
+            dist.all_reduce(tensor.view(-1).view(torch.uint8))
+        gathered[name] = tensor.to(devices.HOST)
+    source = TensorSource.of_state_dict(gathered, "the gathered state")
+    return StateReader(TensorSource(source.origin, catalog, source.pieces), values)
+
+
+def _select(tensor: torch.Tensor, region: Region) -> torch.Tensor:
+    if isinstance(region, FlatRange):
+        return tensor.view(-1)[region.start : region.stop]
+    return tensor[
+        tuple(slice(offset, offset + size) for offset, size in zip(region.offsets, region.sizes, strict=True))
+    ]

@@ -1,0 +1,220 @@
+"""All-reduce for CPU ranks that share a host: through shared memory within it, and one copy between hosts.
+
+The memory is an anonymous file, passed over a local socket that admits only this job's processes. It has no name in
+/dev/shm, takes none of its room, and is gone when the last rank is. The same sockets are the barrier, so a dead peer
+is an end of file and a frozen one a timeout.
+"""
+
+import mmap
+import os
+import select
+import socket
+import struct
+import sys
+import time
+import uuid
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import torch
+import torch.distributed as dist
+
+from accel.checkpoint.regions import even_share
+from accel.cluster.job import current_job
+from accel.common.processes import host_identity
+from accel.common.ranks import Ranks
+from accel.parallel.groups import subgroup
+
+_SLICE_BYTES = 512 << 10  # what a rank sums at a time: it should stay in the core's own cache
+_MAX_BYTES = 64 << 20
+_SPIN_SECONDS = 0.002
+_CREDENTIALS = struct.Struct("3i")
+
+
+class HostGroup:
+    """The ranks of one host."""
+
+    def __init__(self, index: int, size: int, peers: list[socket.socket], memory: mmap.mmap, timeout: float) -> None:
+        self.index, self.size = index, size
+        self._peers, self._timeout = peers, timeout
+        # (two turns, the rank that sums a slice, the rank that wrote it, bytes); a rank's own place holds its sum
+        self._slots = torch.frombuffer(memory, dtype=torch.uint8).view(2, size, size, -1)
+        self._turn = 0
+        self._can_spin = size <= len(os.sched_getaffinity(0))
+
+    @staticmethod
+    def bytes_needed(size: int) -> int:
+        return 2 * size * size * max(4096, min(_SLICE_BYTES, _MAX_BYTES // (2 * size * size) // 4096 * 4096))
+
+    def all_reduce(self, tensor: torch.Tensor, scale: float) -> None:
+        """Replace a flat tensor by `scale` times its sum over the host. Each rank sums one slice of each chunk."""
+        slots = [[list(row) for row in turn] for turn in self._slots.view(tensor.dtype)]
+        others = [rank for rank in range(self.size) if rank != self.index]
+        chunks = tensor.split(self.size * len(slots[0][0][0]))
+        earlier: list[torch.Tensor] = []
+        for chunk in [*chunks, None]:  # one barrier serves a chunk's inputs and the sums of the chunk before
+            now, before = slots[self._turn], slots[1 - self._turn]
+            self._turn = 1 - self._turn
+            shares = [even_share(len(chunk), rank, self.size) for rank in range(self.size)] if chunk is not None else []
+            slices = [chunk[share.start : share.stop] for share in shares]  # type: ignore[index]
+            for rank in others if slices else []:
+                torch.mul(slices[rank], scale, out=now[rank][self.index][: len(slices[rank])])
+            self.barrier()
+            for rank in others if earlier else []:
+                earlier[rank].copy_(before[rank][rank][: len(earlier[rank])])
+            if slices:
+                mine, inputs = slices[self.index], now[self.index]
+                torch.add(inputs[others[0]][: len(mine)], mine, alpha=scale, out=mine)
+                for rank in others[1:]:
+                    mine.add_(inputs[rank][: len(mine)])
+                inputs[self.index][: len(mine)].copy_(mine)
+            earlier = slices
+
+    def broadcast(self, tensor: torch.Tensor) -> None:
+        """Give every rank the first rank's flat tensor."""
+        areas = self._slots.flatten(1).view(tensor.dtype)
+        self.barrier()  # the last sums of an all-reduce may still be being read
+        for chunk in tensor.split(areas.shape[1]):
+            area, self._turn = areas[self._turn, : len(chunk)], 1 - self._turn
+            if self.index == 0:
+                area.copy_(chunk)
+            self.barrier()
+            if self.index > 0:
+                chunk.copy_(area)
+
+    def barrier(self) -> None:
+        """Passing through the kernel also makes each rank's writes visible to the others."""
+        waits_for_all = self.index == 0 and self.size > 2
+        try:
+            for act in (self._receive, _send) if waits_for_all else (_send, self._receive):
+                for peer in self._peers:
+                    act(peer)
+        except OSError as error:
+            for peer in self._peers:  # so that the ranks that wait for this one stop too
+                peer.close()
+            raise dist.DistNetworkError(f"Shared-memory all-reduce: a rank on this host is lost: {error}") from None
+
+    def _receive(self, peer: socket.socket) -> None:
+        poll = select.poll()
+        poll.register(peer, select.POLLIN)
+        until = time.perf_counter() + _SPIN_SECONDS * self._can_spin  # waking from sleep takes longer than a chunk
+        while not poll.poll(0) and time.perf_counter() < until:
+            pass
+        if not poll.poll(min(self._timeout * 1000, 2**31 - 1)):
+            raise TimeoutError(f"no answer in {self._timeout:g} s")
+        if not peer.recv(1):
+            raise ConnectionError("its connection closed")
+
+
+def _send(peer: socket.socket) -> None:
+    peer.sendall(b"\0")
+
+
+class SharedMemoryReducer:
+    """Averages tensors over all ranks. `hook` is a DDP communication hook."""
+
+    def __init__(self, host: HostGroup | None, leaders: dist.ProcessGroup | None, hosts: int) -> None:
+        self._host, self._leaders, self._world_size = host, leaders, dist.get_world_size()
+        self._thread = ThreadPoolExecutor(1, "accel-reduce") if hosts > 1 else None
+        self._waiting: list[Callable[[], None]] = []
+        self.busy_seconds = 0.0
+
+    @staticmethod
+    def connect() -> "SharedMemoryReducer | None":
+        """Collective. `None`, on every rank, if no two ranks share a host or any of them can't share memory."""
+        ranks, job = Ranks(), current_job()
+        listener, name = _listen()
+        everyone = ranks.gather([host_identity(), os.getpid(), name])
+        hosts: dict[str, list[int]] = {}
+        for rank, (identity, _, _) in enumerate(everyone):
+            hosts.setdefault(identity, []).append(rank)
+        mine, host, has_failed = hosts[everyone[ranks.rank][0]], None, not all(name for _, _, name in everyone)
+        if len(mine) > 1 and not has_failed and listener:
+            try:
+                pids = [everyone[rank][1] for rank in mine]
+                host = _join_host(listener, everyone[mine[0]][2], pids, job.timeout if job else 1800)
+            except OSError:
+                has_failed = True
+        if listener:
+            listener.close()
+        if ranks.any(has_failed) or len(hosts) == ranks.size:
+            return None
+        leaders = subgroup([[members[0] for members in hosts.values()]]) if len(hosts) > 1 else None
+        return SharedMemoryReducer(host, leaders, len(hosts))
+
+    def average(self, tensor: torch.Tensor) -> None:
+        """Collective; in place."""
+        if tensor.is_sparse:
+            dist.all_reduce(tensor.div_(self._world_size))
+            return
+        flat = tensor.view(-1)
+        if self._host:
+            self._host.all_reduce(flat, 1 / self._world_size)
+        else:
+            flat.div_(self._world_size)
+        if self._leaders:
+            dist.all_reduce(flat, group=self._leaders)
+        if self._host and self._thread:
+            self._host.broadcast(flat)
+
+    def hook(self, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+        future, tensor = torch.futures.Future[torch.Tensor](), bucket.buffer()
+
+        def reduce() -> None:
+            self.average(tensor)
+            future.set_result(tensor)
+
+        # Between hosts the link works while the backward pass goes on. Within one there is no idle core to overlap
+        # with, and reducing early would only make the ranks wait for each other at every bucket.
+        self._waiting.append(self._thread.submit(reduce).result if self._thread else reduce)
+        if bucket.is_last():
+            waiting, self._waiting, start = self._waiting, [], time.thread_time()
+            for finish in waiting:
+                finish()
+            self.busy_seconds += time.thread_time() - start
+        return future
+
+
+def _listen() -> tuple[socket.socket | None, str]:
+    if sys.platform == "linux":
+        with suppress(OSError):
+            listener, name = socket.socket(socket.AF_UNIX), f"\0accel-{uuid.uuid4().hex}"
+            listener.bind(name)
+            listener.listen(1024)
+            return listener, name
+    return None, ""
+
+
+def _join_host(listener: socket.socket, leader: str, pids: list[int], timeout: float) -> HostGroup:
+    index, size = pids.index(os.getpid()), HostGroup.bytes_needed(len(pids))
+    peers, patience = [], min(timeout, 30)
+    if index == 0:
+        descriptor = os.memfd_create("accel-gradients")
+    else:
+        peers.append(socket.socket(socket.AF_UNIX))
+        peers[0].settimeout(patience)
+        peers[0].connect(leader)
+        descriptor = next(iter(socket.recv_fds(peers[0], 1, 1)[1]), -1)
+    try:
+        if index == 0:
+            os.fchmod(descriptor, 0o600)
+            os.posix_fallocate(descriptor, 0, size)  # a lack of memory shows here, and not as SIGBUS in a step
+            listener.settimeout(patience)
+            while len(peers) < len(pids) - 1:
+                peer = listener.accept()[0]
+                pid, user, _ = _CREDENTIALS.unpack(
+                    peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+                )
+                if pid in pids and user == os.geteuid():
+                    socket.send_fds(peer, [b"\0"], [descriptor])
+                    peers.append(peer)
+                else:
+                    peer.close()
+        os.fstat(descriptor)
+        for peer in peers:
+            peer.settimeout(None)
+        return HostGroup(index, len(pids), peers, mmap.mmap(descriptor, size), timeout)
+    finally:
+        with suppress(OSError):
+            os.close(descriptor)

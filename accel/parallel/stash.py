@@ -1,0 +1,113 @@
+"""Holding a model's parameters in shards while the rest of it is still being built.
+
+A backend can shard properly only when it sees the whole model: its names, its ties, what is frozen. Until then each
+rank keeps its share of every parameter that went through `wrap_module`, and the parameter keeps only its shape.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from accel.checkpoint.regions import even_share
+from accel.common import devices
+from accel.common.errors import ConfigurationError
+from accel.common.ranks import Ranks
+from accel.parallel.gradients import broadcast_from_first
+
+_HARMLESS = {
+    *(
+        "shape",
+        "dtype",
+        "device",
+        "layout",
+        "ndim",
+        "requires_grad",
+        "is_leaf",
+        "grad",
+        "grad_fn",
+        "is_meta",
+        "is_sparse",
+    ),
+    *(
+        "size",
+        "numel",
+        "nelement",
+        "dim",
+        "element_size",
+        "nbytes",
+        "requires_grad_",
+        "is_floating_point",
+        "is_complex",
+    ),
+    *("__len__", "__hash__"),
+}
+
+
+class StashedParameter(nn.Parameter):
+    """Answers questions about its shape, and refuses any use of its values."""
+
+    @classmethod
+    def __torch_function__(cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(function, "__name__", "")
+        name = function.__self__.__name__ if name in ("__get__", "__set__") else name  # type: ignore[attr-defined]
+        if name not in _HARMLESS:
+            raise ConfigurationError(
+                f"A parameter was used (by '{name}') after its module went through wrap_module, which has sharded it. "
+                "Initialise, load and cast a module before wrap_module; or don't call it, and let auto_wrap find the blocks."
+            )
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(*args, **kwargs or {})
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"StashedParameter(shape={tuple(self.shape)})"
+
+
+class Stash:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._shares: dict[nn.Parameter, torch.Tensor] = {}
+
+    def add(self, module: nn.Module) -> None:
+        """Collective. Keep this rank's share of the first rank's values."""
+        ranks = Ranks()
+        for parameter in module.parameters():
+            if type(parameter) is nn.Parameter and not parameter.is_meta:
+                flat = parameter.data.to(self._device).reshape(-1)
+                broadcast_from_first([flat])
+                share = even_share(flat.numel(), ranks.rank, ranks.size)
+                self._shares[parameter] = flat.new_zeros(-(-flat.numel() // ranks.size))
+                self._shares[parameter][: share.numel] = flat[share.start : share.stop]
+                parameter.data = parameter.data.new_zeros(()).expand(parameter.shape)
+                parameter.__class__ = StashedParameter
+
+    def unseal(self, model: nn.Module) -> None:
+        """Make the parameters ordinary objects again, for the backend to work on. Their values come with `restore`."""
+        present = set(model.parameters())
+        for parameter in list(self._shares):
+            parameter.__class__ = nn.Parameter
+            if parameter not in present:  # replaced since, as by tying
+                del self._shares[parameter]
+
+    def restore(self, parameters: Iterable[nn.Parameter], keep: bool = True) -> None:
+        """Collective. Give each parameter the first rank's values, on the device; without `keep`, only help the others to."""
+        for parameter in parameters:
+            if parameter in self._shares:
+                values = self._gather(self._shares.pop(parameter))[: parameter.numel()].view(parameter.shape)
+                values = values if values.untyped_storage().nbytes() == values.nbytes else values.clone()
+            else:
+                values = parameter.data.to(self._device).contiguous()
+                broadcast_from_first([values])
+            parameter.data = (
+                values if keep else torch.zeros((), dtype=values.dtype, device=devices.HOST).expand(values.shape)
+            )
+
+    def _gather(self, share: torch.Tensor) -> torch.Tensor:
+        size = Ranks().size
+        if size == 1 or not share.numel():
+            return share
+        gathered = share.new_empty(size, share.numel())
+        dist.all_gather(list(gathered), share)
+        return gathered.view(-1)

@@ -1,0 +1,213 @@
+"""The `torch` backend: DistributedDataParallel, tuned."""
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from accel.checkpoint.state import CheckpointState, StateReader
+from accel.common import devices
+from accel.common.errors import ConfigurationError, some_of
+from accel.common.ranks import Ranks
+from accel.parallel import optimizer_state
+from accel.parallel.accelerator import DdpAccelerator, M, ModelSize
+from accel.parallel.microbatches import to_device
+from accel.parallel.options import TrainingOptions
+from accel.parallel.shared_memory import SharedMemoryReducer
+from accel.parallel.wrapped_model import DdpWrappedModel, OptimizerFactory
+from accel.tuning.bank import bank_key, look_up
+from accel.tuning.readiness import Gradient, trace_gradients
+from accel.tuning.splits import bucket_sizes, check_split_indices
+
+logger = logging.getLogger(__name__)
+
+
+@DdpAccelerator.register("torch")
+class TorchDdpAccelerator(DdpAccelerator):
+    """DistributedDataParallel: every rank holds the whole model, and gradients are averaged.
+
+    `find_unused_parameters` is turned on by itself if the first batch leaves a parameter without a gradient; set it if
+    only some batches do. `shard_optimizer` divides the optimizer's state among the ranks (ZeRO-1). `split_indices`
+    gives the last gradient of each all-reduce, counted from 0 in the order that they become ready.
+    """
+
+    def __init__(
+        self,
+        *,
+        find_unused_parameters: bool = False,
+        shard_optimizer: bool = False,
+        split_indices: list[int] | None = None,
+        shared_memory: bool = True,
+        bucket_cap_mb: float | None = None,
+        local_rank: int | None = None,
+        world_size: int | None = None,
+        cuda_device: int | torch.device = -1,
+    ) -> None:
+        super().__init__(local_rank=local_rank, world_size=world_size, cuda_device=cuda_device)
+        self.find_unused_parameters, self.shard_optimizer = find_unused_parameters, shard_optimizer
+        self.shared_memory, self.bucket_cap_mb = shared_memory, bucket_cap_mb
+        self.split_indices: list[int] | None = None
+        self._is_settled = False
+        if bucket_cap_mb is not None and bucket_cap_mb <= 0:
+            raise ConfigurationError(f"bucket_cap_mb must be above 0, not {bucket_cap_mb}.")
+        if split_indices is not None:
+            self.set_split_strategy_by_idx(split_indices)
+
+    def set_split_strategy_by_idx(self, indices: Sequence[int]) -> None:
+        """Set `split_indices`, at any time before the first forward pass. Gradients past the last form one more group."""
+        if self.find_unused_parameters or self.bucket_cap_mb:
+            other = "bucket_cap_mb" if self.bucket_cap_mb else "find_unused_parameters, under which DDP ignores them"
+            raise ConfigurationError(f"split_indices can't be combined with {other}.")
+        if self._is_settled:
+            raise ConfigurationError("The gradient splits must be set before the model's first forward pass.")
+        self.split_indices = check_split_indices(indices)
+
+    def wrap_model(self, model: M) -> tuple[M, "TorchDdpWrappedModel"]:
+        self._is_settled = False
+        return model, TorchDdpWrappedModel(model.to(self.device), self)
+
+    def estimate_memory(self, size: ModelSize, options: TrainingOptions) -> int:
+        moments = size.trainable * options.optimizer_states
+        return super().estimate_memory(size, options) - (moments - moments // self.world_size) * self.shard_optimizer
+
+
+class LateBucketsDataParallel(DistributedDataParallel):
+    """DDP that decides on its buckets and its communication hook at the first training pass, when it has a batch."""
+
+    def __init__(self, module: nn.Module, settle: Callable[..., None], **options: Any) -> None:
+        options = {"gradient_as_bucket_view": True, "forward_sync_buffers": False, **options}
+        super().__init__(module, **options)
+        self._options, self._settle = options, settle
+        self.requested_hook: Callable[[], None] | None = None
+        self.is_settled = False
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if not self.is_settled and torch.is_grad_enabled():
+            self._settle(args, kwargs)
+        return super().forward(*args, **kwargs)
+
+    def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
+        self._request(lambda: DistributedDataParallel.register_comm_hook(self, state, hook))
+
+    def _register_builtin_comm_hook(self, comm_hook_type: Any) -> None:
+        self._request(lambda: DistributedDataParallel._register_builtin_comm_hook(self, comm_hook_type))
+
+    def _request(self, register: Callable[[], None]) -> None:
+        if self.requested_hook:
+            raise RuntimeError("DDP takes one communication hook. Register yours before the first forward pass.")
+        if self.is_settled:
+            register()
+        self.requested_hook = register
+
+    def finish(self, **changes: Any) -> None:
+        """Collective. Build the reducer again with other options, if any, and register the hook."""
+        if changes:
+            kept = {
+                key: value
+                for key, value in vars(self).items()
+                if "forward" in key or "backward" in key or key == "training"
+            }
+            self._remove_autograd_hooks()
+            DistributedDataParallel.__init__(self, self.module, **self._options | changes, init_sync=False)
+            vars(self).update(kept)  # the user's hooks, and whether a `no_sync` is open
+        self.is_settled = True
+        if self.requested_hook:
+            self.requested_hook()
+
+
+class TorchDdpWrappedModel(DdpWrappedModel):
+    def __init__(self, model: nn.Module, accelerator: TorchDdpAccelerator) -> None:
+        super().__init__(model, accelerator.local_rank, accelerator.world_size)
+        self.options, self._accelerator = accelerator.options, accelerator
+        self.lockstep = any(isinstance(module, nn.SyncBatchNorm) for module in model.modules())
+        self._reducer: SharedMemoryReducer | None = None
+        if torch.distributed.is_initialized() and any(parameter.requires_grad for parameter in model.parameters()):
+            self.model = LateBucketsDataParallel(
+                model,
+                self._settle,
+                device_ids=None if devices.is_host(accelerator.device) else [accelerator.device],
+                find_unused_parameters=accelerator.find_unused_parameters,
+                bucket_cap_mb=accelerator.bucket_cap_mb,
+            )
+
+    @property
+    def communication_seconds(self) -> float:  # type: ignore[override]
+        return self._reducer.busy_seconds if self._reducer else 0.0
+
+    def prepare(self, example_batch: dict[str, Any]) -> None:
+        if isinstance(self.model, LateBucketsDataParallel) and not self.model.is_settled:
+            with self.autocast():
+                self._settle((), example_batch)
+            if self.world_size == 1 and not self.model.requested_hook:  # nothing to reduce, so nothing to copy
+                self.model._remove_autograd_hooks()
+                self.model = self.module
+        super().prepare(example_batch)
+
+    def build_optimizer(self, factory: OptimizerFactory) -> torch.optim.Optimizer:
+        optimizer = super().build_optimizer(factory)
+        if not self._accelerator.shard_optimizer or self.world_size == 1:
+            return optimizer
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+
+        names = {id(shard.holder): shard.name for shard in self.shards()}
+
+        def build_local(groups: list[dict[str, Any]], **defaults: Any) -> torch.optim.Optimizer:
+            return factory([(names[id(parameter)], parameter) for group in groups for parameter in group["params"]])
+
+        return ZeroRedundancyOptimizer(optimizer.param_groups, build_local, **optimizer.defaults)  # type: ignore[arg-type]
+
+    def save_optimizer(self, state: CheckpointState, optimizer: torch.optim.Optimizer) -> None:
+        own = getattr(optimizer, "optim", optimizer)
+        for group, current in zip(
+            own.param_groups, optimizer.param_groups, strict=True
+        ):  # ZeRO copies them only in a step
+            group.update({key: value for key, value in current.items() if key != "params"})
+        optimizer_state.save_optimizer(state, own, self.shards(), self.catalog(), is_own=own is not optimizer)
+
+    def load_optimizer(self, saved: StateReader, optimizer: torch.optim.Optimizer) -> None:
+        optimizer_state.load_group_options(saved, optimizer)
+        super().load_optimizer(saved, getattr(optimizer, "optim", optimizer))
+
+    def _settle(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Collective. Watch one backward pass, and set DDP up for what it shows."""
+        ddp, accelerator, changes = self.model, self._accelerator, dict[str, Any]()
+        assert isinstance(ddp, LateBucketsDataParallel)
+        if not accelerator.find_unused_parameters:
+            with self.leaving_no_trace():
+                order = trace_gradients(self.module, *to_device((args, kwargs), self.device))
+            ready = {gradient.name for gradient in order}
+            unused = [name for name, p in self.module.named_parameters() if p.requires_grad and name not in ready]
+            if unused := next(filter(None, Ranks().gather(unused)), []):
+                if accelerator.split_indices is not None:
+                    raise ConfigurationError(
+                        f"split_indices needs every parameter to get a gradient; freeze {some_of(unused)}."
+                    )
+                logger.info("No gradient reaches %s, so DDP will look for unused parameters.", some_of(unused))
+                changes["find_unused_parameters"] = True
+            elif (splits := self._choose_splits(order, kwargs)) is not None:
+                changes["bucket_cap_mb_list"] = [size / 2**20 for size in bucket_sizes(order, splits)]
+        wants_sharing = accelerator.shared_memory and devices.is_host(self.device) and self.world_size > 1
+        if wants_sharing and not ddp.requested_hook and (reducer := SharedMemoryReducer.connect()):
+            ddp.register_comm_hook(reducer, SharedMemoryReducer.hook)
+            self._reducer = reducer
+        ddp.finish(**changes)
+        accelerator._is_settled = True
+
+    def _choose_splits(self, order: list[Gradient], batch: dict[str, Any]) -> list[int] | None:
+        """The user's; or those that this run has used before; or the bank's."""
+        if self._accelerator.split_indices is not None:
+            logger.info("Gradient splits, as given: %s.", self._accelerator.split_indices)
+            return check_split_indices(self._accelerator.split_indices, len(order))
+        if self.world_size == 1 or self._accelerator.bucket_cap_mb:
+            return None
+        if "split_indices" not in self.options.decisions:
+            key = bank_key(
+                self.module, batch, self.options.global_batch_size, self.options.amp_dtype, self.device, self.world_size
+            )
+            self.options.decisions["split_indices"] = Ranks().on_first(lambda: look_up(key, order))
+        elif self.options.decisions["split_indices"] is not None:
+            logger.info("Gradient splits, as when this run began: %s.", self.options.decisions["split_indices"])
+        return self.options.decisions["split_indices"]

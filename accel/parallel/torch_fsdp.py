@@ -1,0 +1,162 @@
+"""The `torch_fsdp` backend: torch's `fully_shard` (FSDP2)."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from pydantic import PositiveInt
+from torch import nn
+
+from accel.checkpoint.regions import FlatRange, even_share
+from accel.common.errors import ConfigurationError
+from accel.parallel.accelerator import DdpAccelerator, M
+from accel.parallel.sharded_model import ShardedWrappedModel
+from accel.parallel.sharding import ShardingAccelerator, autocast_forward, keeps_float32
+from accel.parallel.shards import ModelOutline, Shard
+
+
+@DdpAccelerator.register("torch_fsdp")
+class TorchFsdpAccelerator(ShardingAccelerator):
+    """torch's `fully_shard`: parameters, gradients and optimizer state are cut along their first dimension.
+
+    With `shard_size`, each group of that many ranks holds one copy of the model (hybrid sharding).
+    """
+
+    def __init__(
+        self,
+        *,
+        mixed_precision: bool = False,
+        reshard_after_forward: bool = True,
+        shard_size: PositiveInt | None = None,
+        auto_wrap: bool = True,
+        local_rank: int | None = None,
+        world_size: int | None = None,
+        cuda_device: int | torch.device = -1,
+    ) -> None:
+        placement = {"local_rank": local_rank, "world_size": world_size, "cuda_device": cuda_device}
+        super().__init__(mixed_precision=mixed_precision, auto_wrap=auto_wrap, **placement)
+        self.reshard_after_forward = reshard_after_forward
+        self.shard_size = shard_size or self.world_size
+        if self.world_size % self.shard_size:
+            raise ConfigurationError(
+                f"shard_size ({shard_size}) must divide the number of processes ({self.world_size})."
+            )
+
+    @property
+    def shard_count(self) -> int:
+        return self.shard_size
+
+    def wrap_model(self, model: M) -> tuple[M, "TorchFsdpWrappedModel"]:
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+        units = self.start_sharding(model)
+        outline, mesh = ModelOutline(model), self._mesh()
+        for unit, parameters in units:
+            self.stash.restore(parameters)
+            scalars = _lift_scalars(unit, parameters)
+            policy = MixedPrecisionPolicy()
+            if self.gather_dtype:
+                is_half = not keeps_float32(unit)
+                policy = MixedPrecisionPolicy(
+                    self.gather_dtype if is_half else None, torch.float32, cast_forward_inputs=False
+                )
+            # The model's own parameters are needed again as soon as the backward pass starts.
+            fully_shard(
+                unit,
+                mesh=mesh,
+                reshard_after_forward=self.reshard_after_forward and unit is not model,
+                mp_policy=policy,
+            )
+            if scalars:
+                unit.register_forward_pre_hook(partial(_show_as_scalars, scalars))
+            for parameter in parameters:  # replaced by sharded ones, but still referred to
+                parameter.data = parameter.data.new_empty(0)
+        if self.gather_dtype:
+            autocast_forward(model, self.device, self.gather_dtype)
+        wrapped = TorchFsdpWrappedModel(model, outline, self.local_rank, self.world_size, self.shard_size)
+        wrapped.options = self.options
+        return model, wrapped
+
+    def _mesh(self) -> Any:
+        from torch.distributed.device_mesh import DeviceMesh
+
+        from accel.parallel.groups import grid_groups
+
+        if self.shard_size == self.world_size:
+            return DeviceMesh.from_group(torch.distributed.group.WORLD, self.device.type)  # type: ignore[arg-type]
+        grid = torch.arange(self.world_size).view(-1, self.shard_size)
+        row, column = grid_groups(grid.tolist())
+        return DeviceMesh.from_group([column, row], self.device.type, grid, mesh_dim_names=("replicate", "shard"))
+
+
+class TorchFsdpWrappedModel(ShardedWrappedModel):
+    def __init__(
+        self, model: nn.Module, outline: ModelOutline, local_rank: int | None, world_size: int | None, shard_size: int
+    ) -> None:
+        from torch.distributed.fsdp import FSDPModule
+
+        super().__init__(model, outline, local_rank, world_size)
+        self._units: list[Any] = [module for module in model.modules() if isinstance(module, FSDPModule)]
+        self._is_syncing, self._has_unreduced = True, False
+        sharded, self._shards = ModelOutline(model).parameters, []
+        for name in outline.catalog().tensors.keys() & sharded.keys():
+            parameter = sharded[name]
+            rows, row_size = (
+                even_share(parameter.shape[0], self.rank % shard_size, shard_size),
+                math.prod(parameter.shape[1:]),
+            )
+            region = FlatRange(rows.start * row_size, rows.stop * row_size)
+            self._shards.append(Shard(name, parameter, region, owned=self.rank < shard_size))
+        order = {name: index for index, name in enumerate(sharded)}
+        self._shards.sort(key=lambda shard: order[shard.name])
+        model.register_forward_hook(self._after_forward)
+
+    def parameter_shards(self) -> list[Shard]:
+        return self._shards
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Each rank holds whole gradients until they are reduced."""
+        before, self._is_syncing = self._is_syncing, False
+        self._units[0].set_requires_gradient_sync(False)
+        try:
+            yield
+        finally:
+            self._is_syncing = before
+            self._units[0].set_requires_gradient_sync(before)
+
+    def allreduce_grads(self) -> None:
+        if not self._has_unreduced:
+            return
+        # There is no public call for this; it is what torch's own pipeline stages do after their last microbatch.
+        self._units[0].set_requires_gradient_sync(True)
+        state = self._units[0]._get_fsdp_state()
+        for unit in state._state_ctx.all_states:
+            for group in unit._fsdp_param_groups:
+                group.post_backward()
+        state._root_post_backward_final_callback()
+        self._units[0].set_requires_gradient_sync(self._is_syncing)
+        self._has_unreduced = False
+
+    def _after_forward(self, module: nn.Module, inputs: Any, output: Any) -> None:
+        if torch.is_grad_enabled():
+            self._has_unreduced = not self._is_syncing
+        else:  # no backward pass will free the gathered weights, and they would go stale
+            for unit in self._units:
+                unit.reshard()
+
+
+def _lift_scalars(unit: nn.Module, parameters: list[nn.Parameter]) -> list[tuple[nn.Module, str]]:
+    """`fully_shard` refuses a parameter of no dimensions, so it gets one. Returns where they stand."""
+    scalars = {parameter for parameter in parameters if parameter.dim() == 0}
+    for parameter in scalars:
+        parameter.data = parameter.data.view(1)
+    return [(module, name) for module in unit.modules() for name, p in module._parameters.items() if p in scalars]
+
+
+def _show_as_scalars(scalars: list[tuple[nn.Module, str]], unit: nn.Module, inputs: Any) -> None:
+    for module, name in scalars:
+        vars(module)[name] = module._parameters[name].view(())  # type: ignore[union-attr]

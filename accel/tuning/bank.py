@@ -1,0 +1,145 @@
+"""The tuning bank: a folder with one JSON file for each tuned setting and each calibrated link."""
+
+import hashlib
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from pydantic import BaseModel, ConfigDict
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+from accel.common import devices
+from accel.common.errors import ConfigurationError
+from accel.common.files import parse_record, read_json, write_json, writing_to
+from accel.common.paths import cache_root
+from accel.tuning.link import Link
+from accel.tuning.readiness import Gradient
+from accel.tuning.splits import check_split_indices
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+
+
+class BankKey(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    model: str
+    """The class, and a digest of its trainable parameters' names and shapes."""
+    batch: list[list[int]]
+    global_batch_size: int | None
+    precision: str
+    device: str
+    world_size: int
+
+    @property
+    def path(self) -> Path:
+        return bank_folder() / f"splits-{_digest(self.model_dump_json())}.json"
+
+
+class SplitsEntry(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    format_version: int = FORMAT_VERSION
+    key: BankKey
+    split_indices: list[int]
+    gradients: list[Gradient]
+    link: Link
+    forward_seconds: float
+
+
+class LinkEntry(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    format_version: int = FORMAT_VERSION
+    link: Link
+
+
+Entry = TypeVar("Entry", SplitsEntry, LinkEntry)
+
+
+def bank_folder() -> Path:
+    return Path(os.environ.get("TUNE_BANK_PATH") or cache_root() / "bank").expanduser()
+
+
+def bank_key(
+    model: nn.Module,
+    batch: dict[str, Any],
+    global_batch_size: int | None,
+    amp_dtype: torch.dtype | None,
+    device: torch.device,
+    world_size: int,
+) -> BankKey:
+    trainable = [(name, tuple(p.shape), str(p.dtype)) for name, p in model.named_parameters() if p.requires_grad]
+    return BankKey(
+        model=f"{type(model).__name__}-{_digest(repr(trainable))}",
+        batch=[list(leaf.shape) for leaf in tree_leaves(batch) if isinstance(leaf, torch.Tensor)],
+        global_batch_size=global_batch_size,
+        precision=str(amp_dtype or torch.float32).removeprefix("torch."),
+        device=devices.device_name(device),
+        world_size=world_size,
+    )
+
+
+def link_path(device: torch.device, world_size: int) -> Path:
+    return bank_folder() / f"link-{device.type}-{world_size}.json"
+
+
+def store(path: Path, entry: SplitsEntry | LinkEntry) -> None:
+    """One rename, so that of two users who write at once, one's whole entry stands."""
+    with writing_to(path):
+        write_json(path, entry.model_dump(mode="json"))
+
+
+def read_entry(kind: type[Entry], path: Path) -> Entry | None:
+    """`None` if there is none; with a warning, if it can't be used."""
+    try:
+        return (
+            parse_record(kind, read_json(path), path, "tuning bank entry", FORMAT_VERSION)
+            if os.path.exists(path)
+            else None
+        )
+    except ConfigurationError as error:
+        logger.warning("Ignoring a corrupt entry of the tuning bank. %s", error)
+        return None
+
+
+def read_splits(key: BankKey, order: Sequence[Gradient]) -> SplitsEntry | None:
+    """The entry for `key`, if it was tuned for gradients that come in this order."""
+    entry = read_entry(SplitsEntry, key.path)
+    if entry is None:
+        return None
+    try:
+        check_split_indices(entry.split_indices, len(order))
+        if entry.key == key and [(g.name, g.nbytes) for g in entry.gradients] == [(g.name, g.nbytes) for g in order]:
+            return entry
+    except ConfigurationError:
+        pass
+    logger.warning("Ignoring %s: it is stale, made for other gradients. Run `accel tune` again.", key.path)
+    return None
+
+
+def look_up(key: BankKey, order: Sequence[Gradient]) -> list[int] | None:
+    entry = read_splits(key, order)
+    if entry:
+        logger.info("Gradient splits from %s: %s.", key.path, entry.split_indices)
+    return entry.split_indices if entry else None
+
+
+def calibrated_link(device: torch.device, world_size: int) -> Link | None:
+    """The calibration for this type of device whose number of ranks is nearest."""
+    sizes = [path.stem.rpartition("-")[2] for path in bank_folder().glob(f"link-{device.type}-*.json")]
+    for size in sorted(
+        map(int, filter(str.isdecimal, sizes)), key=lambda size: max(size / world_size, world_size / (size or 1))
+    ):
+        if entry := read_entry(LinkEntry, link_path(device, size)):
+            return entry.link
+    return None
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]

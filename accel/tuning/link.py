@@ -1,0 +1,60 @@
+"""What an all-reduce costs."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from pydantic import BaseModel, ConfigDict, NonNegativeFloat, PositiveFloat
+
+from accel.common import devices
+from accel.common.ranks import Ranks
+
+_CALIBRATION_BYTES = (16 << 10, 256 << 10, 1 << 20, 4 << 20, 16 << 20)
+
+
+class Link(BaseModel):
+    """A ring all-reduce over n ranks takes 2(n - 1) hops, each of `latency` plus 1/n of the data at `bandwidth`."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    bandwidth: PositiveFloat
+    """Bytes a second, in each direction."""
+    latency: NonNegativeFloat
+    """Seconds."""
+    source: str
+
+    def all_reduce_seconds(self, nbytes: float, world_size: int) -> float:
+        return 2 * (world_size - 1) * (self.latency + nbytes / world_size / self.bandwidth)
+
+    def __str__(self) -> str:
+        return f"{self.bandwidth * 8e-9:.3g} Gbit/s, {self.latency * 1e6:.0f} us ({self.source})"
+
+
+DEFAULT_LINK = Link(bandwidth=10e9 / 8, latency=100e-6, source="the default")
+
+
+def time_all_reduce(
+    all_reduce: Callable[[torch.Tensor], object], nbytes: int, device: torch.device, repeats: int = 7
+) -> float:
+    """Collective. The median, in seconds, on the slowest rank. Calls follow each other closely, as buckets do."""
+    ranks, tensor, times = Ranks(), torch.zeros(nbytes // 4, device=device), []
+    ranks.barrier()
+    for _ in range(repeats + 1):
+        start = time.perf_counter()
+        all_reduce(tensor)
+        devices.synchronize(device)
+        times.append(time.perf_counter() - start)
+    return float(ranks.table([statistics.median(times[1:])]).max())
+
+
+def calibrate(device: torch.device) -> Link:
+    """Collective. Fit a link to timed all-reduces of several sizes."""
+    size = Ranks().size
+    seconds = np.array([time_all_reduce(torch.distributed.all_reduce, nbytes, device) for nbytes in _CALIBRATION_BYTES])
+    slope, intercept = np.polyfit(_CALIBRATION_BYTES, seconds, 1, w=seconds**-0.5)
+    hops = 2 * (size - 1)
+    # A shaped link lets small messages through in a burst, which would fit a negative latency.
+    latency = max(intercept, seconds[0] / 2) / hops
+    return Link(bandwidth=hops / size / max(slope, 1e-15), latency=latency, source=f"calibrated on {size} ranks")
