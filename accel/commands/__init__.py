@@ -1,0 +1,62 @@
+"""The `accel` command. Each subcommand's module parses, calls the library and prints; none imports torch to parse."""
+
+import argparse
+import os
+import re
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from accel import __version__
+from accel.common.errors import AccelError
+
+_COMMANDS = ("train", "evaluate", "consolidate", "inspect", "list")
+_EXIT_INTERRUPTED = 130
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="accel", description="Train a PyTorch model on many processes, from a config."
+    )
+    parser.add_argument("--version", action="version", version=f"accel {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name in _COMMANDS:
+        module = import_module(f"accel.commands.{name.replace('-', '_')}")
+        summary = (module.__doc__ or "").strip()
+        command = commands.add_parser(name, help=summary.partition("\n")[0], description=summary)
+        module.add_arguments(command)
+        command.add_argument(
+            "--log-level",
+            action="append",
+            default=[],
+            metavar="[LOGGER=]LEVEL",
+            help="such as debug, or accel.pipeline=warning",
+        )
+        command.set_defaults(run=module.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns the exit status."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    if words and re.fullmatch(r"--local[-_]rank=\d+", words[0]):  # torch.distributed.launch puts this first
+        del words[0]
+    arguments = build_parser().parse_args(words or ["--help"])
+    from accel.common.logs import configure_logging
+
+    try:
+        configure_logging(arguments.log_level)
+        return int(arguments.run(arguments) or 0)
+    except AccelError as error:
+        if not error.announced:
+            print(error, file=sys.stderr)
+        elif argv is None:  # a rank of a failed job: an orderly exit could wait on the process group for ever
+            sys.stdout.flush()
+            os._exit(error.exit_status)
+        return error.exit_status
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return _EXIT_INTERRUPTED
+    except BrokenPipeError:  # as under `accel list | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1

@@ -1,0 +1,74 @@
+"""Train a model from a config.
+
+Starts its own workers, unless torchrun, srun or mpirun already did.
+"""
+
+import argparse
+import os
+from contextlib import suppress
+
+from accel.commands.arguments import add_config_arguments, natural_int
+from accel.common.errors import ConfigurationError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
+    parser.add_argument("-s", "--serialization-dir", required=True, metavar="DIR", help="the run's folder")
+    parser.add_argument("-r", "--recover", action="store_true", help="go on from the folder's last checkpoint, if any")
+    parser.add_argument("-f", "--force", action="store_true", help="delete the run that the folder holds")
+    parser.add_argument("--dry-run", action="store_true", help="check everything, print the plan, and write nothing")
+    parser.add_argument(
+        "--node-rank", type=natural_int, default=0, metavar="N", help="which of distributed.num_nodes this is"
+    )
+    parser.add_argument("--file-friendly-logging", action="store_true", help="plain lines, even on a terminal")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if arguments.dry_run:
+        _print_plan(arguments)
+        return
+    from accel.cluster.signals import stop_requests
+
+    if arguments.file_friendly_logging:
+        os.environ["FILE_FRIENDLY_LOGGING"] = "true"
+    with stop_requests():  # from before torch loads, so that an early signal is not a plain kill
+        _warm_up_workers(arguments)
+        from accel.training.run import train
+
+        options = {"include_package": arguments.include_package, "node_rank": arguments.node_rank}
+        train(
+            arguments.config,
+            arguments.serialization_dir,
+            arguments.overrides,
+            arguments.recover,
+            arguments.force,
+            **options,
+        )
+
+
+def _warm_up_workers(arguments: argparse.Namespace) -> None:
+    """If there will be workers, let their server import torch while this process does."""
+    from accel.cluster.layout import detect_layout
+    from accel.cluster.workers import warm_up
+    from accel.common.config import load_config
+
+    with suppress(ConfigurationError, AttributeError, TypeError, ValueError):  # `train` reports these properly
+        if os.path.isfile(arguments.config) and detect_layout() is None:
+            section = load_config(arguments.config, arguments.overrides).get("distributed") or {}
+            if int(section.get("num_processes") or len(section.get("cuda_devices") or [])) > 1:
+                warm_up()
+
+
+def _print_plan(arguments: argparse.Namespace) -> None:
+    from accel.cluster.layout import detect_layout
+    from accel.common.plugins import import_plugins
+    from accel.training.experiment import Config
+    from accel.training.planning import describe_plan
+
+    import_plugins(arguments.include_package)
+    config = Config.load(arguments.config, arguments.overrides)
+    cluster, layout = config.parse().cluster, detect_layout()
+    world_size = layout.world_size if layout else cluster.processes_per_node * cluster.num_nodes
+    nodes = -(-world_size // (layout.local_size or world_size)) if layout else cluster.num_nodes
+    if not layout or layout.rank == 0:
+        print(describe_plan(config, world_size, nodes))

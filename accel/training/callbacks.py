@@ -1,0 +1,105 @@
+"""Hooks into training, and the small built-in ones."""
+
+from typing import TYPE_CHECKING, Any
+
+from pydantic import NonNegativeInt, PositiveInt
+
+from accel.common.registrable import Registrable
+
+if TYPE_CHECKING:
+    from accel.training.trainer import GradientDescentTrainer
+
+
+class TrainerCallback(Registrable):
+    """Hooks run on every rank, and should accept `**kwargs`. Any rank may call `trainer.request_stop()`."""
+
+    builtin_modules = ("accel.training.callbacks", "accel.training.console", "accel.training.tensorboard")
+    supplied_arguments = frozenset({"serialization_dir"})
+    refused_types = {
+        "wandb": "use 'tensorboard', whose files Weights & Biases can sync, or register a callback of your own.",
+        "confidence_checks": "there are no confidence checks; remove it.",
+        "mixed_precision_backward": "`trainer.use_amp` does that.",
+    }
+
+    only_reports = False
+    """Whether it leaves training as it is, so that `--recover` lets it be added, changed or removed."""
+
+    def __init__(self, serialization_dir: str = "") -> None:
+        self.serialization_dir = serialization_dir
+
+    def on_start(self, trainer: "GradientDescentTrainer", is_primary: bool = True, **kwargs: Any) -> None:
+        """Before the first step, after any checkpoint has been loaded."""
+
+    def on_batch(
+        self,
+        trainer: "GradientDescentTrainer",
+        batch_inputs: list[dict[str, Any]],
+        batch_outputs: list[dict[str, Any]],
+        batch_metrics: dict[str, Any],
+        epoch: int,
+        batch_number: int,
+        is_training: bool,
+        is_primary: bool = True,
+        batch_grad_norm: float | None = None,
+        **kwargs: Any,
+    ) -> None:
+        """After each step. Inputs and outputs are this rank's microbatches; the metrics are of all ranks."""
+
+    def on_epoch(
+        self,
+        trainer: "GradientDescentTrainer",
+        metrics: dict[str, Any],
+        epoch: int,
+        is_primary: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        """After each whole epoch and its validation. Epochs count from 0."""
+
+    def on_end(
+        self,
+        trainer: "GradientDescentTrainer",
+        metrics: dict[str, Any],
+        epoch: int,
+        is_primary: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        """At the end, after a failure too."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Saved in checkpoints: numbers, strings, lists, dicts, arrays and tensors."""
+        return {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        pass
+
+
+TrainerCallback.register("null")(TrainerCallback)
+
+
+@TrainerCallback.register("track_epoch_callback")
+class TrackEpoch(TrainerCallback):
+    """Keeps the number of the current epoch in the model's attribute `epoch`."""
+
+    def on_start(self, trainer: "GradientDescentTrainer", is_primary: bool = True, **kwargs: Any) -> None:
+        vars(trainer.model)["epoch"] = trainer.progress.epoch
+
+    def on_epoch(self, trainer: "GradientDescentTrainer", *args: Any, **kwargs: Any) -> None:
+        self.on_start(trainer)
+
+
+@TrainerCallback.register("should_validate_callback")
+class ShouldValidate(TrainerCallback):
+    """Validates only from epoch `validation_start` on, after every `validation_interval`-th, and after the last."""
+
+    def __init__(
+        self, serialization_dir: str = "", validation_start: NonNegativeInt = 0, validation_interval: PositiveInt = 1
+    ) -> None:
+        super().__init__(serialization_dir)
+        self._start, self._interval = validation_start, validation_interval
+
+    def on_start(self, trainer: "GradientDescentTrainer", is_primary: bool = True, **kwargs: Any) -> None:
+        epoch = trainer.progress.epoch
+        trainer.should_validate = epoch >= self._start and epoch % self._interval == 0
+
+    def on_epoch(self, trainer: "GradientDescentTrainer", *args: Any, **kwargs: Any) -> None:
+        self.on_start(trainer)

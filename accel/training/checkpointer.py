@@ -1,0 +1,124 @@
+"""Saving a run's checkpoints, pruning them, and finding one to resume from."""
+
+import logging
+import time
+import uuid
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+from accel.checkpoint.export import write_safetensors
+from accel.checkpoint.manifest import MANIFEST_NAME
+from accel.checkpoint.reader import Checkpoint, checkpoint_name, list_checkpoints
+from accel.checkpoint.state import CheckpointState
+from accel.checkpoint.writer import clean_up, remove_checkpoint, write_checkpoint
+from accel.common import devices
+from accel.common.errors import CheckpointError, DamagedCheckpoint
+from accel.common.files import sync
+from accel.common.ranks import Ranks
+from accel.parallel.groups import subgroup
+from accel.training.run_folder import RunFolder
+from accel.training.settings import CheckpointerSettings
+
+logger = logging.getLogger(__name__)
+
+
+class Checkpointer:
+    def __init__(self, folder: RunFolder, settings: CheckpointerSettings | None) -> None:
+        """Collective."""
+        self.is_enabled = settings is not None
+        self.settings = settings or CheckpointerSettings(save_completed_epochs=False)
+        self._folder, self._ranks = folder, Ranks()
+        self._last_save = time.monotonic()
+        self._pending: Future[None] | None = None
+        self._snapshot: CheckpointState | None = None
+        self._thread = ThreadPoolExecutor(1, "accel-checkpoint") if self.settings.asynchronous else None
+        # The background thread agrees with its peers over a group of its own, while training uses the job's.
+        has_own_group = self._thread and self._ranks.size > 1
+        self._writers = (
+            Ranks(subgroup([range(self._ranks.size)], devices.HOST_BACKEND)) if has_own_group else self._ranks
+        )
+
+    def is_due(self, step: int) -> bool:
+        """By this rank's clock. Raises here if a background write has failed."""
+        if self._pending and self._pending.done():
+            self.wait()
+        steps, seconds = self.settings.save_every_num_batches, self.settings.save_every_num_seconds
+        return bool((steps and step % steps == 0) or (seconds and time.monotonic() - self._last_save >= seconds))
+
+    def save(self, step: int, state: CheckpointState, export_best: bool = False, keep: bool = True) -> None:
+        """Collective. `export_best` also writes the weights as the run's best; without `keep`, only that."""
+        self.wait()
+        if self._thread:
+            self._snapshot = state.snapshot(reuse=self._snapshot)
+            self._pending = self._thread.submit(self._write, step, self._snapshot, export_best, keep)
+        else:
+            self._write(step, state, export_best, keep)
+        self._last_save = time.monotonic() if keep else self._last_save
+
+    def wait(self) -> None:
+        """Until the background write, if any, is on disk; raises if it failed."""
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.result()
+
+    def restore(self, load: Callable[[Checkpoint], None]) -> Path | None:
+        """Collective. Call `load`, which must not communicate, with the newest checkpoint that is sound on every rank."""
+        names = self._ranks.on_first(self._tidy_and_list)
+        damaged: dict[str, str] = {}
+        for name in reversed(names):
+            if damage := next(
+                filter(None, self._ranks.gather(self._ranks.together(lambda n=name: self._try(n, load)))), ""
+            ):  # type: ignore[misc]
+                logger.warning("Skipping the damaged checkpoint %s: %s", name, damage)
+                damaged[name] = damage
+                continue
+            self._ranks.on_first(lambda: self._set_aside(list(damaged)))
+            return self._folder.checkpoints / name
+        if damaged:
+            raise CheckpointError(f"{damaged[names[-1]]} No earlier checkpoint is sound; pass --force to start again.")
+        return None
+
+    def _try(self, name: str, load: Callable[[Checkpoint], None]) -> str:
+        try:
+            load(Checkpoint(self._folder.checkpoints / name))
+        except DamagedCheckpoint as error:
+            return str(error)
+        return ""
+
+    def _tidy_and_list(self) -> list[str]:
+        clean_up(self._folder.checkpoints)
+        clean_up(self._folder.path)
+        return [path.name for path in list_checkpoints(self._folder.checkpoints)]
+
+    def _set_aside(self, names: list[str]) -> None:
+        """Kept for the user to look at, under a name that is neither resumed from nor counted in pruning."""
+        for path in (self._folder.checkpoints / name for name in names):
+            path.rename(path.with_name(f"{path.name}.damaged-{uuid.uuid4().hex[:6]}"))
+
+    def _write(self, step: int, state: CheckpointState, export_best: bool, keep: bool) -> None:
+        def before_commit(checkpoint: Checkpoint) -> None:
+            """What the checkpoint takes for granted must be on disk before it is."""
+            if export_best:
+                write_safetensors(self._folder.best, checkpoint.weights)
+            with suppress(FileNotFoundError):
+                sync(self._folder.steps)
+
+        path = self._folder.checkpoints / checkpoint_name(step)
+        write_checkpoint(path, state, self._writers, before_commit, keep)
+        if keep and self._ranks.rank == 0:
+            logger.debug("Saved %s.", path)
+            self._prune()
+
+    def _prune(self) -> None:
+        count, age = self.settings.keep_most_recent_by_count, self.settings.keep_most_recent_by_age
+        if count is None and age is None:
+            return
+        for path in list_checkpoints(self._folder.checkpoints)[: -max(count or 0, 1)]:
+            try:
+                manifest = path / MANIFEST_NAME
+                if age is None or not manifest.exists() or time.time() - manifest.stat().st_mtime > age:
+                    remove_checkpoint(path)
+            except OSError as error:
+                logger.warning("Can't remove %s: %s.", path, error.strerror)

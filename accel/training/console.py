@@ -1,0 +1,74 @@
+"""Showing how training goes: a bar on a terminal, and plain lines anywhere else."""
+
+import logging
+import time
+from collections import deque
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+from accel.common.logs import FILE_ONLY
+from accel.common.terminal import is_interactive, progress_bar
+from accel.training.callbacks import TrainerCallback
+
+if TYPE_CHECKING:
+    from accel.training.trainer import GradientDescentTrainer
+
+logger = logging.getLogger(__name__)
+
+
+@TrainerCallback.register("console_logger")
+class ConsoleLogger(TrainerCallback):
+    """Loss, tokens a second and time left; off a terminal, a line every `interval` seconds. On by default."""
+
+    only_reports = True
+
+    def __init__(self, serialization_dir: str = "", interval: float = 10.0, should_log_inputs: bool = False) -> None:
+        super().__init__(serialization_dir)
+        self._interval, self._should_log_inputs = interval, should_log_inputs
+        self._recent: deque[tuple[float, int]] = deque(maxlen=50)
+        self._last_line = float("-inf")
+        self._bar: Any = None
+
+    def on_start(self, trainer: "GradientDescentTrainer", is_primary: bool = True, **kwargs: Any) -> None:
+        if is_primary and is_interactive():
+            self._bar = progress_bar("{task.fields[status]}")
+            self._task = self._bar.add_task(
+                "training", total=trainer.total_steps, completed=trainer.progress.step, status=""
+            )
+            self._bar.start()
+
+    def on_batch(self, trainer: "GradientDescentTrainer", *args: Any, **call: Any) -> None:
+        if not (call["is_primary"] and call["is_training"]):
+            return
+        metrics, step, total = call["batch_metrics"], trainer.progress.step, trainer.total_steps
+        if self._should_log_inputs and not self._recent:
+            logger.info("First batch: %s", call["batch_inputs"][:1])
+        self._recent.append((metrics["seconds"], metrics["tokens"]))
+        seconds, tokens = map(sum, zip(*self._recent, strict=True))
+        loss = "none" if metrics["batch_loss"] is None else f"{metrics['batch_loss']:.4f}"
+        parts = [f"step {step}" + (f"/{total}" if total else ""), f"loss {loss}", f"{tokens / seconds:,.0f} tokens/s"]
+        if total:
+            parts.append(f"{timedelta(seconds=round(max(total - step, 0) * seconds / len(self._recent)))} left")
+        status = "  ".join(parts)
+        if self._bar:
+            self._bar.update(self._task, completed=step, description=f"epoch {call['epoch']}", status=status)
+        if time.monotonic() - self._last_line >= self._interval or step == total:
+            self._last_line = time.monotonic()
+            logger.info("epoch %d  %s", call["epoch"], status, extra=FILE_ONLY if self._bar else None)
+
+    def on_epoch(
+        self, trainer: "GradientDescentTrainer", metrics: dict[str, Any], epoch: int, *args: Any, **call: Any
+    ) -> None:
+        if call["is_primary"]:
+            parts = []
+            for split in ("training", "validation"):
+                figures = trainer.progress.latest.get(split, {})
+                if shown := [
+                    f"{name} {value:.4g}" for name, value in figures.items() if isinstance(value, int | float)
+                ]:
+                    parts.append(f"{split} {', '.join(shown)}")
+            logger.info("epoch %d: %s", epoch, "; ".join(parts))
+
+    def on_end(self, *args: Any, **call: Any) -> None:
+        if self._bar:
+            self._bar.stop()

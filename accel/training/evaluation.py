@@ -1,0 +1,49 @@
+"""`accel evaluate`: a finished run's best weights on other data, in one process."""
+
+import os
+from dataclasses import replace
+from typing import Any
+
+from accel.checkpoint.sources import open_saved
+from accel.common import devices
+from accel.common.config import Overrides
+from accel.common.errors import ConfigurationError
+from accel.parallel.accelerator import DdpAccelerator
+from accel.parallel.wrapped_model import DdpWrappedModel
+from accel.training.experiment import Config
+from accel.training.run_folder import RunFolder
+from accel.training.steps import StepRunner
+from accel.training.tally import Tally
+from accel.training.timing import Stopwatch
+
+
+def evaluate(
+    serialization_dir: str | os.PathLike[str], data_path: str, overrides: Overrides = None, device: str = "auto"
+) -> dict[str, Any]:
+    folder = RunFolder(serialization_dir)
+    record, config = folder.read_record(), Config.load(folder.config, overrides)
+    if not folder.best.exists():
+        raise ConfigurationError(
+            f"{folder.path}: has no {folder.best.name} yet. Finish the run with `accel train --recover`."
+        )
+    # The backend that trained it need not be installed here.
+    experiment = replace(
+        config, data={key: value for key, value in config.data.items() if key != "distributed"}
+    ).parse()
+    with config.naming_errors():
+        reader = experiment.build_reader(record.reader_state or {})
+        loader = experiment.evaluation_loader(reader, data_path, 1, record.global_batch_size)
+        model = experiment.build_model(reader, DdpAccelerator())
+    wrapped = DdpWrappedModel(model.to(devices.choose_device(device, 0, 1)).eval())
+    wrapped.options = replace(
+        wrapped.options, amp_dtype=experiment.trainer.half_dtype if experiment.trainer.use_amp else None
+    )
+    wrapped.load_weights(open_saved([folder.best]).weights)
+    runner, tally = StepRunner(model, wrapped, {}, Stopwatch()), Tally()
+    try:
+        for step in loader.steps():
+            outcome = runner.evaluate(step)
+            tally.add(outcome.loss, outcome.weight, outcome.counts)
+    finally:
+        loader.close()
+    return tally.metrics(model)

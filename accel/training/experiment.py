@@ -1,0 +1,221 @@
+"""A whole config: checking it, and building what it describes."""
+
+import os
+import random
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Annotated, Any
+
+import numpy as np
+import torch
+from pydantic import Field
+
+from accel.cluster.settings import ClusterSettings
+from accel.common import devices
+from accel.common.blueprint import Blueprint, SectionError, located, options_of
+from accel.common.config import Overrides, load_config
+from accel.common.errors import ConfigurationError
+from accel.common.paths import local_path
+from accel.common.randomness import seeded
+from accel.common.registrable import Configurable
+from accel.data.loader import DataLoader
+from accel.data.reader import DatasetReader
+from accel.data.settings import LoaderSettings
+from accel.models.model import Model
+from accel.parallel.accelerator import DdpAccelerator
+from accel.training.schedulers import ReduceOnPlateau
+from accel.training.settings import CheckpointerSettings, TrainerSettings
+
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DistributedSettings(ClusterSettings):
+    """How many processes there are, how they find each other, and which backend they run."""
+
+    ddp_accelerator: Blueprint[DdpAccelerator] | None = None
+    """A backend, by name. Unset: `torch`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experiment(Configurable):
+    """The top level of a config."""
+
+    refused_keys = {
+        "vocabulary": "there is no vocabulary; the reader's `tokenizer` gives token ids, and labels come from the data.",
+        "datasets_for_vocab_creation": "there is no vocabulary; labels come from the training file.",
+        "include_in_archive": "there are no archives; the run's folder holds its config and best.safetensors.",
+        "batch_weight_key": "define `loss_weight` on the model, which weights training too.",
+    }
+
+    dataset_reader: Blueprint[DatasetReader]
+    """A reader, by name."""
+    train_data_path: str
+    """A path, a URL, or `archive.tar.gz!member`."""
+    model: Blueprint[Model]
+    """A model, by name."""
+    data_loader: LoaderSettings
+    """See its own table."""
+    trainer: TrainerSettings
+    """See its own table."""
+    validation_data_path: str | None = None
+    """Evaluated after each epoch."""
+    validation_dataset_reader: Blueprint[DatasetReader] | None = None
+    """Unset: the training one."""
+    validation_data_loader: LoaderSettings | None = None
+    """Unset: the training one, without shuffling or dropping."""
+    test_data_path: str | None = None
+    """For `evaluate_on_test`."""
+    evaluate_on_test: bool = False
+    """Evaluate the best weights on the test data at the end."""
+    distributed: DistributedSettings | None = None
+    """Unset: one process, or a launcher's."""
+    random_seed: Seed = 13370
+    """Decides the first weights, the order of the data, and dropout."""
+    numpy_seed: Seed | None = None
+    """NumPy's seed while the model is built. Unset: `random_seed`."""
+    pytorch_seed: Seed | None = None
+    """torch's seed while the model is built. Unset: `random_seed`."""
+
+    def __post_init__(self) -> None:
+        trainer, scheduler = self.trainer, self.trainer.learning_rate_scheduler
+        if trainer.num_gradient_accumulation_steps > 1 and self.data_loader.global_batch_size:
+            cause = "follows from data_loader.global_batch_size and batch_size; give only one of the two."
+            raise SectionError(("trainer", "num_gradient_accumulation_steps"), cause)
+        if not self.validation_data_path and scheduler and scheduler.constructor is ReduceOnPlateau:
+            raise SectionError(
+                ("trainer", "learning_rate_scheduler"), "'reduce_on_plateau' needs a validation_data_path."
+            )
+        if not self.validation_data_path and trainer.patience:
+            raise SectionError(("trainer", "patience"), "needs a validation_data_path to judge by.")
+        if self.evaluate_on_test and not self.test_data_path:
+            raise SectionError(("evaluate_on_test",), "needs a test_data_path.")
+        if trainer.cuda_device is not None and self.distributed and self.distributed.processes_per_node > 1:
+            raise SectionError(
+                ("trainer", "cuda_device"), "is for one process; use distributed.device or cuda_devices."
+            )
+
+    @property
+    def cluster(self) -> DistributedSettings:
+        settings, index = self.distributed or DistributedSettings(), self.trainer.cuda_device
+        return settings if index is None or settings.cuda_devices else replace(settings, cuda_devices=[index])
+
+    @property
+    def accelerator(self) -> Blueprint[DdpAccelerator]:
+        return self.cluster.ddp_accelerator or Blueprint.parse(DdpAccelerator, {})
+
+    def check_paths(self) -> None:
+        """Fetches what is remote, so that the workers find it in the cache."""
+        keys = ["train_data_path", "validation_data_path", *["test_data_path"] * self.evaluate_on_test]
+        paths = {(key,): getattr(self, key) for key in keys} | {
+            ("trainer", "initial_weights"): self.trainer.initial_weights
+        }
+        for place, location in paths.items():
+            try:
+                if location is not None:
+                    local_path(location)
+            except ConfigurationError as error:
+                raise SectionError(place, str(error)) from None
+
+    def global_batch_size(self, world_size: int) -> int:
+        return (
+            self.data_loader.resolved(world_size, self.trainer.num_gradient_accumulation_steps).global_batch_size or 1
+        )
+
+    def build_accelerator(
+        self, world_size: int, local_rank: int = 0, device: torch.device = devices.HOST
+    ) -> DdpAccelerator:
+        with located("distributed", "ddp_accelerator"):
+            index = -1 if devices.is_host(device) else device.index
+            return self.accelerator.build(local_rank=local_rank, world_size=world_size, cuda_device=index)
+
+    def build_reader(self, state: dict[str, Any] | None = None) -> DatasetReader:
+        """With what it learnt when the run began, or else fitted to the training file."""
+        with seeded(self.random_seed):
+            with located("dataset_reader"):
+                reader = self.dataset_reader.build()
+            if state is None:
+                reader.fit(str(local_path(self.train_data_path)))
+            else:
+                reader.load_state_dict(state)
+        return reader
+
+    def training_loader(self, reader: DatasetReader, global_batch_size: int) -> DataLoader:
+        settings = replace(self.data_loader, global_batch_size=global_batch_size)
+        settings = settings.resolved(1, self.trainer.num_gradient_accumulation_steps)
+        return DataLoader(reader, self.train_data_path, settings, self.random_seed)
+
+    def evaluation_loader(
+        self, reader: DatasetReader, path: str, world_size: int, global_batch_size: int
+    ) -> DataLoader:
+        """`reader` is the training one."""
+        if self.validation_dataset_reader:
+            with located("validation_dataset_reader"):
+                state, reader = reader.state_dict(), self.validation_dataset_reader.build()
+            reader.load_state_dict(state)
+        inherited = replace(self.data_loader.for_evaluation(), global_batch_size=global_batch_size)
+        return DataLoader(
+            reader, path, (self.validation_data_loader or inherited).resolved(world_size), self.random_seed
+        )
+
+    def build_model(self, reader: DatasetReader, accelerator: DdpAccelerator) -> Model:
+        random.seed(self.random_seed)
+        np.random.seed(self.random_seed if self.numpy_seed is None else self.numpy_seed)
+        torch.manual_seed(self.random_seed if self.pytorch_seed is None else self.pytorch_seed)
+        with located("model"):
+            model = self.model.build(ddp_accelerator=accelerator, dataset_reader=reader)
+            if not isinstance(model, Model):
+                raise ConfigurationError(f"{type(model).__name__} must be a subclass of accel.Model.")
+        return model
+
+
+@dataclass(frozen=True)
+class Config:
+    """A config as plain data, which can be sent to a worker or saved, and what to call it in messages."""
+
+    data: dict[str, Any]
+    name: str
+
+    @staticmethod
+    def load(source: ConfigSource, overrides: Overrides = None) -> "Config":
+        name = "config" if isinstance(source, Mapping) else os.fspath(source)
+        return Config(load_config(source, overrides), name + (" (with overrides)" if overrides else ""))
+
+    def parse(self) -> Experiment:
+        with self.naming_errors():
+            experiment: Experiment = Experiment.from_config(self.data)
+            return experiment
+
+    @contextmanager
+    def naming_errors(self) -> Iterator[None]:
+        """Put the config's name before a fault that is found in it."""
+        try:
+            yield
+        except SectionError as error:
+            homes = _homes(str(error.path[-1]), self.data) if error.unknown_key else []
+            hint = f" '{error.path[-1]}' belongs {' or '.join(homes)}." if homes else ""
+            raise ConfigurationError(
+                f"{self.name}: {error}".replace("unknown key.", "unknown key." + hint, 1)
+            ) from None
+
+
+def _homes(key: str, data: dict[str, Any]) -> list[str]:
+    """The sections that have such a key."""
+    sections: dict[str, Any] = {
+        "": Experiment,
+        "trainer": TrainerSettings,
+        "trainer.checkpointer": CheckpointerSettings,
+    }
+    sections |= {"data_loader": LoaderSettings, "distributed": DistributedSettings}
+    named = {"model": Model, "dataset_reader": DatasetReader, "distributed.ddp_accelerator": DdpAccelerator}
+    for place, base in (named | {"trainer.optimizer": type(TrainerSettings.optimizer)}).items():
+        section: Any = data
+        for part in place.split("."):
+            section = section.get(part, {}) if isinstance(section, dict) else {}
+        name = (section.get("type") if isinstance(section, dict) else section) or base.default_implementation
+        if isinstance(name, str) and name in base.list_available():
+            sections[place] = base.by_name(name)
+    homes = [place for place, section in sections.items() if key in options_of(section, Model.supplied_arguments)]
+    return [f"under '{place}'" if place else "at the top level" for place in homes]

@@ -1,0 +1,223 @@
+"""Optimizers by AllenNLP's names, on torch's classes."""
+
+import logging
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Annotated, Any, ClassVar, Literal
+
+import torch
+from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat
+from torch import nn
+
+from accel.common.blueprint import check_arguments, located
+from accel.common.errors import ConfigurationError
+from accel.common.registrable import Registrable
+
+logger = logging.getLogger(__name__)
+
+
+def _check_pattern(pattern: str) -> str:
+    try:
+        re.compile(pattern)
+    except (re.error, RecursionError, OverflowError) as error:
+        raise ValueError(f"is not a regular expression: {error}") from None
+    return pattern
+
+
+Pattern = Annotated[str, AfterValidator(_check_pattern)]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Optimizer(Registrable):
+    """Settings that make a torch optimizer. A subclass adds its options as fields, and names its `torch_class`."""
+
+    default_implementation = "adam"
+    builtin_modules = ("accel.training.optimizers",)
+    refused_types = {
+        "sparse_adam": "sparse gradients can't be sharded; use 'adam'.",
+        "dense_sparse_adam": "sparse gradients can't be sharded; use 'adam'.",
+        "huggingface_adafactor": "its statistics over rows and columns would differ on shards; use 'adamw'.",
+        "multi": "use one optimizer with `parameter_groups`.",
+    }
+    torch_class: ClassVar[type[torch.optim.Optimizer]]
+
+    parameter_groups: list[tuple[list[Pattern], dict[str, Any]]] | None = None
+    """Pairs of patterns and options. Parameters whose names match none form a last group."""
+
+    def __post_init__(self) -> None:
+        for index, (_, options) in enumerate(self.parameter_groups or []):
+            with located("parameter_groups", str(index), "1"):
+                self._group_options(options)
+
+    @property
+    def states(self) -> int:
+        """How many tensors of a parameter's size it keeps for each."""
+        parameter = nn.Parameter(torch.zeros(2))
+        parameter.grad = torch.ones(2)
+        (optimizer := self.create([{"params": [parameter]}])).step()
+        return sum(torch.is_tensor(value) and value.dim() > 0 for value in optimizer.state[parameter].values())
+
+    def options(self) -> dict[str, Any]:
+        return {option.name: getattr(self, option.name) for option in fields(self) if option.name != "parameter_groups"}
+
+    def create(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+        return self.torch_class(groups, **self.options())
+
+    def frozen_names(self, names: Sequence[str]) -> list[str]:
+        """Of all the model's parameters, those whose group freezes them. Warns of patterns that match nothing."""
+        groups = self.parameter_groups or []
+        for pattern in (pattern for patterns, _ in groups for pattern in patterns):
+            if not any(re.search(pattern, name) for name in names):
+                logger.warning("trainer.optimizer.parameter_groups: '%s' matches no parameter.", pattern)
+        frozen = {index for index, (_, options) in enumerate(groups) if options.get("requires_grad") is False}
+        return [name for name in names if self._group_of(name) in frozen]
+
+    def build(self, parameters: Sequence[tuple[str, nn.Parameter]]) -> torch.optim.Optimizer:
+        """Empty groups are kept, so that groups have the same numbers on every rank and backend."""
+        options = [self._group_options(options) for _, options in self.parameter_groups or []]
+        groups: list[dict[str, Any]] = [{**group, "params": []} for group in [*options, {}]]
+        for name, parameter in parameters:
+            groups[self._group_of(name)]["params"].append(parameter)
+        return self.create(groups)
+
+    def _group_of(self, name: str) -> int:
+        groups = self.parameter_groups or []
+        matches = [index for index, (patterns, _) in enumerate(groups) if any(re.search(p, name) for p in patterns)]
+        if len(matches) > 1:
+            raise ConfigurationError(
+                f"trainer.optimizer.parameter_groups: '{name}' matches groups {matches[0]} and {matches[1]}."
+            )
+        return matches[0] if matches else len(groups)
+
+    def _group_options(self, options: dict[str, Any]) -> dict[str, Any]:
+        own = {key: value for key, value in options.items() if key != "requires_grad"}
+        if not isinstance(options.get("requires_grad", True), bool):
+            raise ConfigurationError("requires_grad must be true or false.")
+        checked = check_arguments(type(self), own)
+        return {key: checked[key] for key in own}
+
+
+@Optimizer.register("adam")
+@dataclass(frozen=True, kw_only=True)
+class Adam(Optimizer):
+    """torch's Adam, fused."""
+
+    torch_class: ClassVar[type[torch.optim.Optimizer]] = torch.optim.Adam
+    lr: NonNegativeFloat = 1e-3
+    betas: tuple[Beta, Beta] = (0.9, 0.999)
+    eps: NonNegativeFloat = 1e-8
+    weight_decay: NonNegativeFloat = 0.0
+    amsgrad: bool = False
+
+    def create(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+        from torch.utils._foreach_utils import _get_fused_kernels_supported_devices as fused_devices
+
+        parameters = [parameter for group in groups for parameter in group["params"]]
+        fused = all(p.is_floating_point() and p.device.type in fused_devices() for p in parameters)
+        return self.torch_class(groups, **self.options() | {"fused": fused})
+
+
+@Optimizer.register("adamw")
+@dataclass(frozen=True, kw_only=True)
+class AdamW(Adam):
+    """torch's AdamW, fused."""
+
+    torch_class = torch.optim.AdamW
+    weight_decay: NonNegativeFloat = 0.01
+
+
+@Optimizer.register("huggingface_adamw")
+@dataclass(frozen=True, kw_only=True)
+class HuggingfaceAdamW(AdamW):
+    """torch's AdamW with the defaults of the class that transformers has retired, which added `eps` slightly earlier."""
+
+    lr: NonNegativeFloat = 1e-5
+    weight_decay: NonNegativeFloat = 0.0
+    correct_bias: Literal[True] = True
+
+    def options(self) -> dict[str, Any]:
+        return {key: value for key, value in super().options().items() if key != "correct_bias"}
+
+
+@Optimizer.register("sgd")
+@dataclass(frozen=True, kw_only=True)
+class Sgd(Optimizer):
+    """torch's SGD."""
+
+    torch_class = torch.optim.SGD
+    lr: NonNegativeFloat
+    momentum: NonNegativeFloat = 0.0
+    dampening: float = 0.0
+    weight_decay: NonNegativeFloat = 0.0
+    nesterov: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.nesterov and (self.dampening or not self.momentum):
+            raise ConfigurationError("nesterov needs a momentum above 0, and no dampening.")
+
+
+@Optimizer.register("adagrad")
+@dataclass(frozen=True, kw_only=True)
+class Adagrad(Optimizer):
+    """torch's Adagrad."""
+
+    torch_class = torch.optim.Adagrad
+    lr: NonNegativeFloat = 0.01
+    lr_decay: NonNegativeFloat = 0.0
+    weight_decay: NonNegativeFloat = 0.0
+    initial_accumulator_value: NonNegativeFloat = 0.0
+    eps: NonNegativeFloat = 1e-10
+
+
+@Optimizer.register("rmsprop")
+@dataclass(frozen=True, kw_only=True)
+class RmsProp(Optimizer):
+    """torch's RMSprop."""
+
+    torch_class = torch.optim.RMSprop
+    lr: NonNegativeFloat = 0.01
+    alpha: NonNegativeFloat = 0.99
+    eps: NonNegativeFloat = 1e-8
+    weight_decay: NonNegativeFloat = 0.0
+    momentum: NonNegativeFloat = 0.0
+    centered: bool = False
+
+
+@Optimizer.register("adadelta")
+@dataclass(frozen=True, kw_only=True)
+class Adadelta(Optimizer):
+    """torch's Adadelta."""
+
+    torch_class = torch.optim.Adadelta
+    lr: NonNegativeFloat = 1.0
+    rho: Annotated[float, Field(ge=0, le=1)] = 0.9
+    eps: NonNegativeFloat = 1e-6
+    weight_decay: NonNegativeFloat = 0.0
+
+
+@Optimizer.register("adamax")
+@dataclass(frozen=True, kw_only=True)
+class Adamax(Optimizer):
+    """torch's Adamax."""
+
+    torch_class = torch.optim.Adamax
+    lr: NonNegativeFloat = 0.002
+    betas: tuple[Beta, Beta] = (0.9, 0.999)
+    eps: NonNegativeFloat = 1e-8
+    weight_decay: NonNegativeFloat = 0.0
+
+
+@Optimizer.register("averaged_sgd")
+@dataclass(frozen=True, kw_only=True)
+class AveragedSgd(Optimizer):
+    """torch's ASGD."""
+
+    torch_class = torch.optim.ASGD
+    lr: NonNegativeFloat = 0.01
+    lambd: NonNegativeFloat = 1e-4
+    alpha: float = 0.75
+    t0: PositiveFloat = 1e6
+    weight_decay: NonNegativeFloat = 0.0

@@ -1,0 +1,132 @@
+"""What can be known about a run in one process, before it starts."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from accel.common import devices
+from accel.common.errors import AccelError
+from accel.data.loader import DataLoader
+from accel.models.model import Model
+from accel.parallel.accelerator import DdpAccelerator, ModelSize
+from accel.parallel.blocks import find_blocks, transform_blocks
+from accel.parallel.options import TrainingOptions
+from accel.training.experiment import Config, Experiment
+from accel.training.steps import find_example
+from accel.training.wrapping import freeze, training_options
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    """The model, whole and unwrapped, with the data and options that a run on `world_size` ranks would give it."""
+
+    experiment: Experiment
+    world_size: int
+    model: Model
+    loader: DataLoader
+    example: dict[str, Any]
+    options: TrainingOptions
+
+    @staticmethod
+    def build(config: Config, world_size: int, allocate: bool) -> "Rehearsal":
+        """Without `allocate`, the model is built on the meta device, if its constructor allows that."""
+        experiment = config.parse()
+        with config.naming_errors():
+            experiment.check_paths()
+            experiment.build_accelerator(world_size)
+            reader = experiment.build_reader()
+            loader = experiment.training_loader(reader, experiment.global_batch_size(world_size))
+            model = None
+            if not allocate:
+                try:
+                    with devices.META:
+                        model = experiment.build_model(reader, DdpAccelerator())
+                except (RuntimeError, NotImplementedError, TypeError) as error:
+                    logger.info("The model can't be built without its weights (%s), so they are allocated.", error)
+            model = experiment.build_model(reader, DdpAccelerator()) if model is None else model
+            freeze(model, experiment.trainer)
+        options = training_options(experiment.trainer, loader)
+        return Rehearsal(experiment, world_size, model.train(), loader, find_example(model, loader), options)
+
+    @property
+    def is_allocated(self) -> bool:
+        return not any(parameter.is_meta for parameter in self.model.parameters())
+
+
+def describe_plan(config: Config, world_size: int, nodes: int) -> str:
+    """The text of `accel train --dry-run`."""
+    plan = Rehearsal.build(config, world_size, allocate=False)
+    experiment, loader, trainer = plan.experiment, plan.loader, plan.experiment.trainer
+    rows, most = loader.settings.global_batch_size or 1, loader.settings.batch_size or 1
+    share, total = -(-rows // world_size), trainer.total_steps(loader.steps_per_epoch)
+    data = [f"{loader.order.size:,} training examples" if loader.order.size else "a stream of training examples"]
+    for name, path in ("validation", experiment.validation_data_path), ("test", experiment.test_data_path):
+        if path and (name != "test" or experiment.evaluate_on_test):
+            size = experiment.evaluation_loader(loader.reader, path, world_size, rows).order.size
+            data.append(f"{size:,} for {name}" if size else f"a stream for {name}")
+    if trainer.learning_rate_scheduler:
+        with config.naming_errors():
+            trainer.learning_rate_scheduler.build().attach(trainer.optimizer.build([]), total)
+    size, parameters = _measure(plan), list(plan.model.parameters())
+    lines = [
+        f"Ranks    {world_size} on {nodes} node{'s' * (nodes > 1)}, backend '{experiment.accelerator.name}'",
+        f"Data     {', '.join(data)}",
+        f"Batch    {rows} rows a step: up to {share} for each rank, in {-(-share // most)} or more microbatches of up to {most}",
+        f"Steps    {loader.steps_per_epoch or 'an unknown number'} an epoch, {total or 'an unknown number'} in all",
+        f"Model    {type(plan.model).__name__}: {sum(p.numel() for p in parameters):,} parameters, "
+        f"{sum(p.numel() for p in parameters if p.requires_grad):,} trainable"
+        + " (not allocated)"
+        * (not plan.is_allocated),
+        "Memory   estimated for each rank, above an idle process" + ", without activations" * (not size.activations),
+    ]
+    for name in DdpAccelerator.list_available():
+        is_chosen = name == experiment.accelerator.name
+        try:
+            backend = (
+                experiment.build_accelerator(world_size)
+                if is_chosen
+                else DdpAccelerator.from_config(name, world_size=world_size)
+            )
+            lines.append(
+                f"  {name:<16}{backend.estimate_memory(size, plan.options) / 2**20:>10,.0f} MB"
+                + "  (chosen)" * is_chosen
+            )
+        except (AccelError, ImportError):  # a plugin that needs options, or a launcher
+            continue
+    return "\n".join(lines)
+
+
+def _measure(plan: Rehearsal) -> ModelSize:
+    parameters = list(plan.model.parameters())
+    blocks = [sum(parameter.nbytes for parameter in block.parameters()) for block in find_blocks(plan.model)]
+    total = sum(parameter.nbytes for parameter in parameters)
+    trainable = sum(parameter.nbytes for parameter in parameters if parameter.requires_grad)
+    return ModelSize(total, trainable, max(total - sum(blocks), 0) + max(blocks, default=0), _activation_bytes(plan))
+
+
+def _activation_bytes(plan: Rehearsal) -> int:
+    """What a forward pass over the example keeps for the backward pass; 0 if it can't run without real values."""
+    transform_blocks(plan.model, TrainingOptions(activation_checkpointing=plan.options.activation_checkpointing))
+    batch = (
+        plan.example if plan.is_allocated else tree_map_only(torch.Tensor, lambda t: t.to(devices.META), plan.example)
+    )
+    weights = {parameter.untyped_storage() for parameter in plan.model.parameters()}
+    kept: set[torch.UntypedStorage] = set()
+
+    def keep(tensor: torch.Tensor) -> torch.Tensor:
+        kept.add(tensor.untyped_storage())
+        return tensor
+
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            plan.model(**batch)
+    except (RuntimeError, NotImplementedError):
+        if plan.is_allocated:
+            raise
+        return 0
+    return sum(storage.nbytes() for storage in kept - weights) // (2 if plan.options.amp_dtype else 1)

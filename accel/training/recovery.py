@@ -1,0 +1,66 @@
+"""Which changes to a config a resumed run accepts."""
+
+import json
+from typing import Any
+
+from accel.common.config import flatten
+from accel.common.errors import ConfigurationError, some_of
+from accel.training.callbacks import TrainerCallback
+
+_LOADER_MECHANICS = (
+    "batch_size",
+    "balance",
+    "num_workers",
+    "persistent_workers",
+    "start_method",
+    "pin_memory",
+    "quiet",
+)
+_TRAINER_MECHANICS = ("num_epochs", "max_steps", "checkpointer", "enable_default_callbacks", "profile", "cuda_device")
+_MAY_CHANGE = (
+    "distributed",
+    "data_loader.global_batch_size",  # checked against the run's, however that was arrived at
+    "validation_data_loader.global_batch_size",
+    "trainer.activation_checkpointing",
+    "trainer.compile",
+    *(f"{loader}.{key}" for loader in ("data_loader", "validation_data_loader") for key in _LOADER_MECHANICS),
+    *(f"trainer.{key}" for key in _TRAINER_MECHANICS),
+)
+
+
+def check_same_run(saved: dict[str, Any], new: dict[str, Any], global_batch_size: int, folder: str) -> None:
+    before, after = _decisive(saved), _decisive(new)
+    if (asked := new["data_loader"].get("global_batch_size")) and float(asked) != global_batch_size:
+        before["data_loader.global_batch_size"], after["data_loader.global_batch_size"] = global_batch_size, asked
+    changes = [
+        f"{key} ({_show(before, key)} to {_show(after, key)})"
+        for key in before | after
+        if before.get(key) != after.get(key)
+    ]
+    if changes:
+        raise ConfigurationError(
+            f"{folder}: can't be resumed with this config, which changes {some_of(changes)}. "
+            "To train on from its weights with other settings, use a new folder and trainer.initial_weights."
+        )
+
+
+def _decisive(config: dict[str, Any]) -> dict[str, Any]:
+    """The keys that decide what is learnt. `{type: 'x'}` and its short form `'x'` come out the same."""
+    trainer = dict(config.get("trainer") or {})
+    trainer["callbacks"] = [entry for entry in trainer.get("callbacks") or [] if not _only_reports(entry)]
+    return {
+        key.removesuffix(".type"): value
+        for key, value in flatten(config | {"trainer": trainer})
+        if value not in ([], {}, None) and not any(f"{key}.".startswith(f"{allowed}.") for allowed in _MAY_CHANGE)
+    }
+
+
+def _only_reports(entry: Any) -> bool:
+    name = entry if isinstance(entry, str) else entry.get("type")
+    return name in TrainerCallback.list_available() and getattr(
+        TrainerCallback.resolve_class_name(name)[0], "only_reports", False
+    )
+
+
+def _show(keys: dict[str, Any], key: str) -> str:
+    return json.dumps(keys[key], ensure_ascii=False) if key in keys else "unset"

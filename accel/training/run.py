@@ -1,0 +1,170 @@
+"""`accel train`: from a config and a folder to the metrics, on every rank."""
+
+import hashlib
+import json
+import logging
+import os
+import time
+import uuid
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from accel.checkpoint.sources import open_saved
+from accel.cluster.job import Job
+from accel.cluster.layout import detect_layout
+from accel.cluster.start import run_job
+from accel.common.config import Overrides
+from accel.common.errors import ConfigurationError, some_of
+from accel.common.files import read_json, write_json, writing_to
+from accel.common.logs import configure_logging, write_run_log
+from accel.common.plugins import import_plugins
+from accel.common.ranks import Ranks
+from accel.training.experiment import Config, ConfigSource, Experiment
+from accel.training.recovery import check_same_run
+from accel.training.run_folder import RunFolder, RunRecord
+from accel.training.trainer import GradientDescentTrainer
+
+logger = logging.getLogger(__name__)
+
+_SECONDS_TO_SEE_FOLDER = 70  # NFS may remember for a minute that a file was absent
+
+
+@dataclass(frozen=True)
+class _Request:
+    config: Config
+    folder: str
+    recover: bool
+    force: bool
+    packages: tuple[str, ...]
+
+
+def train(
+    config: ConfigSource,
+    serialization_dir: str | os.PathLike[str],
+    overrides: Overrides = None,
+    recover: bool = False,
+    force: bool = False,
+    *,
+    include_package: Sequence[str] = (),
+    node_rank: int = 0,
+) -> dict[str, Any]:
+    """The `train` command as a function: returns the metrics. `config` is a path or a dict.
+
+    Raises `ConfigurationError` for bad input, `Preempted` after a stop signal, and `TrainingError` if a worker fails.
+    """
+    configure_logging()
+    import_plugins(include_package)
+    request = _Request(
+        Config.load(config, overrides), os.fspath(serialization_dir), recover, force, tuple(include_package)
+    )
+    experiment = request.config.parse()
+    with request.config.naming_errors():
+        experiment.check_paths()
+    folder = RunFolder(serialization_dir)
+    if detect_layout() is None and experiment.cluster.num_nodes == 1 and not (folder.path / "run.json").exists():
+        folder.check(recover, force)  # the rest needs the folder's lock, which rank 0 takes
+    job_id = hashlib.sha256(json.dumps([request.config.data, folder.path.name]).encode()).hexdigest()[:16]
+    return run_job(partial(_train_rank, request), experiment.cluster, node_rank, job_id)[0]
+
+
+def _train_rank(request: _Request, job: Job) -> dict[str, Any]:
+    import_plugins(request.packages)
+    experiment, folder, ranks = request.config.parse(), RunFolder(request.folder), Ranks()
+    with request.config.naming_errors(), ExitStack() as held:
+        accelerator = experiment.build_accelerator(job.world_size, job.local_rank, job.device)
+        opened = ranks.on_first(lambda: _open_folder(request, experiment, job, held))
+        record, is_resumed = RunRecord.model_validate(opened["record"]), opened["is_resumed"]
+        reader = experiment.build_reader(record.reader_state)
+        loader = experiment.training_loader(reader, record.global_batch_size)
+        evaluation_loader = partial(
+            experiment.evaluation_loader, reader, world_size=job.world_size, global_batch_size=record.global_batch_size
+        )
+        validation = evaluation_loader(experiment.validation_data_path) if experiment.validation_data_path else None
+        test = evaluation_loader(experiment.test_data_path) if experiment.evaluate_on_test else None
+        model = experiment.build_model(reader, accelerator)
+        # Only now, when the data and the model have proved sound, does --force delete anything.
+        record.reader_state = reader.state_dict()
+        ranks.on_first(lambda: _begin(folder, request.config, record, is_resumed))
+        _check_shared(folder, record, job)
+        write_run_log(folder.path / (f"out_worker{job.rank}.log" if job.rank else "out.log"))
+        if job.rank == 0:
+            model.save_files(folder.path)
+        trainer = GradientDescentTrainer(
+            model,
+            loader,
+            folder.path,
+            experiment.trainer,
+            ddp_accelerator=accelerator,
+            validation_data_loader=validation,
+            seed=experiment.random_seed,
+            decisions=record.decisions,
+        )
+        if job.rank == 0:
+            folder.write_record(record)
+        metrics = trainer.train()
+        if test:
+            ranks.barrier()
+            trainer.wrapped.load_weights(open_saved([folder.best]).weights)
+            metrics |= {f"test_{name}": value for name, value in trainer.evaluate(test).items()}
+            test.close()
+            ranks.on_first(lambda: folder.write_metrics(metrics))
+        return metrics
+
+
+def _open_folder(request: _Request, experiment: Experiment, job: Job, held: ExitStack) -> dict[str, Any]:
+    """Take the folder's lock for as long as `held` is open, and decide whether a run goes on or starts."""
+    folder = RunFolder(request.folder)
+    if not folder.record.exists():  # nothing is put into a folder that isn't ours, not even a lock
+        folder.check(request.recover, request.force)
+    # After a restart, the attempt before may still be dying.
+    held.enter_context(folder.locked(patience=min(job.timeout, 40) if job.restart_count else 2))
+    is_own_restart = False
+    with suppress(ConfigurationError):
+        is_own_restart = job.restart_count > 0 and folder.read_record().job_id == job.job_id
+    folder.check(request.recover or is_own_restart, request.force and not is_own_restart)
+    is_resumed = (request.recover or is_own_restart) and folder.config.exists()
+    record = RunRecord(global_batch_size=experiment.global_batch_size(job.world_size))
+    if is_resumed:
+        record = folder.read_record()
+        check_same_run(read_json(folder.config), request.config.data, record.global_batch_size, request.folder)
+    accelerator = experiment.accelerator
+    layout = json.dumps(
+        [accelerator.name, accelerator.arguments, job.world_size, experiment.data_loader.batch_size], default=str
+    )
+    changes = {"job_id": job.job_id, "visit": uuid.uuid4().hex, "layout": layout}
+    record = record.model_copy(update=changes | ({} if layout == record.layout else {"decisions": {}}))
+    return {"record": record.model_dump(mode="json"), "is_resumed": is_resumed}
+
+
+def _begin(folder: RunFolder, config: Config, record: RunRecord, is_resumed: bool) -> None:
+    with writing_to(folder.record):
+        if not is_resumed:
+            folder.config.unlink(missing_ok=True)  # first, so that a half-deleted run is never resumed
+            folder.clear()
+        folder.write_record(record)
+        write_json(folder.config, config.data)
+
+
+def _check_shared(folder: RunFolder, record: RunRecord, job: Job) -> None:
+    """Every rank writes into the folder, and may have to read what another wrote."""
+    deadline = time.monotonic() + min(job.timeout / 2, _SECONDS_TO_SEE_FOLDER)
+    started = time.monotonic()
+
+    def sees_it() -> bool:
+        with suppress(OSError, ConfigurationError):
+            for parent in (folder.path.parent, folder.path):  # listing a folder makes NFS look again
+                os.listdir(parent)
+            return folder.read_record().visit == record.visit
+        return False
+
+    while not sees_it() and time.monotonic() < (deadline if folder.path.is_dir() else min(deadline, started + 5)):
+        time.sleep(0.2)
+    if blind := [rank for rank, seen in enumerate(Ranks().gather(sees_it())) if not seen]:
+        hosts = dict.fromkeys(job.members[rank].host for rank in blind)
+        raise ConfigurationError(
+            f"{folder.path}: rank {some_of(blind)} (on {some_of(hosts)}) does not see what rank 0 (on {job.members[0].host}) "
+            "wrote there. Every rank writes its part of a checkpoint, so the folder must be on a file system that all nodes share."
+        )

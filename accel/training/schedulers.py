@@ -1,0 +1,256 @@
+"""Learning-rate schedules by AllenNLP's names."""
+
+import math
+import warnings
+from dataclasses import asdict, dataclass
+from typing import Annotated, Any, Literal
+
+import torch
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from torch.optim import lr_scheduler
+
+from accel.common.errors import ConfigurationError
+from accel.common.registrable import Registrable
+
+
+@dataclass(kw_only=True)
+class LearningRateScheduler(Registrable):
+    """A subclass overrides `rate`, or else `step` and the state methods."""
+
+    builtin_modules = ("accel.training.schedulers",)
+    refused_types = {
+        "slanted_triangular": "'linear_with_warmup' has the same shape; give layers their rates with `parameter_groups`.",
+        "combined": "register a LearningRateScheduler of your own.",
+    }
+    needs_total_steps = False
+
+    last_epoch: Literal[-1] = -1
+    """AllenNLP's key. Use `--recover` to go on from an earlier epoch."""
+
+    def attach(self, optimizer: torch.optim.Optimizer, total_steps: int | None, higher_is_better: bool = True) -> None:
+        if self.needs_total_steps and total_steps is None:
+            raise ConfigurationError(
+                "must know the number of steps, which a stream doesn't tell. Set trainer.max_steps."
+            )
+        self.optimizer, self.total_steps, self.higher_is_better = optimizer, total_steps or 0, higher_is_better
+        self.base_rates = [group["lr"] for group in optimizer.param_groups]
+
+    def rate(self, base: float, step: int) -> float | None:
+        """The rate at optimizer step number `step`, from 1, of a group whose own is `base`. `None` leaves it."""
+        return None
+
+    def step_batch(self, step: int) -> None:
+        """Called before each optimizer step."""
+        for group, base in zip(self.optimizer.param_groups, self.base_rates, strict=True):
+            if (rate := self.rate(base, step)) is not None:
+                group["lr"] = rate
+
+    def step(self, score: float | None) -> None:
+        """Called after each epoch, with the validation score (higher is better) if there is one."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
+
+
+@LearningRateScheduler.register("constant")
+@dataclass(kw_only=True)
+class Constant(LearningRateScheduler):
+    """The optimizer's own rate."""
+
+
+@LearningRateScheduler.register("constant_with_warmup")
+@dataclass(kw_only=True)
+class ConstantWithWarmup(LearningRateScheduler):
+    """Rises linearly over the first steps, then stays."""
+
+    num_warmup_steps: NonNegativeInt
+
+    def rate(self, base: float, step: int) -> float:
+        return base * min(1.0, step / max(1, self.num_warmup_steps))
+
+
+@LearningRateScheduler.register("cosine_with_warmup")
+@dataclass(kw_only=True)
+class CosineWithWarmup(LearningRateScheduler):
+    """Rises linearly, then follows `num_cycles` of a cosine until `num_training_steps` (unset: the run's)."""
+
+    num_warmup_steps: NonNegativeInt
+    num_training_steps: PositiveInt | None = None
+    num_cycles: PositiveFloat = 0.5
+
+    def __post_init__(self) -> None:
+        self.needs_total_steps = self.num_training_steps is None
+
+    def rate(self, base: float, step: int) -> float:
+        if step < self.num_warmup_steps:
+            return base * step / self.num_warmup_steps
+        span = max(1, (self.num_training_steps or self.total_steps) - self.num_warmup_steps)
+        return base * self._factor((step - self.num_warmup_steps) / span)
+
+    def _factor(self, progress: float) -> float:
+        return (1 + math.cos(2 * math.pi * self.num_cycles * progress)) / 2
+
+
+@LearningRateScheduler.register("cosine_hard_restarts_with_warmup")
+@dataclass(kw_only=True)
+class CosineHardRestartsWithWarmup(CosineWithWarmup):
+    """Rises linearly, then falls to 0 along a cosine `num_cycles` times."""
+
+    num_cycles: PositiveFloat = 1
+
+    def _factor(self, progress: float) -> float:
+        return 0.0 if progress >= 1 else (1 + math.cos(math.pi * (self.num_cycles * progress % 1))) / 2
+
+
+@LearningRateScheduler.register("linear_with_warmup")
+@dataclass(kw_only=True)
+class LinearWithWarmup(LearningRateScheduler):
+    """Rises linearly, then falls linearly to 0 at the run's last step."""
+
+    needs_total_steps = True
+    warmup_steps: NonNegativeInt = 100
+
+    def rate(self, base: float, step: int) -> float:
+        if step < self.warmup_steps:
+            return base * step / self.warmup_steps
+        return self._decayed(base, max(0, self.total_steps - step) / max(1, self.total_steps - self.warmup_steps))
+
+    def _decayed(self, base: float, remaining: float) -> float:
+        return base * remaining
+
+
+@LearningRateScheduler.register("polynomial_decay")
+@dataclass(kw_only=True)
+class PolynomialDecay(LinearWithWarmup):
+    """Rises linearly, then falls to `end_learning_rate` at the run's last step."""
+
+    warmup_steps: NonNegativeInt = 0
+    power: PositiveFloat = 1.0
+    end_learning_rate: NonNegativeFloat = 0.0
+
+    def _decayed(self, base: float, remaining: float) -> float:
+        return float((base - self.end_learning_rate) * remaining**self.power + self.end_learning_rate)
+
+
+@LearningRateScheduler.register("noam")
+@dataclass(kw_only=True)
+class Noam(LearningRateScheduler):
+    """Rises linearly, then falls with the square root of the step. It does not use the optimizer's rate."""
+
+    model_size: PositiveInt
+    warmup_steps: PositiveInt
+    factor: PositiveFloat = 1.0
+
+    def rate(self, base: float, step: int) -> float:
+        return self.factor * min(1 / math.sqrt(step), step / self.warmup_steps**1.5) / math.sqrt(self.model_size)
+
+
+@LearningRateScheduler.register("cosine")
+@dataclass(kw_only=True)
+class CosineWithRestarts(LearningRateScheduler):
+    """By epoch: falls along a cosine for `t_initial` epochs, then restarts, `t_mul` times as long and `eta_mul` as high."""
+
+    t_initial: PositiveInt
+    t_mul: PositiveFloat = 1.0
+    eta_min: NonNegativeFloat = 0.0
+    eta_mul: PositiveFloat = 1.0
+
+    def __post_init__(self) -> None:
+        self._restarts = self._into_cycle = 0
+
+    def rate(self, base: float, step: int) -> float:
+        height = (1 + math.cos(math.pi * self._into_cycle / self._cycle_length())) / 2
+        return self.eta_min + (base * self.eta_mul**self._restarts - self.eta_min) * height
+
+    def step(self, score: float | None) -> None:
+        self._into_cycle += 1
+        if self._into_cycle == self._cycle_length():
+            self._restarts, self._into_cycle = self._restarts + 1, 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"restarts": self._restarts, "into_cycle": self._into_cycle}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._restarts, self._into_cycle = state["restarts"], state["into_cycle"]
+
+    def _cycle_length(self) -> int:
+        return max(1, int(self.t_initial * self.t_mul**self._restarts))
+
+
+class _TorchScheduler(LearningRateScheduler):
+    """One of torch's, stepped after each epoch."""
+
+    torch_class: Any
+
+    def attach(self, optimizer: torch.optim.Optimizer, total_steps: int | None, higher_is_better: bool = True) -> None:
+        super().attach(optimizer, total_steps, higher_is_better)
+        self._inner = self.torch_class(optimizer, **self._options())
+
+    def _options(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if key not in ("last_epoch", "verbose")}
+
+    def step(self, score: float | None) -> None:
+        with warnings.catch_warnings(action="ignore"):  # of a call before the optimizer's, as after a resume
+            self._inner.step()
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self._inner.state_dict())
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._inner.load_state_dict(state)
+
+
+@LearningRateScheduler.register("step")
+@dataclass(kw_only=True)
+class Step(_TorchScheduler):
+    """Multiplies the rate by `gamma` after every `step_size` epochs."""
+
+    torch_class = lr_scheduler.StepLR
+    step_size: PositiveInt
+    gamma: PositiveFloat = 0.1
+
+
+@LearningRateScheduler.register("multi_step")
+@dataclass(kw_only=True)
+class MultiStep(_TorchScheduler):
+    """Multiplies the rate by `gamma` when the number of finished epochs reaches each of `milestones`."""
+
+    torch_class = lr_scheduler.MultiStepLR
+    milestones: list[NonNegativeInt]
+    gamma: PositiveFloat = 0.1
+
+
+@LearningRateScheduler.register("exponential")
+@dataclass(kw_only=True)
+class Exponential(_TorchScheduler):
+    """Multiplies the rate by `gamma` after each epoch."""
+
+    torch_class = lr_scheduler.ExponentialLR
+    gamma: PositiveFloat = 0.1
+
+
+@LearningRateScheduler.register("reduce_on_plateau")
+@dataclass(kw_only=True)
+class ReduceOnPlateau(_TorchScheduler):
+    """Multiplies the rate by `factor` when the validation metric stalls. That metric's sign, not `mode`, says what is better."""
+
+    torch_class = lr_scheduler.ReduceLROnPlateau
+    mode: Literal["min", "max"] = "min"
+    factor: Annotated[float, Field(gt=0, lt=1)] = 0.1
+    patience: NonNegativeInt = 10
+    threshold: NonNegativeFloat = 1e-4
+    threshold_mode: Literal["rel", "abs"] = "rel"
+    cooldown: NonNegativeInt = 0
+    min_lr: NonNegativeFloat = 0.0
+    eps: NonNegativeFloat = 1e-8
+    verbose: bool = False
+
+    def _options(self) -> dict[str, Any]:
+        return super()._options() | {"mode": "max" if self.higher_is_better else "min"}
+
+    def step(self, score: float | None) -> None:
+        if score is not None:
+            self._inner.step(score if self.higher_is_better else -score)

@@ -1,0 +1,123 @@
+"""The `trainer` section of a config."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+import torch
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, StringConstraints
+
+from accel.common.blueprint import Blueprint
+from accel.common.registrable import Configurable
+from accel.training.callbacks import TrainerCallback
+from accel.training.optimizers import Adam, Optimizer, Pattern
+from accel.training.schedulers import LearningRateScheduler
+
+SignedMetric = Annotated[str, StringConstraints(pattern=r"^[+-].+")]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointerSettings(Configurable):
+    """When checkpoints are saved, and how many stay. One is always saved at the end of a run."""
+
+    type: Literal["default"] = "default"
+    """AllenNLP's name."""
+    save_completed_epochs: bool = True
+    """Save after each epoch."""
+    save_every_num_batches: PositiveInt | None = None
+    """Save after every so many optimizer steps."""
+    save_every_num_seconds: PositiveFloat | None = None
+    """Save when this long has passed since the last save."""
+    keep_most_recent_by_count: NonNegativeInt | None = 2
+    """A checkpoint stays if this or the next rule keeps it; with both null, all stay. The newest always does."""
+    keep_most_recent_by_age: PositiveFloat | None = None
+    """In seconds."""
+    asynchronous: bool = False
+    """Write in the background. It costs one copy of the rank's state in main memory."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProfileSettings(Configurable):
+    """Which steps the torch profiler records, into the run's `profile` folder."""
+
+    skip_steps: NonNegativeInt = 2
+    """Steps to run first, counted from where the run starts or resumes."""
+    num_steps: PositiveInt = 3
+    """Steps to record."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainerSettings(Configurable):
+    """How the model is trained."""
+
+    refused_keys = {
+        "momentum_scheduler": "set the optimizer's momentum from a callback's on_batch.",
+        "moving_average": "average the weights of several checkpoints after `accel consolidate`.",
+        "distributed": "the `distributed` section stands at the top level.",
+    }
+
+    type: Literal["gradient_descent"] = "gradient_descent"
+    """AllenNLP's name."""
+    optimizer: Optimizer = Adam()  # noqa: RUF009
+    """An optimizer, by name."""
+    learning_rate_scheduler: Blueprint[LearningRateScheduler] | None = None
+    """A schedule, by name."""
+    num_epochs: PositiveInt | None = None
+    """Unset: 20, or as many as `max_steps` takes."""
+    max_steps: PositiveInt | None = None
+    """Stop after this many optimizer steps, even in mid-epoch."""
+    patience: PositiveInt | None = None
+    """Stop after this many validations without a better score."""
+    validation_metric: SignedMetric | Annotated[list[SignedMetric], Field(min_length=1)] = "-loss"
+    """The score: a metric's name after + (higher is better) or -. A list is summed."""
+    grad_norm: bool | PositiveFloat | None = False
+    """A number clips the whole model's gradient to that norm. The norm is logged in any case."""
+    grad_clipping: PositiveFloat | None = None
+    """Clip each element of the gradient to this size, after `grad_norm`."""
+    num_gradient_accumulation_steps: PositiveInt = 1
+    """Batches in a step on each process, if the loader has no `global_batch_size`."""
+    no_grad: list[Pattern] | None = None
+    """Freeze the parameters whose names match any of these patterns."""
+    use_amp: bool = False
+    """Autocast, over float32 master weights."""
+    amp_dtype: Literal["bfloat16", "float16"] = "bfloat16"
+    """The type for `use_amp`, and for a sharded backend's `mixed_precision`."""
+    grad_scaling: bool = True
+    """Scale the loss under float16."""
+    activation_checkpointing: bool = False
+    """Keep only each block's input, and compute the rest again in the backward pass."""
+    compile: bool = False
+    """Run each block through `torch.compile`."""
+    initial_weights: str | None = None
+    """A weights file, checkpoint or run folder to start from. Missing and unexpected keys are reported."""
+    checkpointer: CheckpointerSettings | None = CheckpointerSettings()
+    """Null saves only when a signal stops the run."""
+    callbacks: list[Blueprint[TrainerCallback]] | None = None
+    """Callbacks, by name."""
+    enable_default_callbacks: bool = True
+    """Add `console_logger`, if it is not listed."""
+    profile: bool | ProfileSettings = False
+    """Write a torch profiler trace of a few steps."""
+    cuda_device: Annotated[int, Field(ge=-1)] | None = None
+    """AllenNLP's key for the device of a one-process run; -1 is the CPU."""
+    run_confidence_checks: Literal[False] = False
+    """AllenNLP's key; there are no such checks."""
+
+    @property
+    def epoch_limit(self) -> int | None:
+        return self.num_epochs or (None if self.max_steps else 20)
+
+    @property
+    def max_norm(self) -> float:
+        return float("inf") if self.grad_norm is None or isinstance(self.grad_norm, bool) else self.grad_norm
+
+    @property
+    def half_dtype(self) -> torch.dtype:
+        return torch.float16 if self.amp_dtype == "float16" else torch.bfloat16
+
+    @property
+    def signed_metrics(self) -> list[str]:
+        return [self.validation_metric] if isinstance(self.validation_metric, str) else self.validation_metric
+
+    def total_steps(self, steps_per_epoch: int | None) -> int | None:
+        by_epochs = steps_per_epoch and self.epoch_limit and steps_per_epoch * self.epoch_limit
+        return min(filter(None, [by_epochs, self.max_steps]), default=None)

@@ -1,0 +1,61 @@
+"""Curves for TensorBoard."""
+
+import importlib.util
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pydantic import PositiveInt
+
+from accel.common.errors import ConfigurationError
+from accel.training.callbacks import TrainerCallback
+
+if TYPE_CHECKING:
+    from accel.training.trainer import GradientDescentTrainer
+
+
+@TrainerCallback.register("tensorboard")
+class TensorBoard(TrainerCallback):
+    """Writes each epoch's metrics, and every `summary_interval` steps the loss and gradient norm, under the run's `log`."""
+
+    only_reports = True
+    refused_keys = dict.fromkeys(
+        ["distribution_interval", "batch_size_interval", "should_log_parameter_statistics"],
+        "only scalars are logged, since no rank of a sharded model has whole parameters.",
+    )
+
+    def __init__(
+        self, serialization_dir: str = "", summary_interval: PositiveInt = 100, should_log_learning_rate: bool = True
+    ) -> None:
+        super().__init__(serialization_dir)
+        if not importlib.util.find_spec("tensorboard"):
+            raise ConfigurationError("the 'tensorboard' callback needs that package: pip install tensorboard.")
+        self._interval = summary_interval
+        self._names = ["batch_loss", "grad_norm", *["lr"] * should_log_learning_rate]
+        self._writers: dict[str, Any] = {}
+
+    def on_start(self, trainer: "GradientDescentTrainer", is_primary: bool = True, **kwargs: Any) -> None:
+        if is_primary:
+            from torch.utils.tensorboard import SummaryWriter
+
+            for split, name in ("training", "train"), ("validation", "validation"):
+                # A resumed run repeats the steps after its checkpoint, so their earlier points are hidden.
+                folder = Path(self.serialization_dir, "log", name)
+                self._writers[split] = SummaryWriter(str(folder), purge_step=trainer.progress.step + 1)
+
+    def on_batch(self, trainer: "GradientDescentTrainer", *args: Any, **call: Any) -> None:
+        if self._writers and call["is_training"] and trainer.progress.step % self._interval == 0:
+            self._write("training", {name: call["batch_metrics"][name] for name in self._names}, trainer.progress.step)
+
+    def on_epoch(self, trainer: "GradientDescentTrainer", *args: Any, **call: Any) -> None:
+        for split in self._writers:
+            figures = trainer.progress.latest.get(split, {})
+            self._write(split, {f"epoch/{name}": value for name, value in figures.items()}, trainer.progress.step)
+
+    def on_end(self, *args: Any, **call: Any) -> None:
+        for writer in self._writers.values():
+            writer.close()
+
+    def _write(self, split: str, scalars: dict[str, Any], step: int) -> None:
+        for name, value in scalars.items():
+            if isinstance(value, int | float):
+                self._writers[split].add_scalar(name, value, step)

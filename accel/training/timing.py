@@ -1,0 +1,113 @@
+"""Where a run's time goes."""
+
+import logging
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from accel.common import devices
+from accel.parallel.wrapped_model import DdpWrappedModel
+from accel.training.settings import ProfileSettings
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+PARTS = ("data", "compute", "communication", "optimizer", "checkpoint", "validation", "other")
+
+
+class Stopwatch:
+    """Adds each moment to exactly one part of `seconds`: the outermost that is open."""
+
+    def __init__(self) -> None:
+        self.start({})
+
+    def start(self, seconds: dict[str, float]) -> None:
+        """Go on from these totals, and keep them up to date."""
+        self.seconds = seconds
+        seconds.update({part: seconds.get(part, 0.0) for part in PARTS})
+        self._part, self._since = "other", time.perf_counter()
+        self._lap_start = self._since
+
+    @contextmanager
+    def __call__(self, part: str) -> Iterator[None]:
+        if self._part != "other":
+            yield
+            return
+        self._switch(part)
+        try:
+            with torch.profiler.record_function(f"accel.{part}"):
+                yield
+        finally:
+            self._switch("other")
+
+    @contextmanager
+    def computing(self, wrapped: DdpWrappedModel) -> Iterator[None]:
+        """On the CPU, the time in which this thread did not run was spent waiting for other ranks.
+
+        An accelerator waits on its own streams, out of the host's sight, so there that time stays under compute.
+        """
+        is_outermost = self._part == "other"
+        wall, busy, sending = time.perf_counter(), time.thread_time(), wrapped.communication_seconds
+        with self("compute"):
+            yield
+            devices.synchronize(wrapped.device)
+        if is_outermost and wrapped.world_size > 1 and devices.is_host(wrapped.device):
+            idle = max(0.0, (time.perf_counter() - wall) - (time.thread_time() - busy))
+            moved = min(idle + wrapped.communication_seconds - sending, self.seconds["compute"])
+            self.seconds["compute"] -= moved
+            self.seconds["communication"] += moved
+
+    def iterate(self, items: Iterable[T], part: str) -> Iterator[T]:
+        iterator = iter(items)
+        while True:
+            with self(part):
+                item = next(iterator, None)
+            if item is None:
+                return
+            yield item
+
+    def lap(self) -> float:
+        """The seconds since the last call."""
+        start, self._lap_start = self._lap_start, time.perf_counter()
+        return self._lap_start - start
+
+    def report(self, padding_share: float) -> str:
+        total = sum(self.seconds.values()) or 1.0
+        shares = ", ".join(f"{part} {self.seconds[part] / total:.0%}" for part in PARTS)
+        return f"Time: {shares}. Padding: {padding_share:.0%} of tokens."
+
+    def _switch(self, part: str) -> None:
+        now = time.perf_counter()
+        self.seconds[self._part] += now - self._since
+        self._part, self._since = part, now
+
+
+class StepProfiler:
+    """Records some steps with the torch profiler, into a trace that Perfetto and Chrome open."""
+
+    def __init__(self, settings: ProfileSettings | bool, path: Path) -> None:
+        chosen = ProfileSettings() if isinstance(settings, bool) else settings
+        self._steps = range(chosen.skip_steps, chosen.skip_steps + chosen.num_steps) if settings else range(0)
+        self._path, self._seen = path, 0
+        self._profiler: Any = None
+
+    def before_step(self) -> None:
+        if self._seen not in self._steps:
+            self.close()
+        elif self._profiler is None:
+            self._profiler = torch.profiler.profile(record_shapes=True)
+            self._profiler.start()
+        self._seen += 1
+
+    def close(self) -> None:
+        if self._profiler:
+            profiler, self._profiler = self._profiler, None
+            profiler.stop()
+            self._path.parent.mkdir(exist_ok=True)
+            profiler.export_chrome_trace(str(self._path))
+            logger.info("Wrote a profile to %s.", self._path)

@@ -1,0 +1,90 @@
+"""From a freshly built model to one that a backend is ready to train."""
+
+import logging
+import re
+from typing import Any
+
+from accel.checkpoint.sources import open_saved
+from accel.common import devices
+from accel.common.errors import ConfigurationError, some_of
+from accel.common.ranks import Ranks
+from accel.data.loader import DataLoader
+from accel.models.model import Model
+from accel.parallel.accelerator import DdpAccelerator
+from accel.parallel.options import TrainingOptions
+from accel.parallel.wrapped_model import DdpWrappedModel
+from accel.training.settings import TrainerSettings
+
+logger = logging.getLogger(__name__)
+
+
+def training_options(
+    settings: TrainerSettings, loader: DataLoader, decisions: dict[str, Any] | None = None
+) -> TrainingOptions:
+    return TrainingOptions(
+        amp_dtype=settings.half_dtype if settings.use_amp else None,
+        half_dtype=settings.half_dtype,
+        activation_checkpointing=settings.activation_checkpointing,
+        compile=settings.compile,
+        has_parameter_groups=bool(settings.optimizer.parameter_groups),
+        optimizer_states=settings.optimizer.states,
+        global_batch_size=loader.settings.global_batch_size,
+        batch_size=loader.settings.batch_size,
+        decisions={} if decisions is None else decisions,
+    )
+
+
+def freeze(model: Model, settings: TrainerSettings) -> None:
+    """Apply `no_grad` and the groups that say `requires_grad: false`, by the unwrapped model's names."""
+    parameters = dict(model.named_parameters())
+    frozen = settings.optimizer.frozen_names(list(parameters))
+    for pattern in settings.no_grad or []:
+        if not (matches := [name for name in parameters if re.search(pattern, name)]):
+            logger.warning("trainer.no_grad: '%s' matches no parameter.", pattern)
+        frozen += matches
+    for name in frozen:
+        parameters[name].requires_grad_(False)
+    if not any(parameter.requires_grad for parameter in parameters.values()):
+        raise ConfigurationError("model: has no parameter to train" + (": all are frozen." if parameters else "."))
+
+
+def wrap_for_training(
+    model: Model,
+    accelerator: DdpAccelerator,
+    settings: TrainerSettings,
+    loader: DataLoader,
+    example: dict[str, Any],
+    decisions: dict[str, Any] | None = None,
+) -> tuple[Model, DdpWrappedModel]:
+    """Collective."""
+    freeze(model, settings)
+    sizes = [(parameter.numel(), parameter.requires_grad) for parameter in model.parameters()]
+    total, trainable = sum(size for size, _ in sizes), sum(size for size, is_trainable in sizes if is_trainable)
+    logger.info("%s has %s parameters, %s of them trainable.", type(model).__name__, f"{total:,}", f"{trainable:,}")
+    if hasattr(model, "get_metrics"):
+        logger.warning("%s.get_metrics is not called: return `counts`, and define `summarize`.", type(model).__name__)
+    accelerator.configure(model.train(), training_options(settings, loader, decisions))
+    model, wrapped = accelerator.wrap_model(model)
+    wrapped.options = accelerator.options
+    if (dtype := wrapped.options.amp_dtype) and devices.is_emulated(wrapped.device, dtype):
+        logger.warning("This CPU emulates %s, so mixed precision will be much slower than float32.", dtype)
+    wrapped.prepare(example)
+    if settings.initial_weights:
+        Ranks().together(lambda: _load_initial_weights(wrapped, str(settings.initial_weights)))
+    return model, wrapped
+
+
+def _load_initial_weights(wrapped: DdpWrappedModel, location: str) -> None:
+    saved = open_saved([location])
+    missing, unexpected = wrapped.load_weights(saved.weights, strict=False)
+    if len(missing) == len(wrapped.catalog().names()):
+        raise ConfigurationError(
+            f"trainer.initial_weights: {location} has none of the model's tensors. "
+            f"It has {some_of(unexpected, 3)}, and the model has {some_of(missing, 3)}."
+        )
+    wrapped.set_extra_state(saved.extra_state)
+    logger.info("Initial weights from %s.", saved.weights.origin)
+    if missing:
+        logger.warning("Missing from the initial weights, and left as initialised: %s.", some_of(missing, 20))
+    if unexpected:
+        logger.warning("Unexpected in the initial weights, and ignored: %s.", some_of(unexpected, 20))
