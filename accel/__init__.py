@@ -4,7 +4,7 @@ Names are imported on first use, so that the command line answers without loadin
 """
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 __version__ = "0.1.0"
 
@@ -24,6 +24,8 @@ _MODULES = {
     "parallel.fairscale_fsdp": ["FairScaleFsdpAccelerator"],
     "parallel.microbatches": ["Microbatch", "StepResult"],
     "parallel.options": ["TrainingOptions"],
+    "parallel.pipeline": ["PipelineAccelerator"],
+    "pipeline.display": ["show_deployment"],
     "parallel.sharded_model": ["ShardedWrappedModel"],
     "parallel.shards": ["ModelOutline", "Shard"],
     "parallel.torch_ddp": ["TorchDdpAccelerator"],

@@ -4,10 +4,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from accel.common.registrable import Registrable
-from accel.data.collation import IGNORED_LABEL
+from accel.parallel.microbatches import default_loss_weight
 
 
 class Model(torch.nn.Module, Registrable):
@@ -28,11 +27,7 @@ class Model(torch.nn.Module, Registrable):
 
     def loss_weight(self, batch: dict[str, Any]) -> float:
         """What the batch's loss is a mean over: by default its integer `labels` that aren't -100, or else its rows."""
-        labels = batch.get("labels")
-        if isinstance(labels, torch.Tensor) and not labels.is_floating_point() and labels.dtype != torch.bool:
-            return int((labels != IGNORED_LABEL).sum()) if labels.dtype.is_signed else labels.numel()
-        tensors = [leaf for leaf in tree_leaves(batch) if isinstance(leaf, torch.Tensor) and leaf.dim()]
-        return len(next(iter(tensors or [value for value in batch.values() if isinstance(value, list)]), [None]))
+        return default_loss_weight(batch)
 
     def summarize(self, counts: dict[str, Any]) -> dict[str, float]:
         """Metrics from the `counts`, summed over batches and ranks. By default, the sums themselves."""

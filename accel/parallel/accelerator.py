@@ -33,7 +33,12 @@ class DdpAccelerator(Registrable):
     """Makes a model train on several processes. A subclass needs only `wrap_model`."""
 
     default_implementation = "torch"
-    builtin_modules = ("accel.parallel.torch_ddp", "accel.parallel.fairscale_fsdp", "accel.parallel.torch_fsdp")
+    builtin_modules = (
+        "accel.parallel.torch_ddp",
+        "accel.parallel.fairscale_fsdp",
+        "accel.parallel.torch_fsdp",
+        "accel.parallel.pipeline",
+    )
     supplied_arguments = frozenset({"local_rank", "world_size", "cuda_device", "example_batch"})
 
     options = TrainingOptions()

@@ -70,6 +70,7 @@ class FairScaleFsdpAccelerator(ShardingAccelerator):
                 setattr(*places[module], unit)
         wrapped = FairScaleFsdpWrappedModel(unit, outline, self.local_rank, self.world_size, shards)
         wrapped.options = self.options
+        self.stash.fill(wrapped)
         return model, wrapped
 
     def _should_flatten(self, parameters: list[nn.Parameter]) -> bool:

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from accel.common.errors import ConfigurationError
+from accel.data.collation import IGNORED_LABEL
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,15 @@ class StepResult:
             self.loss = self.loss + loss_of(output).detach().double() * microbatch.share
         add_counts(self.counts, output.get("counts") or {})
         self.outputs.append(tree_map_only(torch.Tensor, torch.Tensor.detach, dict(output)))
+
+
+def default_loss_weight(batch: dict[str, Any]) -> float:
+    """The number of integer `labels` that aren't -100, or else of rows."""
+    labels = batch.get("labels")
+    if isinstance(labels, torch.Tensor) and not labels.is_floating_point() and labels.dtype != torch.bool:
+        return int((labels != IGNORED_LABEL).sum()) if labels.dtype.is_signed else labels.numel()
+    tensors = [leaf for leaf in tree_leaves(batch) if isinstance(leaf, torch.Tensor) and leaf.dim()]
+    return len(next(iter(tensors or [value for value in batch.values() if isinstance(value, list)]), [None]))
 
 
 def add_counts(totals: dict[str, torch.Tensor], counts: Mapping[str, Any]) -> None:

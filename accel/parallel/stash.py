@@ -12,10 +12,12 @@ import torch.distributed as dist
 from torch import nn
 
 from accel.checkpoint.regions import even_share
+from accel.checkpoint.tensors import TensorSource
 from accel.common import devices
 from accel.common.errors import ConfigurationError
 from accel.common.ranks import Ranks
 from accel.parallel.gradients import broadcast_from_first
+from accel.parallel.wrapped_model import DdpWrappedModel
 
 _HARMLESS = {
     *(
@@ -46,6 +48,15 @@ _HARMLESS = {
 }
 
 
+def mark_mapped(parameter: nn.Parameter) -> None:
+    """Say that the parameter is the same file's data, mapped into memory, on every rank. Each then reads only its part."""
+    vars(parameter)["_accel_is_mapped"] = True
+
+
+def is_mapped(parameter: nn.Parameter) -> bool:
+    return "_accel_is_mapped" in vars(parameter)
+
+
 class StashedParameter(nn.Parameter):
     """Answers questions about its shape, and refuses any use of its values."""
 
@@ -69,12 +80,14 @@ class Stash:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._shares: dict[nn.Parameter, torch.Tensor] = {}
+        self._mapped: dict[str, torch.Tensor] = {}
+        self._unread: set[nn.Parameter] = set()
 
     def add(self, module: nn.Module) -> None:
         """Collective. Keep this rank's share of the first rank's values."""
         ranks = Ranks()
         for parameter in module.parameters():
-            if type(parameter) is nn.Parameter and not parameter.is_meta:
+            if type(parameter) is nn.Parameter and not parameter.is_meta and not is_mapped(parameter):
                 flat = parameter.data.to(self._device).reshape(-1)
                 broadcast_from_first([flat])
                 share = even_share(flat.numel(), ranks.rank, ranks.size)
@@ -86,6 +99,10 @@ class Stash:
     def unseal(self, model: nn.Module) -> None:
         """Make the parameters ordinary objects again, for the backend to work on. Their values come with `restore`."""
         present = set(model.parameters())
+        for name, parameter in model.named_parameters():
+            if is_mapped(parameter):
+                self._mapped[name] = parameter.data
+                self._unread.add(parameter)
         for parameter in list(self._shares):
             parameter.__class__ = nn.Parameter
             if parameter not in present:  # replaced since, as by tying
@@ -94,7 +111,12 @@ class Stash:
     def restore(self, parameters: Iterable[nn.Parameter], keep: bool = True) -> None:
         """Collective. Give each parameter the first rank's values, on the device; without `keep`, only help the others to."""
         for parameter in parameters:
-            if parameter in self._shares:
+            if parameter in self._unread:
+                self._unread.remove(parameter)
+                values = torch.empty(
+                    parameter.shape, dtype=parameter.dtype, device=self._device if keep else devices.META
+                )
+            elif parameter in self._shares:
                 values = self._gather(self._shares.pop(parameter))[: parameter.numel()].view(parameter.shape)
                 values = values if values.untyped_storage().nbytes() == values.nbytes else values.clone()
             else:
@@ -103,6 +125,12 @@ class Stash:
             parameter.data = (
                 values if keep else torch.zeros((), dtype=values.dtype, device=devices.HOST).expand(values.shape)
             )
+
+    def fill(self, wrapped: DdpWrappedModel) -> None:
+        """After sharding, read this rank's part of each mapped parameter, which `restore` left without values."""
+        if self._mapped:
+            wrapped.load_weights(TensorSource.of_state_dict(self._mapped, "The pretrained model"), strict=False)
+            self._mapped = {}
 
     def _gather(self, share: torch.Tensor) -> torch.Tensor:
         size = Ranks().size

@@ -78,6 +78,7 @@ class TorchFsdpAccelerator(ShardingAccelerator):
             autocast_forward(model, self.device, self.gather_dtype)
         wrapped = TorchFsdpWrappedModel(model, outline, self.local_rank, self.world_size, self.shard_size)
         wrapped.options = self.options
+        self.stash.fill(wrapped)
         return model, wrapped
 
     def _mesh(self) -> Any:

@@ -16,7 +16,7 @@ from accel.common import devices
 from accel.common.errors import ConfigurationError
 from accel.common.files import parse_record, read_json, write_json, writing_to
 from accel.common.paths import cache_root
-from accel.tuning.link import Link
+from accel.tuning.link import DEFAULT_LINK, Link
 from accel.tuning.readiness import Gradient
 from accel.tuning.splits import check_split_indices
 
@@ -130,7 +130,17 @@ def look_up(key: BankKey, order: Sequence[Gradient]) -> list[int] | None:
     return entry.split_indices if entry else None
 
 
-def calibrated_link(device: torch.device, world_size: int) -> Link | None:
+def choose_link(
+    device: torch.device, world_size: int, bandwidth: float | None = None, latency: float | None = None
+) -> Link:
+    """What the user says; else a calibration; else the default."""
+    link = _calibrated_link(device, world_size) or DEFAULT_LINK
+    given = {key: value for key, value in (("bandwidth", bandwidth), ("latency", latency)) if value is not None}
+    source = "as given" if len(given) == 2 else f"{', '.join(given)} as given, else {link.source}"
+    return link.model_copy(update={**given, "source": source}) if given else link
+
+
+def _calibrated_link(device: torch.device, world_size: int) -> Link | None:
     """The calibration for this type of device whose number of ranks is nearest."""
     sizes = [path.stem.rpartition("-")[2] for path in bank_folder().glob(f"link-{device.type}-*.json")]
     for size in sorted(

@@ -49,11 +49,11 @@ def time_all_reduce(
     return float(ranks.table([statistics.median(times[1:])]).max())
 
 
-def calibrate(device: torch.device) -> Link:
+def calibrate(device: torch.device, quick: bool = False) -> Link:
     """Collective. Fit a link to timed all-reduces of several sizes."""
-    size = Ranks().size
-    seconds = np.array([time_all_reduce(torch.distributed.all_reduce, nbytes, device) for nbytes in _CALIBRATION_BYTES])
-    slope, intercept = np.polyfit(_CALIBRATION_BYTES, seconds, 1, w=seconds**-0.5)
+    size, messages = Ranks().size, _CALIBRATION_BYTES[: 3 if quick else None]
+    seconds = np.array([time_all_reduce(torch.distributed.all_reduce, nbytes, device) for nbytes in messages])
+    slope, intercept = np.polyfit(messages, seconds, 1, w=seconds**-0.5)
     hops = 2 * (size - 1)
     # A shaped link lets small messages through in a burst, which would fit a negative latency.
     latency = max(intercept, seconds[0] / 2) / hops

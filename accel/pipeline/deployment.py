@@ -1,0 +1,98 @@
+"""A deployment: a pipeline's plan as a JSON file. Using one needs neither profiling nor a search."""
+
+import os
+from pathlib import Path
+from typing import Self
+
+from pydantic import BaseModel, ConfigDict, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
+
+from accel.common.errors import ConfigurationError, some_of
+from accel.common.files import parse_record, read_json, write_json, writing_to
+from accel.common.paths import local_path
+from accel.pipeline.schedules import Schedule, chunks_per_rank
+
+FORMAT_VERSION = 1
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class Chunk(_Record):
+    """A run of the graph. Times and activations are those of one microbatch of the deployment's `microbatch_rows`."""
+
+    starts_at: tuple[str, NonNegativeInt]
+    """A parameter, and before which of its uses the cut lies."""
+    modules: list[str]
+    operations: list[str]
+    parameters: list[str]
+    parameter_count: NonNegativeInt
+    state_bytes: NonNegativeFloat
+    """Weights, gradients and optimizer state."""
+    activation_bytes: NonNegativeFloat
+    input_bytes: NonNegativeFloat
+    forward_seconds: NonNegativeFloat
+    backward_seconds: NonNegativeFloat
+
+
+class Deployment(_Record):
+    format_version: int = FORMAT_VERSION
+    model: str
+    parameter_shapes: dict[str, list[int]]
+    world_size: PositiveInt
+    num_stages: PositiveInt
+    schedule: Schedule
+    num_microbatches: PositiveInt
+    microbatch_rows: PositiveInt
+    recompute: bool
+    predicted_seconds: NonNegativeFloat
+    is_measured: bool
+    """Whether the costs were profiled, and not estimated from shapes."""
+    chunks: list[Chunk]
+
+    @model_validator(mode="after")
+    def _check_counts(self) -> Self:
+        if self.world_size % self.num_stages or len(self.chunks) != self.num_stages * chunks_per_rank(
+            self.schedule, self.num_stages
+        ):
+            raise ValueError("its numbers of ranks, stages and chunks don't fit together")
+        return self
+
+    @property
+    def replicas(self) -> int:
+        return self.world_size // self.num_stages
+
+    def ranks_of(self, stage: int) -> list[int]:
+        """Neighbouring ranks form one pipeline."""
+        return list(range(stage, self.world_size, self.num_stages))
+
+    @staticmethod
+    def read(location: str | os.PathLike[str]) -> "Deployment":
+        """From a deployment file, or the folder of a run that used a pipeline."""
+        path = local_path(location)
+        if path.is_dir():
+            record = read_json(path := local_path(path / "run.json"))
+            data = record.get("decisions", {}).get("deployment") if isinstance(record, dict) else None
+        else:
+            data = read_json(path)
+        return parse_record(Deployment, data, path, "deployment", FORMAT_VERSION)
+
+    def write(self, path: str | os.PathLike[str]) -> None:
+        with writing_to(Path(path)):
+            write_json(Path(path), self.model_dump(mode="json"))
+
+    def check_fits(self, shapes: dict[str, list[int]], world_size: int, origin: str) -> None:
+        own = self.parameter_shapes
+        differences = [f"it is for {self.world_size} processes, not {world_size}"] * (self.world_size != world_size)
+        if lacking := [name for name in shapes if name not in own]:
+            differences.append(f"it lacks {some_of(lacking, 3)}")
+        if extra := [name for name in own if name not in shapes]:
+            differences.append(f"the model lacks {some_of(extra, 3)}")
+        if changed := [
+            f"{n} is {own[n]} there and {shape} here" for n, shape in shapes.items() if own.get(n, shape) != shape
+        ]:
+            differences.append(some_of(changed, 3))
+        if differences:
+            raise ConfigurationError(
+                f"{origin}: this deployment doesn't fit: {'; '.join(differences)}. Plan a new one."
+            )
