@@ -10,7 +10,19 @@ from importlib import import_module
 from accel import __version__
 from accel.common.errors import AccelError
 
-_COMMANDS = ("train", "evaluate", "consolidate", "inspect", "list")
+_COMMANDS = (
+    "train",
+    "evaluate",
+    "consolidate",
+    "inspect",
+    "list",
+    "partition",
+    "show-deployment",
+    "tune",
+    "launch",
+    "job-script",
+    "doctor",
+)
 _EXIT_INTERRUPTED = 130
 
 

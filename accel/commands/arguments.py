@@ -1,6 +1,7 @@
 """Arguments that several commands take."""
 
 import argparse
+import re
 
 
 def add_package_argument(parser: argparse.ArgumentParser) -> None:
@@ -28,3 +29,42 @@ def positive_int(text: str) -> int:
 
 def natural_int(text: str) -> int:
     return 0 if text == "0" else positive_int(text)
+
+
+def add_link_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--bandwidth", type=_bandwidth, metavar="RATE", help="such as 25gbit or 3GB/s; a bare number is Gbit/s"
+    )
+    parser.add_argument(
+        "--latency", type=_latency, metavar="TIME", help="of one hop, such as 50us or 1ms; a bare number is us"
+    )
+
+
+def _bandwidth(text: str) -> float:
+    """In bytes a second."""
+    prefixes = {"k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12}
+    kinds = {
+        "bit": 1 / 8,
+        "bit/s": 1 / 8,
+        "bps": 1 / 8,
+        "b/s": 1 / 8 if "b/s" in text else 1,
+        "b": 1 if "B" in text else 1 / 8,
+    }
+    rate = _quantity(
+        text, {"": 1e9 / 8} | {p + k: scale * size for p, scale in prefixes.items() for k, size in kinds.items()}
+    )
+    if not rate:
+        raise argparse.ArgumentTypeError("a bandwidth must be above 0")
+    return rate
+
+
+def _latency(text: str) -> float:
+    """In seconds."""
+    return _quantity(text, {"": 1e-6, "ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1})
+
+
+def _quantity(text: str, units: dict[str, float]) -> float:
+    match = re.fullmatch(r"((?:\d{1,15}\.?\d*|\.\d+)(?:e-?\d{1,2})?)\s*(\D*)", text.strip().lower())
+    if not match or match[2] not in units:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a number with a known unit")
+    return float(match[1]) * units[match[2]]

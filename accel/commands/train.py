@@ -62,8 +62,8 @@ def _warm_up_workers(arguments: argparse.Namespace) -> None:
 def _print_plan(arguments: argparse.Namespace) -> None:
     from accel.cluster.layout import detect_layout
     from accel.common.plugins import import_plugins
+    from accel.offline.dry_run import describe_plan
     from accel.training.experiment import Config
-    from accel.training.planning import describe_plan
 
     import_plugins(arguments.include_package)
     config = Config.load(arguments.config, arguments.overrides)

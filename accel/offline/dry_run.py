@@ -1,61 +1,16 @@
-"""What can be known about a run in one process, before it starts."""
+"""`accel train --dry-run`: the plan of a run, and its memory on each backend."""
 
-import logging
-from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch.utils._pytree import tree_map_only
 
 from accel.common import devices
 from accel.common.errors import AccelError
-from accel.data.loader import DataLoader
-from accel.models.model import Model
+from accel.offline.rehearsal import Rehearsal
 from accel.parallel.accelerator import DdpAccelerator, ModelSize
 from accel.parallel.blocks import find_blocks, transform_blocks
 from accel.parallel.options import TrainingOptions
-from accel.training.experiment import Config, Experiment
-from accel.training.steps import find_example
-from accel.training.wrapping import freeze, training_options
-
-logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Rehearsal:
-    """The model, whole and unwrapped, with the data and options that a run on `world_size` ranks would give it."""
-
-    experiment: Experiment
-    world_size: int
-    model: Model
-    loader: DataLoader
-    example: dict[str, Any]
-    options: TrainingOptions
-
-    @staticmethod
-    def build(config: Config, world_size: int, allocate: bool) -> "Rehearsal":
-        """Without `allocate`, the model is built on the meta device, if its constructor allows that."""
-        experiment = config.parse()
-        with config.naming_errors():
-            experiment.check_paths()
-            experiment.build_accelerator(world_size)
-            reader = experiment.build_reader()
-            loader = experiment.training_loader(reader, experiment.global_batch_size(world_size))
-            model = None
-            if not allocate:
-                try:
-                    with devices.META:
-                        model = experiment.build_model(reader, DdpAccelerator())
-                except (RuntimeError, NotImplementedError, TypeError) as error:
-                    logger.info("The model can't be built without its weights (%s), so they are allocated.", error)
-            model = experiment.build_model(reader, DdpAccelerator()) if model is None else model
-            freeze(model, experiment.trainer)
-        options = training_options(experiment.trainer, loader)
-        return Rehearsal(experiment, world_size, model.train(), loader, find_example(model, loader), options)
-
-    @property
-    def is_allocated(self) -> bool:
-        return not any(parameter.is_meta for parameter in self.model.parameters())
+from accel.training.experiment import Config
 
 
 def describe_plan(config: Config, world_size: int, nodes: int) -> str:
