@@ -22,6 +22,7 @@ _COMMANDS = (
     "launch",
     "job-script",
     "doctor",
+    "check-accelerator",
 )
 _EXIT_INTERRUPTED = 130
 

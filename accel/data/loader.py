@@ -17,7 +17,7 @@ from accel.common.errors import DataError
 from accel.common.paths import local_path
 from accel.common.processes import STOP_SIGNALS, die_with_parent
 from accel.common.randomness import seeded
-from accel.data.collation import Batch
+from accel.data.collation import Batch, Instance
 from accel.data.dealing import Dealer
 from accel.data.order import IndexedOrder, Position, Rows, StreamedOrder
 from accel.data.reader import DatasetReader
@@ -66,7 +66,7 @@ class DataLoader:
         """From now on give the rows of one of several ranks. `costs` are the `Dealer`'s `overhead` and `lockstep`."""
         self.close()
         dealer = Dealer(ranks, self.settings.batch_size or 1, balance=self.settings.balance, **costs)
-        self._source = _StepSource(self.order, self.reader, dealer, rank, self._seed, self.settings.batches_per_epoch)
+        self._source = _StepSource(self.order, self.reader, dealer, rank, self._seed, self.settings)
         wanted = pin_by_default if self.settings.pin_memory is None else self.settings.pin_memory
         self._pin = wanted and torch.accelerator.is_available()
 
@@ -75,7 +75,9 @@ class DataLoader:
         size = min(self.settings.batch_size or 1, self.settings.global_batch_size or 1)
         for instances in self.order.samples(size):
             with seeded(self._seed):
-                batch = self.reader.collate(instances)
+                batch = self.reader.collate(
+                    [self.reader.randomize(i, (self._seed, n)) for n, i in enumerate(instances)]
+                )
             yield batch
 
     def steps(self, start: Position = Position(), done_in_epoch: int = 0) -> Iterator[Step]:  # noqa: B008
@@ -116,10 +118,10 @@ class _StepSource(torch.utils.data.IterableDataset):
         dealer: Dealer,
         rank: int,
         seed: int,
-        limit: int | None,
+        settings: LoaderSettings,
     ) -> None:
         self._order, self._reader, self._dealer, self._rank = order, reader, dealer, rank
-        self._seed, self._limit = seed, limit
+        self._seed, self._limit, self._step_size = seed, settings.batches_per_epoch, settings.global_batch_size or 1
         self._start = multiprocessing.RawArray("q", 3)  # shared, so that persistent workers see each epoch's
 
     def start_at(self, position: Position, done_in_epoch: int) -> None:
@@ -153,12 +155,17 @@ class _StepSource(torch.utils.data.IterableDataset):
     def _collate(self, rows: Rows, ends_epoch: bool) -> Step:
         lengths, position = rows.lengths, rows.position
         deal = self._dealer.deal(lengths)
+        first = position.step * self._step_size
+
+        def instance(row: int) -> Instance:
+            return self._reader.randomize(rows.instance(row), (self._seed, position.cycle, first + row))
+
         spare = None
         if len(deal[self._rank]) < (max(map(len, deal)) if self._dealer.lockstep else 1):
-            shortest = rows.instance(lengths.index(min(lengths)))
+            shortest = instance(lengths.index(min(lengths)))
             spare = self._reader.collate([shortest] * min(2, self._dealer.batch_size))  # batch norm refuses one row
         return Step(
-            batches=[self._reader.collate([rows.instance(row) for row in batch]) for batch in deal[self._rank]],
+            batches=[self._reader.collate([instance(row) for row in batch]) for batch in deal[self._rank]],
             spare=spare,
             rows=len(lengths),
             tokens=sum(lengths),

@@ -21,7 +21,7 @@ class Dataset(Protocol):
 class DatasetReader(Registrable):
     """Turns a file into instances, and instances into the keyword arguments of a model. Only `read` is required."""
 
-    builtin_modules = ("accel.data.text", "accel.data.labelled_text")
+    builtin_modules = ("accel.data.text", "accel.data.labelled_text", "accel.data.huggingface")
     refused_keys = {
         "token_indexers": "there is no vocabulary; a `tokenizer` gives token ids directly.",
         "manual_distributed_sharding": "the loader divides the data among ranks; a reader yields all of it.",
@@ -34,6 +34,10 @@ class DatasetReader(Registrable):
 
     def collate(self, instances: Sequence[Instance]) -> Batch:
         return collate(instances)
+
+    def randomize(self, instance: Instance, seed: tuple[int, ...]) -> Instance:
+        """Change an instance each time it is used, as masking does. `seed` is the same on any number of processes."""
+        return instance
 
     def length(self, instance: Instance) -> int:
         """What the instance costs, in tokens. Instances of like length are put in one microbatch."""

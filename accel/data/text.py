@@ -52,7 +52,7 @@ class TextReader(DatasetReader):
             self.tokenizer.fingerprint(),
         ]
         rows = CachedRows(path, repr(settings), self.tokenizer.vocab_size, lambda: self.rows(path))
-        return _CachedText(rows, self.instance)
+        return _CachedText(rows, self.instance, self.length(self.instance(np.ones(2))) - 2)
 
     def instance(self, row: np.ndarray) -> Instance:
         row = row.astype(np.int64)
@@ -98,9 +98,9 @@ class TextReader(DatasetReader):
 
 
 class _CachedText:
-    def __init__(self, rows: CachedRows, to_instance: Callable[[np.ndarray], Instance]) -> None:
+    def __init__(self, rows: CachedRows, to_instance: Callable[[np.ndarray], Instance], length_change: int) -> None:
         self._rows, self._to_instance = rows, to_instance
-        self.lengths = rows.lengths - 1
+        self.lengths = rows.lengths + length_change
 
     def __getitem__(self, index: int) -> Instance:
         return self._to_instance(self._rows[index])

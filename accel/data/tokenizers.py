@@ -9,7 +9,7 @@ from accel.common.registrable import Registrable
 
 class Tokenizer(Registrable):
     default_implementation = "bytes"
-    builtin_modules = ("accel.data.tokenizers",)
+    builtin_modules = ("accel.data.tokenizers", "accel.data.huggingface")
 
     vocab_size: int
     end_of_text: int

@@ -15,7 +15,7 @@ class Model(torch.nn.Module, Registrable):
     A constructor that names `ddp_accelerator` or `dataset_reader` is given it.
     """
 
-    builtin_modules = ("accel.models.transformer_lm", "accel.models.text_classifier")
+    builtin_modules = ("accel.models.transformer_lm", "accel.models.text_classifier", "accel.models.huggingface")
     supplied_arguments = frozenset({"ddp_accelerator", "dataset_reader"})
     refused_keys = {
         "regularizer": "use the optimizer's `weight_decay`, or add the penalty to the loss.",

@@ -1,6 +1,5 @@
 """`accel train --dry-run`: the plan of a run, and its memory on each backend."""
 
-
 import torch
 from torch.utils._pytree import tree_map_only
 

@@ -65,6 +65,15 @@ class DdpAccelerator(Registrable):
         """Collective. A model calls this on each large part once that is initialised, so that it can be sharded."""
         return module
 
+    def adopt_pretrained(self, module: M) -> M:
+        """For a module whose weights are a file's, mapped into memory, and the same on every rank. They become float32.
+
+        A backend that shards reads only this rank's part of them, in `wrap_model`; until then they must not be used.
+        """
+        for parameter in module.parameters():
+            parameter.data = parameter.data.to(torch.float32, copy=True)
+        return module
+
     def configure(self, model: nn.Module, options: TrainingOptions) -> None:
         """The trainer calls this before `wrap_model`. By default it checkpoints and compiles the blocks as asked."""
         self.options = options

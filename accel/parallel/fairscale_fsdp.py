@@ -1,6 +1,8 @@
 """The `fairscale_fsdp` backend: FairScale's FullyShardedDataParallel."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -125,33 +127,26 @@ class FairScaleFsdpWrappedModel(ShardedWrappedModel):
 
     def prepare(self, example_batch: dict[str, Any]) -> None:
         """Find the parameters that the model never uses. Inside a flat one they get a zero gradient, and not none."""
-        views: dict[tuple[int, int], None] = {}
+        unused: dict[str, Shard] = {}
 
-        def watch(unit: Any) -> Any:
-            def before_forward(module: nn.Module, inputs: Any) -> None:
-                for index, view in enumerate(vars(module)["_unflattened_param_views"]):
-                    view.register_hook(
-                        lambda grad, key=(id(unit.params[0]), index): (
-                            views.setdefault(key) if grad is not None else None
-                        )
-                    )
+        def notice(name: str, gradient: torch.Tensor | None) -> None:
+            if gradient is not None:
+                unused.pop(name, None)
 
-            return unit.get_original_module().register_forward_pre_hook(before_forward)
+        def watch(members: list[Shard], module: nn.Module, inputs: Any) -> None:
+            for shard, view in zip(members, vars(module)["_unflattened_param_views"], strict=True):
+                view.register_hook(partial(notice, shard.name))
 
-        flat = [unit for unit in self.model.units() if unit.module.flat_params and unit.params[0].requires_grad]
-        if not flat:
-            return
-        hooks = [watch(unit) for unit in flat]
-        with self.leaving_no_trace():
-            self.forward_backward([Microbatch.filler(example_batch)])
-        for hook in hooks:
-            hook.remove()
-        members = [
-            ((id(holder), index), shard)
-            for holder in (unit.params[0] for unit in flat)
-            for index, shard in enumerate(shard for shard in self._shards if shard.holder is holder)
-        ]
-        self._unused = [shard for key, shard in members if key not in views]
+        with ExitStack() as hooks:
+            for unit in self.model.units():
+                for flat in filter(lambda parameter: parameter.requires_grad, unit.module.flat_params):
+                    members = [shard for shard in self._shards if shard.holder is flat]
+                    unused |= {shard.name: shard for shard in members}
+                    hooks.enter_context(unit.get_original_module().register_forward_pre_hook(partial(watch, members)))
+            if unused:
+                with self.leaving_no_trace():
+                    self.forward_backward([Microbatch.filler(example_batch)])
+        self._unused = list(unused.values())
 
     def build_optimizer(self, factory: OptimizerFactory) -> torch.optim.Optimizer:
         """Weight decay must not reach a parameter that has no gradient, so those found by `prepare` are put back."""

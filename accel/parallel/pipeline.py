@@ -86,6 +86,10 @@ class PipelineAccelerator(DdpAccelerator):
         self.stash.add(module)
         return module
 
+    def adopt_pretrained(self, module: M) -> M:
+        self.stash.defer(module)
+        return module
+
     def configure(self, model: nn.Module, options: TrainingOptions) -> None:
         """Stages, and not blocks, are what is recomputed and compiled here."""
         self.options = options

@@ -10,11 +10,12 @@ import torch.distributed as dist
 from torch import nn
 
 from accel.checkpoint.shard_files import SHARD_KEY, ShardInfo, is_shard, pack_shard
+from accel.checkpoint.state import CheckpointState
 from accel.checkpoint.tensors import Catalog, Piece, StoredPiece, TensorSource
 from accel.common.errors import CheckpointError
 from accel.common.ranks import Ranks
 from accel.parallel import gradients
-from accel.parallel.shards import ModelOutline, Shard
+from accel.parallel.shards import ModelOutline, Shard, gather_state
 from accel.parallel.wrapped_model import DdpWrappedModel, LoadStateDictReturnType, StateDictType
 
 
@@ -92,32 +93,35 @@ class ShardedWrappedModel(DdpWrappedModel):
         return keys
 
     def _load_shard(self, state: Mapping[str, Any], strict: bool) -> LoadStateDictReturnType:
-        ranks, catalog = Ranks(), self.catalog()
-        held = {shard.name: shard.region for shard in self.shards()}
-
         def check() -> ShardInfo:
             info = ShardInfo.within(state, "The state dict")
             if (info.rank, info.world_size) != (self.rank, self.world_size):
                 raise CheckpointError(
-                    f"Rank {self.rank} of {self.world_size} was given the shard of rank {info.rank} of {info.world_size}. "
-                    "Load the result of consolidate_sharded_state instead."
-                )
-            if name := next((name for name, region in held.items() if info.regions.get(name, region) != region), None):
-                raise CheckpointError(
-                    f"The shard holds another part of '{name}' than this rank does; consolidate it first."
+                    f"Rank {self.rank} of {self.world_size} was given the shard of rank {info.rank} of "
+                    f"{info.world_size}. Load the result of consolidate_sharded_state instead."
                 )
             return info
 
+        ranks, catalog = Ranks(), self.catalog()
         info = ranks.together(check)
         expected = dict.fromkeys([*catalog.names(), *self.outline.extra_state_modules])
-        missing = [name for name in expected if name not in state and catalog.ties.get(name, name) in held]
+        absent = [name for name in expected if name not in state and catalog.ties.get(name, name) in info.regions]
+        missing = absent + [name for name in catalog.names() if name not in info.catalog]
         unexpected = [name for name in state if name not in expected and name != SHARD_KEY]
         everywhere = ranks.gather([missing, unexpected])
-        keys = _checked(*(list(dict.fromkeys(n for lists in everywhere for n in lists[i])) for i in (0, 1)), strict)
-        pieces = {
-            name: [StoredPiece.in_memory(info.regions[name], state[name])] for name in info.regions if name in state
-        }
-        self._load(TensorSource("The shard", info.catalog, pieces).only(pieces), dict(state))
+        missing, unexpected = (list(dict.fromkeys(n for lists in everywhere for n in lists[i])) for i in (0, 1))
+        keys = _checked(missing, unexpected, strict)
+        present = {name: state[name] for name in info.regions if name in catalog and name not in missing}
+        if ranks.any(any(info.regions.get(shard.name) != shard.region for shard in self.shards())):
+            # Saved under other cuts, as a pipeline that was planned anew has: the ranks exchange what they were given.
+            given = CheckpointState()
+            for name in filter(present.__contains__, info.owned):
+                given.add_piece(name, info.catalog[name], info.regions[name], present[name])
+            source = gather_state(given).tensors
+        else:
+            pieces = {name: [StoredPiece.in_memory(info.regions[name], value)] for name, value in present.items()}
+            source = TensorSource("The shard", info.catalog, pieces).only(pieces)
+        self._load(source, dict(state))
         return keys
 
     def _load(self, source: TensorSource, state: dict[str, Any]) -> None:

@@ -32,6 +32,10 @@ class ShardingAccelerator(DdpAccelerator):
         self._marked.append(module)
         return module
 
+    def adopt_pretrained(self, module: M) -> M:
+        self.stash.defer(module)
+        return module
+
     def estimate_memory(self, size: ModelSize, options: TrainingOptions) -> int:
         state = size.parameters + size.trainable * (1 + options.optimizer_states)
         return state // self.shard_count + 2 * size.largest_unit + size.activations
@@ -53,9 +57,8 @@ class ShardingAccelerator(DdpAccelerator):
         self.stash.unseal(model)
         if devices.is_host(self.device) and sum(p.nbytes for p in model.parameters()) > _LARGE_MODEL_BYTES:
             return_freed_memory()
-        for module in model.modules():
-            for name, buffer in module.named_buffers(recurse=False):
-                buffer.data = buffer.data.to(self.device)
+        for buffer in model.buffers():
+            buffer.data = buffer.data.to(self.device)
         broadcast_from_first(model.buffers())
         taken: set[nn.Parameter] = set()
         units = []

@@ -48,15 +48,6 @@ _HARMLESS = {
 }
 
 
-def mark_mapped(parameter: nn.Parameter) -> None:
-    """Say that the parameter is the same file's data, mapped into memory, on every rank. Each then reads only its part."""
-    vars(parameter)["_accel_is_mapped"] = True
-
-
-def is_mapped(parameter: nn.Parameter) -> bool:
-    return "_accel_is_mapped" in vars(parameter)
-
-
 class StashedParameter(nn.Parameter):
     """Answers questions about its shape, and refuses any use of its values."""
 
@@ -81,13 +72,13 @@ class Stash:
         self._device = device
         self._shares: dict[nn.Parameter, torch.Tensor] = {}
         self._mapped: dict[str, torch.Tensor] = {}
-        self._unread: set[nn.Parameter] = set()
+        self._unread: dict[nn.Parameter, torch.Tensor] = {}
 
     def add(self, module: nn.Module) -> None:
         """Collective. Keep this rank's share of the first rank's values."""
         ranks = Ranks()
         for parameter in module.parameters():
-            if type(parameter) is nn.Parameter and not parameter.is_meta and not is_mapped(parameter):
+            if type(parameter) is nn.Parameter and not parameter.is_meta and parameter not in self._unread:
                 flat = parameter.data.to(self._device).reshape(-1)
                 broadcast_from_first([flat])
                 share = even_share(flat.numel(), ranks.rank, ranks.size)
@@ -96,13 +87,16 @@ class Stash:
                 parameter.data = parameter.data.new_zeros(()).expand(parameter.shape)
                 parameter.__class__ = StashedParameter
 
+    def defer(self, module: nn.Module) -> None:
+        """For values that every rank has, such as a file's mapped into memory: leave them unread until `fill`."""
+        for parameter in module.parameters():
+            self._unread[parameter] = parameter.data
+            parameter.data = torch.zeros((), dtype=torch.float32).expand(parameter.shape)
+
     def unseal(self, model: nn.Module) -> None:
         """Make the parameters ordinary objects again, for the backend to work on. Their values come with `restore`."""
         present = set(model.parameters())
-        for name, parameter in model.named_parameters():
-            if is_mapped(parameter):
-                self._mapped[name] = parameter.data
-                self._unread.add(parameter)
+        self._mapped = {name: self._unread[p] for name, p in model.named_parameters() if p in self._unread}
         for parameter in list(self._shares):
             parameter.__class__ = nn.Parameter
             if parameter not in present:  # replaced since, as by tying
@@ -112,7 +106,7 @@ class Stash:
         """Collective. Give each parameter the first rank's values, on the device; without `keep`, only help the others to."""
         for parameter in parameters:
             if parameter in self._unread:
-                self._unread.remove(parameter)
+                del self._unread[parameter]
                 values = torch.empty(
                     parameter.shape, dtype=parameter.dtype, device=self._device if keep else devices.META
                 )
@@ -127,7 +121,7 @@ class Stash:
             )
 
     def fill(self, wrapped: DdpWrappedModel) -> None:
-        """After sharding, read this rank's part of each mapped parameter, which `restore` left without values."""
+        """After sharding, read this rank's part of each deferred parameter, which `restore` left without values."""
         if self._mapped:
             wrapped.load_weights(TensorSource.of_state_dict(self._mapped, "The pretrained model"), strict=False)
             self._mapped = {}

@@ -1,5 +1,6 @@
 """The search over stages, replicas, microbatches, recomputation and cuts for the shortest predicted step."""
 
+import itertools
 import logging
 import math
 from collections.abc import Iterator, Sequence
@@ -120,7 +121,7 @@ class Tables:
         return np.asarray(self._fixed + alive * self._activations)
 
     def plan(self, bounds: Sequence[int]) -> Plan:
-        spans = list(zip(bounds, bounds[1:], strict=False))
+        spans = list(itertools.pairwise(bounds))
         memory = [float(self.memory(chunk)[span]) for chunk, span in enumerate(spans)]
         return Plan(
             self._candidate, tuple(bounds), float(self.base + max(self.seconds[span] for span in spans)), memory

@@ -1,0 +1,102 @@
+"""Holding a backend to the promise: the same training as in one process."""
+
+import importlib
+import json
+import logging
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from accel.cluster.job import Job
+from accel.cluster.layout import detect_layout
+from accel.common.blueprint import Blueprint
+from accel.common.errors import ConfigurationError, TrainingError
+from accel.common.plugins import import_plugins
+from accel.common.ranks import Ranks
+from accel.parallel.accelerator import DdpAccelerator
+from accel.testing.bench import CHECKS, Bench
+from accel.testing.processes import run_distributed
+
+logger = logging.getLogger(__name__)
+
+for _module in ("loop_checks", "trainer_checks"):
+    importlib.import_module(f"accel.testing.{_module}")
+
+
+@dataclass(frozen=True)
+class Report:
+    faults: dict[str, str]
+    """For each check, what went wrong; empty if it holds."""
+
+    @property
+    def failed(self) -> list[str]:
+        return [name for name, fault in self.faults.items() if fault]
+
+    def __bool__(self) -> bool:
+        return not self.failed
+
+    def __str__(self) -> str:
+        lines = []
+        for name, fault in self.faults.items():
+            lines.append(f"{'FAILS' if fault else 'holds'}  {name:<25} {CHECKS[name].__doc__}")
+            lines += [f"{'':<33}-> {fault}"] * bool(fault)
+        return "\n".join([*lines, f"{len(self.faults) - len(self.failed)} of {len(self.faults)} hold."])
+
+
+def check_accelerator(
+    name_or_config: str | Mapping[str, Any],
+    num_processes: int = 3,
+    *,
+    device: str = "auto",
+    only: Sequence[str] | None = None,
+    raise_on_failure: bool = True,
+    timeout: float = 60,
+) -> Report:
+    """Run the conformance suite on real processes. Raises an `AssertionError` with the table if anything fails.
+
+    A rank waits `timeout` seconds for the others. Under a launcher, that launcher's ranks run it.
+    """
+    import_plugins()
+    Blueprint.parse(DdpAccelerator, name_or_config).build(world_size=num_processes, local_rank=0)
+    if unknown := set(only or []) - CHECKS.keys():
+        raise ConfigurationError(f"There is no check named {min(unknown)}. Choose from: {', '.join(CHECKS)}.")
+    names, faults = [name for name in CHECKS if only is None or name in only], dict[str, str]()
+    with tempfile.TemporaryDirectory(prefix="accel-check-") as folder:
+        while waiting := [name for name in names if name not in faults]:
+            run = partial(_run_checks, name_or_config, waiting, Path(folder))
+            try:
+                faults |= run_distributed(
+                    run, num_processes, timeout * (len(waiting) + 1), device=device, timeout=timeout
+                )[0]
+            except TrainingError as error:  # one check broke the job; the rest get a new one
+                if detect_layout():
+                    raise
+                faults |= {file.stem: json.loads(file.read_text()) for file in Path(folder).glob("*.json")}
+                faults[next((name for name in waiting if name not in faults), waiting[-1])] = str(error)
+    report = Report({name: faults[name] for name in names})
+    if raise_on_failure and not report:
+        raise AssertionError(f"{name_or_config} does not conform:\n{report}")
+    return report
+
+
+def _run_checks(config: Any, names: list[str], folder: Path, job: Job) -> dict[str, str]:
+    import_plugins()
+    logging.getLogger("accel").setLevel(logging.ERROR)
+    ranks, faults = Ranks(), {}
+    folder = Path(ranks.broadcast(str(folder)))
+    for name in names:
+        bench = Bench(config, job, folder / name)
+        bench.folder.mkdir(parents=True, exist_ok=True)
+        try:
+            CHECKS[name](bench)
+        except ConfigurationError as error:
+            raise TrainingError(str(error)) from error
+        found = [fault for theirs in ranks.gather(bench.faults[:1]) for fault in theirs]
+        faults[name] = found[0] if found else ""
+        if job.rank == 0:
+            (folder / f"{name}.json").write_text(json.dumps(faults[name]))
+        ranks.barrier()
+    return faults

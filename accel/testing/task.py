@@ -1,0 +1,143 @@
+"""The small task of the conformance suite, and what plain PyTorch makes of it in one process."""
+
+import json
+import random
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from accel.common import devices
+from accel.data.reader import DatasetReader
+from accel.models.model import Model
+from accel.parallel.accelerator import DdpAccelerator
+
+VOCAB, WIDTH, SEED = 19, 10, 5
+Row = dict[str, list[int]]
+
+
+def make_rows(count: int, seed: int = 0, lengths: Sequence[int] | None = None) -> list[Row]:
+    generator = random.Random(seed)
+    sizes = lengths or [generator.randint(3, 12) for _ in range(count)]
+    rows = [[generator.randrange(1, VOCAB) for _ in range(size)] for size in sizes]
+    return [{"tokens": row, "labels": [3 * token % VOCAB for token in row]} for row in rows]
+
+
+def pad(rows: Sequence[Row], device: torch.device = devices.HOST) -> dict[str, torch.Tensor]:
+    fills = {"tokens": 0, "labels": -100}
+    pad_sequence = nn.utils.rnn.pad_sequence
+    return {
+        key: pad_sequence([torch.tensor(row[key]) for row in rows], True, fill).to(device)
+        for key, fill in fills.items()
+    }
+
+
+class RowsReader(DatasetReader):
+    def read(self, path: str) -> Iterator[dict[str, Any]]:
+        with open(path) as lines:
+            yield from map(json.loads, lines)
+
+
+class Block(nn.Module):
+    """Has the tensors that sharding finds awkward: a scalar, one of a single element, and one of odd size."""
+
+    def __init__(self, dropout: float, batch_norm: bool) -> None:
+        super().__init__()
+        self.norm = nn.BatchNorm1d(WIDTH) if batch_norm else nn.LayerNorm(WIDTH)
+        self.up, self.down = nn.Linear(WIDTH, 13), nn.Linear(13, WIDTH)
+        self.gate, self.shift = nn.Parameter(torch.tensor(0.7)), nn.Parameter(torch.tensor([0.1]))
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        normed = self.norm(hidden.cumsum(1).flatten(0, 1)).view_as(hidden)
+        return hidden + self.gate * self.dropout(self.down(torch.tanh(self.up(normed) + self.shift)))
+
+
+class TiedModel(Model):
+    """A language model whose first and last layers share a weight, with a skip connection past all its blocks."""
+
+    def __init__(
+        self, dropout: float = 0.0, batch_norm: bool = False, ddp_accelerator: DdpAccelerator | None = None
+    ) -> None:
+        super().__init__()
+        wrap = ddp_accelerator.wrap_module if ddp_accelerator else lambda module: module
+        self.embed = nn.Embedding(VOCAB, WIDTH)
+        nn.init.normal_(self.embed.weight, std=0.4)
+        self.blocks = nn.ModuleList(wrap(Block(dropout, batch_norm)) for _ in range(3))
+        self.head = nn.Linear(WIDTH, VOCAB)
+        self.head.weight = self.embed.weight
+        self.order: torch.Tensor
+        self.register_buffer("order", torch.randperm(VOCAB))
+
+    def forward(self, tokens: torch.Tensor, labels: torch.Tensor) -> dict[str, Any]:
+        hidden = first = self.embed(self.order[tokens])
+        for block in self.blocks:
+            hidden = block(hidden)
+        logits = self.head(hidden + first).float()
+        real = labels != -100
+        predicted, actual = (logits.argmax(-1) % 2 == 1) & real, (labels % 2 == 1) & real
+        total = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum")
+        counts = {"both": (predicted & actual).sum(), "either": predicted.sum() + actual.sum(), "rows": tokens.shape[0]}
+        return {"loss": total / real.sum(), "counts": counts}
+
+    def summarize(self, counts: dict[str, Any]) -> dict[str, float]:
+        return {"f1": 2 * counts["both"] / max(counts["either"], 1), "rows": counts["rows"]}
+
+
+def build_model(accelerator: DdpAccelerator | None = None, seed: int = SEED, **options: Any) -> TiedModel:
+    torch.manual_seed(seed)
+    return TiedModel(ddp_accelerator=accelerator, **options)
+
+
+@dataclass
+class Reference:
+    """A plain loop in one process, over whole steps. It shares no code with the trainer."""
+
+    optimizer_options: dict[str, Any] = field(
+        default_factory=lambda: {"lr": 0.2, "momentum": 0.9, "weight_decay": 0.03}
+    )
+    adam: bool = False
+    max_norm: float = float("inf")
+    frozen: Sequence[str] = ()
+    undecayed: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        self.model = build_model()
+        groups: list[dict[str, Any]] = [{"params": [], "weight_decay": 0}, {"params": []}]
+        for name, parameter in self.model.named_parameters():
+            parameter.requires_grad_(not any(re.search(pattern, name) for pattern in self.frozen))
+            groups[not any(re.search(pattern, name) for pattern in self.undecayed)]["params"].append(parameter)
+        self.optimizer = (torch.optim.AdamW if self.adam else torch.optim.SGD)(groups, **self.optimizer_options)
+        self.losses: list[float | None] = []
+        self.norms: list[float | None] = []
+
+    def step(self, rows: Sequence[Row], rate: float | None = None) -> None:
+        if all(label == -100 for row in rows for label in row["labels"]):
+            self.losses.append(None)
+            self.norms.append(None)
+            return
+        for group in self.optimizer.param_groups if rate is not None else []:
+            group["lr"] = rate
+        loss = self.model(**pad(rows))["loss"]
+        loss.backward()
+        self.losses.append(loss.item())
+        self.norms.append(nn.utils.clip_grad_norm_(self.model.parameters(), self.max_norm).item())
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    def train(self, rows: Sequence[Row], size: int, epochs: int = 1) -> "Reference":
+        for start in [*range(0, len(rows), size)] * epochs:
+            self.step(rows[start : start + size])
+        return self
+
+    @torch.no_grad()
+    def metrics(self, rows: Sequence[Row]) -> dict[str, float]:
+        output = self.model(**pad(rows))
+        return {
+            "loss": output["loss"].item(),
+            **self.model.summarize({k: float(v) for k, v in output["counts"].items()}),
+        }
