@@ -44,7 +44,10 @@ def write_torch(path: Path, source: TensorSource, advance: Advance, extra: Mappi
         state = {n: torch.empty(i.shape, dtype=i.dtype, device=HOST) for n, i in source.catalog.tensors.items()}
     names = list(state)
     state |= {alias: state[name] for alias, name in source.catalog.ties.items()}
-    with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".") as outline, atomic_path(path) as staged:
+    with (
+        tempfile.NamedTemporaryFile(dir=path.parent, prefix=".", suffix=".partial") as outline,
+        atomic_path(path) as staged,
+    ):
         with torch.serialization.skip_data(materialize_fake_tensors=True):
             torch.save(state | dict(extra), outline.name)
         reader, writer = torch._C.PyTorchFileReader(outline.name), torch._C.PyTorchFileWriter(str(staged))
@@ -52,7 +55,7 @@ def write_torch(path: Path, source: TensorSource, advance: Advance, extra: Mappi
             records = [name.partition("/")[2] for name in archive.namelist()]
         for record in records:
             if record.startswith("data/"):
-                storage = source.read(names[int(record.removeprefix("data/"))]).untyped_storage()
+                storage: Any = source.read(names[int(record.removeprefix("data/"))]).untyped_storage()
                 writer.write_record(record, storage, storage.nbytes())
                 advance(storage.nbytes())
             elif record not in ("version", ".data/serialization_id"):  # the writer adds these
@@ -71,7 +74,7 @@ def write_huggingface(folder: Path, source: TensorSource, advance: Advance, file
             size = 0
         groups[-1][name] = info
         size += info.nbytes
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, group in enumerate(groups, 1):
         file_name = "model.safetensors" if len(groups) == 1 else f"model-{number:05d}-of-{len(groups):05d}.safetensors"
         write_safetensors(folder / file_name, source.only(group), advance)

@@ -14,7 +14,7 @@ from accel.checkpoint.manifest import MANIFEST_NAME, MODEL, OPTIMIZER
 from accel.checkpoint.reader import Checkpoint, list_checkpoints
 from accel.checkpoint.safetensors_file import open_safetensors, read_metadata
 from accel.checkpoint.shard_files import check_one_save, is_shard, join_shards
-from accel.checkpoint.tensors import Catalog, TensorSource, plain_names
+from accel.checkpoint.tensors import Catalog, StoredPiece, TensorSource, plain_names
 from accel.checkpoint.torch_file import TorchFile
 from accel.common.errors import CheckpointError
 from accel.common.files import read_json
@@ -109,7 +109,8 @@ def _open_files(paths: list[Path]) -> Saved:
 
 
 def _open_safetensors(paths: list[Path]) -> Saved:
-    joined = TensorSource(str(paths[0] if len(paths) == 1 else paths[0].parent), Catalog(), pieces := {})
+    pieces: dict[str, list[StoredPiece]] = {}
+    joined = TensorSource(str(paths[0] if len(paths) == 1 else paths[0].parent), Catalog(), pieces)
     for source in map(open_safetensors, paths):
         if doubled := source.catalog.tensors.keys() & pieces.keys():
             raise CheckpointError(f"{source.origin}: holds '{min(doubled)}', as another of the files does.")

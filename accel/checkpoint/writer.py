@@ -30,7 +30,8 @@ def write_checkpoint(
 ) -> None:
     """Collective. If any rank fails, all raise a `TrainingError` and nothing is left behind.
 
-    The first rank calls `before_commit` with the finished checkpoint before it appears; with `keep` false it never does.
+    The first rank calls `before_commit` with the finished checkpoint before it appears; with `keep` false it never
+    does.
     """
     identifier, staging_name = ranks.broadcast([uuid.uuid4().hex, staging_path(folder).name])
     staging = folder.with_name(staging_name)

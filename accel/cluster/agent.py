@@ -76,7 +76,10 @@ def _run_agent(folder: Path, orders: Orders, node: int, request: StopRequest) ->
 
 
 def _relay(folder: Path, node: int, request: StopRequest) -> None:
-    """Pass a stop on to the ranks, again and again since one may not be listening yet. End them if the launcher is gone."""
+    """Pass a stop on to the ranks, again and again since one may not be listening yet.
+
+    End them if the launcher is gone.
+    """
     pids: list[int] = []
     while True:
         time.sleep(0.25)

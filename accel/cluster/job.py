@@ -139,7 +139,8 @@ def choose_device(settings: ClusterSettings, local_rank: int, local_size: int) -
         raise ConfigurationError("distributed.cuda_devices: mixes the CPU (-1) with GPUs.")
     if max(settings.cuda_devices) >= 0 and local_size > len(settings.cuda_devices):
         raise ConfigurationError(
-            f"distributed.cuda_devices: lists {len(settings.cuda_devices)} devices for {local_size} processes on a node."
+            "distributed.cuda_devices: "
+            f"lists {len(settings.cuda_devices)} devices for {local_size} processes on a node."
         )
     device = devices.device_at(settings.cuda_devices[local_rank % len(settings.cuda_devices)])
     if settings.device not in ("auto", device.type):

@@ -64,7 +64,8 @@ def launch(words: list[str], processes: int | None, max_restarts: int, port: int
     allocation = detect_allocation()
     if allocation is None:
         raise ConfigurationError(
-            "`accel launch` runs inside a Slurm or PBS allocation, and neither SLURM_JOB_NODELIST nor PBS_NODEFILE is set. "
+            "`accel launch` runs inside a Slurm or PBS allocation, "
+            "and neither SLURM_JOB_NODELIST nor PBS_NODEFILE is set. "
             "On one machine, use `accel train` with distributed.num_processes."
         )
     job_id = f"{allocation.scheduler}-{allocation.job_id or uuid.uuid4().hex}"

@@ -99,7 +99,8 @@ def _call_roll(store: dist.Store, layout: Layout, deadline: float, timeout: floa
     if absent:
         message = (
             f"Start-up timed out after {timeout:g} s: rank{'s' * (len(absent) > 1)} {some_of(absent, 64)} "
-            f"of {layout.world_size} never came to {layout.address}. Look at their output, or raise distributed.timeout."
+            f"of {layout.world_size} never came to {layout.address}. Look at their output, "
+            "or raise distributed.timeout."
         )
         store.set(f"{session}/roll", json.dumps(message))
         time.sleep(0.5)  # for those who came to read it, before the store goes away

@@ -199,7 +199,7 @@ def _work(
         except AccelError as error:
             send("ending", (status := error.exit_status, str(error)))
         except BaseException as error:
-            sys.excepthook(*sys.exc_info())  # type: ignore[arg-type]
+            sys.excepthook(*sys.exc_info())
             send("ending", (status := EXIT_FAILURE, f"rank {layout.rank} failed with {type(error).__name__}: {error}"))
         sys.stdout.flush()
         sys.stderr.flush()

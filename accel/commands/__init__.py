@@ -51,7 +51,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status."""
-    words = list(sys.argv[1:] if argv is None else argv)
+    words = [*(sys.argv[1:] if argv is None else argv)]  # `list` is a submodule here
     if words and re.fullmatch(r"--local[-_]rank=\d+", words[0]):  # torch.distributed.launch puts this first
         del words[0]
     arguments = build_parser().parse_args(words or ["--help"])

@@ -67,7 +67,7 @@ class Blueprint(Generic[T]):
         for key, option in options_of(constructor, _rules(constructor, base).supplied_arguments).items():
             if key not in arguments and option.default is option.empty:
                 raise SectionError((key,), "is required" + (f" by '{name}'." if name else "."))
-        return Blueprint(name, constructor, arguments)  # type: ignore[arg-type]
+        return Blueprint(name, constructor, arguments)
 
     def build(self, **supplied: Any) -> T:
         """Call the constructor. Of `supplied`, it gets the arguments that it names, as do the sections inside it."""

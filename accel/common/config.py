@@ -18,6 +18,7 @@ from accel.common.text_files import read_text
 
 MAX_CONFIG_CHARACTERS = 1 << 20
 MAX_NESTING = 100
+_MAIN = "<config>"  # the text is imported under this name, so that its own imports are relative to its folder
 _PARSER_STACK_BYTES = 1 << 30  # address space only: the parser recurses once for each operator in a chain
 
 _TOKENS = re.compile(
@@ -49,13 +50,15 @@ def evaluate(text: str, name: str, folder: Path) -> dict[str, Any]:
     """Evaluate Jsonnet that should give an object. Its imports are relative to `folder`."""
     if not text.strip():
         raise ConfigurationError(f"{name}: is empty; expected a JSON or Jsonnet object.")
-    import_faults: list[ConfigurationError] = []
+    screened, import_faults = _screen(text, name), list[ConfigurationError]()
 
     def read_import(base: str, relative: str) -> tuple[str, str]:
-        path = (Path(base) if os.path.isabs(base) else folder) / relative
+        if relative == _MAIN:
+            return str(folder.resolve() / Path(name).name), screened
+        path = Path(base, relative)
         try:
-            text = read_text(path, MAX_CONFIG_CHARACTERS)
-            return str(path.resolve()), _screen(text, str(path)) if path.suffix.endswith(("sonnet", "json")) else text
+            other = read_text(path, MAX_CONFIG_CHARACTERS)
+            return str(path.resolve()), _screen(other, str(path)) if path.suffix.endswith(("sonnet", "json")) else other
         except ConfigurationError as error:
             import_faults.append(error)
             raise
@@ -65,7 +68,7 @@ def evaluate(text: str, name: str, folder: Path) -> dict[str, Any]:
     usual_stack = threading.stack_size(_PARSER_STACK_BYTES)
     try:
         with ThreadPoolExecutor(1) as thread:
-            output = thread.submit(rjsonnet.evaluate_snippet, name, _screen(text, name), **options).result()
+            output = thread.submit(rjsonnet.evaluate_snippet, _MAIN, f"import '{_MAIN}'", **options).result()
         value = json.loads(output)
     except RuntimeError as error:  # a RecursionError too
         cause = import_faults[0] if import_faults else _tidy(str(error))
@@ -106,7 +109,7 @@ def _screen(text: str, name: str) -> str:
 
 
 def _tidy(message: str) -> str:
-    lines = [" ".join(line.split())[:300] for line in message.splitlines() if line.strip()]
+    lines = [" ".join(line.split())[:300] for line in message.splitlines() if line.strip() and _MAIN not in line]
     hint = " Set it in the environment." if "external variable" in message else ""
     return "; ".join(lines[:4]) + "." + hint
 

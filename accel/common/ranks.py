@@ -56,7 +56,7 @@ class Ranks:
 
     def on_first(self, action: Callable[[], T]) -> T:
         """Run `action` on the first rank. All get its JSON result, or raise its `AccelError`."""
-        return self.broadcast(self.together(action if self.rank == 0 else lambda: None))  # type: ignore[arg-type]
+        return self.broadcast(self.together(action if self.rank == 0 else lambda: None))
 
     def together(self, action: Callable[[], T]) -> T:
         """Run `action`, which must not communicate. If it raises an `AccelError` on any rank, it does on all."""

@@ -31,7 +31,7 @@ def instance_length(instance: Mapping[str, Any]) -> int:
     for value in instance.values():
         if isinstance(value, Mapping):
             longest = max(longest, instance_length(value))
-        elif isinstance(value, list | tuple) or getattr(value, "ndim", 0):
+        elif isinstance(value, list | tuple) or _has_dimensions(value):
             longest = max(longest, len(value))
     return longest
 
@@ -45,6 +45,10 @@ def _collate_field(key: str, values: list[Any]) -> Any:
             raise DataError(f"The field '{key}' holds numbers in one instance and {str(odd)[:40]!r} in another.")
         return torch.zeros(len(values), 0, dtype=torch.long) if all(map(_is_empty, values)) else values
     return _stack(key, [_as_tensor(key, value) for value in values])
+
+
+def _has_dimensions(value: Any) -> bool:
+    return isinstance(value, torch.Tensor | np.ndarray) and value.ndim > 0
 
 
 def _is_empty(value: Any) -> bool:
@@ -64,11 +68,7 @@ def _is_numeric(value: Any) -> bool:
 
 
 def _as_tensor(key: str, value: Any) -> torch.Tensor:
-    if (
-        isinstance(value, list | tuple)
-        and value
-        and (isinstance(value[0], list | tuple) or getattr(value[0], "ndim", 0))
-    ):
+    if isinstance(value, list | tuple) and value and (isinstance(value[0], list | tuple) or _has_dimensions(value[0])):
         return _stack(key, [_as_tensor(key, row) for row in value])
     try:
         return torch.as_tensor(value)
@@ -91,5 +91,5 @@ def _stack(key: str, rows: list[torch.Tensor]) -> torch.Tensor:
     stacked = torch.full([len(rows), *shape], IGNORED_LABEL if is_labels else 0, dtype=dtype)
     for index, row in enumerate(rows):
         if row.numel():
-            stacked[(index, *map(slice, row.shape))] = row
+            stacked[index][tuple(map(slice, row.shape))] = row
     return stacked

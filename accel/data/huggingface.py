@@ -109,7 +109,10 @@ class MaskedTextReader(TextReader):
 
 @DatasetReader.register("text_pairs")
 class TextPairsReader(DatasetReader):
-    """JSON Lines, CSV or TSV with a source and a target text, for sequence-to-sequence models. Longer texts are cut off."""
+    """JSON Lines, CSV or TSV with a source and a target text, for sequence-to-sequence models.
+
+    Longer texts are cut off.
+    """
 
     def __init__(
         self,
@@ -140,7 +143,10 @@ class TextPairsReader(DatasetReader):
 
 @DatasetReader.register("tagged_words")
 class TaggedWordsReader(LabelledReader):
-    """JSON Lines, CSV or TSV with words and a tag for each, as lists or separated by spaces. A word's first token gets its tag."""
+    """JSON Lines, CSV or TSV with words and a tag for each, as lists or separated by spaces.
+
+    A word's first token gets its tag.
+    """
 
     def __init__(
         self,

@@ -50,7 +50,8 @@ class Labels:
         number = self._numbers.get(name, self._folded.get(_fold(name)))
         if number is None:
             raise DataError(
-                f"{place}: the label '{name[:60]}' is not one of {some_of(self.names)}.{did_you_mean(name, self.names)} "
+                f"{place}: the label '{name[:60]}' is not one of "
+                f"{some_of(self.names)}.{did_you_mean(name, self.names)} "
                 "Labels come from the reader's `labels`, or else from the training file."
             )
         return number

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import multiprocessing
+import multiprocessing.util
 import os
 import signal
 from collections.abc import Iterator
@@ -52,7 +53,7 @@ class DataLoader:
         self.order = (StreamedOrder if settings.streaming else IndexedOrder)(reader, self.path, self.settings, seed)
         self._seed = seed
         self._workers: torch.utils.data.DataLoader | None = None
-        self._running: Any = None
+        self._shutdown: Any = None
         self.distribute(rank=0, ranks=1)
         if self.order.size is not None and not settings.quiet:
             logger.info("%s: %s examples.", path, f"{self.order.size:,}")
@@ -86,7 +87,26 @@ class DataLoader:
         if not self.settings.num_workers:
             yield from (step.pin_memory() if self._pin else step for step in self._source.steps(0, 1))
             return
-        self._workers = self._workers or torch.utils.data.DataLoader(
+        if self._workers is None:
+            self._workers = self._start_workers()
+        steps: Any = iter(self._workers)
+        if self._shutdown:
+            self._shutdown.cancel()
+        # The workers ignore SIGTERM, with which multiprocessing would end them at exit, so they are asked first.
+        self._shutdown = multiprocessing.util.Finalize(self, steps._shutdown_workers, exitpriority=100)
+        for step in steps:
+            if isinstance(step, DataError):
+                raise step
+            yield step
+
+    def close(self) -> None:
+        """End the workers."""
+        if self._shutdown:
+            self._shutdown()
+        self._workers = self._shutdown = None
+
+    def _start_workers(self) -> torch.utils.data.DataLoader:
+        return torch.utils.data.DataLoader(
             self._source,
             batch_size=None,
             num_workers=self.settings.num_workers,
@@ -97,17 +117,6 @@ class DataLoader:
             generator=torch.Generator(),  # or starting an epoch would draw from the model's generator
             persistent_workers=self.settings.persistent_workers,
         )
-        self._running = iter(self._workers)
-        for step in self._running:
-            if isinstance(step, DataError):
-                raise step
-            yield step
-
-    def close(self) -> None:
-        """End the workers."""
-        if self._running is not None:
-            self._running._shutdown_workers()
-        self._workers = self._running = None
 
 
 class _StepSource(torch.utils.data.IterableDataset):

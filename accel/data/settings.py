@@ -14,7 +14,9 @@ class LoaderSettings(Configurable):
     """How examples are ordered, grouped into steps and microbatches, and read."""
 
     refused_keys = {
-        "batch_sampler": "it would change what each step trains on. Set `batch_size`; rows are sorted within each step.",
+        "batch_sampler": (
+            "it would change what each step trains on. Set `batch_size`; rows are sorted within each step."
+        ),
         "max_instances_in_memory": "set `streaming: true`, and `shuffle_buffer` for how many to hold.",
         "collate_fn": "override `collate` in your DatasetReader.",
     }

@@ -59,7 +59,10 @@ class TextReader(DatasetReader):
         return {"tokens": row[:-1], "labels": row[1:]}
 
     def rows(self, path: str) -> Iterator[np.ndarray]:
-        """Runs of up to `sequence_length` + 1 ids. Each starts with the last of the one before, so each id is a label once."""
+        """Runs of up to `sequence_length` + 1 ids.
+
+        Each starts with the last of the one before, so each id is a label once.
+        """
         separator = np.array([self.tokenizer.end_of_text])
         pending = separator
         for ids, ends_paragraph in self.token_pieces(path):

@@ -21,8 +21,8 @@ def describe_plan(config: Config, world_size: int, nodes: int) -> str:
     data = [f"{loader.order.size:,} training examples" if loader.order.size else "a stream of training examples"]
     for name, path in ("validation", experiment.validation_data_path), ("test", experiment.test_data_path):
         if path and (name != "test" or experiment.evaluate_on_test):
-            size = experiment.evaluation_loader(loader.reader, path, world_size, rows).order.size
-            data.append(f"{size:,} for {name}" if size else f"a stream for {name}")
+            count = experiment.evaluation_loader(loader.reader, path, world_size, rows).order.size
+            data.append(f"{count:,} for {name}" if count else f"a stream for {name}")
     if trainer.learning_rate_scheduler:
         with config.naming_errors():
             trainer.learning_rate_scheduler.build().attach(trainer.optimizer.build([]), total)
@@ -30,7 +30,8 @@ def describe_plan(config: Config, world_size: int, nodes: int) -> str:
     lines = [
         f"Ranks    {world_size} on {nodes} node{'s' * (nodes > 1)}, backend '{experiment.accelerator.name}'",
         f"Data     {', '.join(data)}",
-        f"Batch    {rows} rows a step: up to {share} for each rank, in {-(-share // most)} or more microbatches of up to {most}",
+        f"Batch    {rows} rows a step: up to {share} for each rank, "
+        f"in {-(-share // most)} or more microbatches of up to {most}",
         f"Steps    {loader.steps_per_epoch or 'an unknown number'} an epoch, {total or 'an unknown number'} in all",
         f"Model    {type(plan.model).__name__}: {sum(p.numel() for p in parameters):,} parameters, "
         f"{sum(p.numel() for p in parameters if p.requires_grad):,} trainable"

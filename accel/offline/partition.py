@@ -18,7 +18,10 @@ def partition(
     bandwidth: float | None = None,
     latency: float | None = None,
 ) -> tuple[Deployment, int]:
-    """The deployment and the global batch. The model is never allocated: profiling needs one layer's weights at a time."""
+    """The deployment and the global batch.
+
+    The model is never allocated: profiling needs one layer's weights at a time.
+    """
     rehearsal = Rehearsal.build(config, world_size, allocate=False)
     model, device = rehearsal.model, choose_device(rehearsal.experiment.cluster, 0, 1)
     accelerator = rehearsal.experiment.build_accelerator(world_size, device=device)

@@ -34,8 +34,10 @@ def tune(
         accelerator = experiment.build_accelerator(world_size, device=device)
     if not isinstance(accelerator, TorchDdpAccelerator):
         raise ConfigurationError(
-            f"{config.name}: only the 'torch' backend all-reduces gradients in groups, so '{experiment.accelerator.name}' "
-            "has no splits to tune. A sharded backend reduces block by block; a pipeline is planned by `accel partition`."
+            f"{config.name}: only the 'torch' backend all-reduces gradients in groups, "
+            f"so '{experiment.accelerator.name}' "
+            "has no splits to tune. A sharded backend reduces block by block; "
+            "a pipeline is planned by `accel partition`."
         )
     if world_size < 2 or accelerator.find_unused_parameters:
         cause = "one process reduces nothing" if world_size < 2 else "DDP ignores splits under find_unused_parameters"
@@ -92,7 +94,8 @@ def describe_entry(entry: bank.SplitsEntry) -> str:
     for index, gradient in enumerate(entry.gradients):
         mark = "  <- all-reduce" * (index in entry.split_indices)
         lines.append(
-            f"{index:>5}  {gradient.name:<{width}}  {gradient.nbytes / 1e3:>10,.1f}  {gradient.ready * 1e3:>10.2f}{mark}"
+            f"{index:>5}  {gradient.name:<{width}}  {gradient.nbytes / 1e3:>10,.1f}  "
+            f"{gradient.ready * 1e3:>10.2f}{mark}"
         )
     cost = partial(entry.link.all_reduce_seconds, world_size=entry.key.world_size)
     tuned, default = (
@@ -102,7 +105,8 @@ def describe_entry(entry: bank.SplitsEntry) -> str:
         [
             *lines,
             f"Link: {entry.link}",
-            f"Predicted backward pass with its all-reduces: {tuned * 1e3:.1f} ms; {default * 1e3:.1f} ms with DDP's own buckets",
+            f"Predicted backward pass with its all-reduces: {tuned * 1e3:.1f} ms; "
+            f"{default * 1e3:.1f} ms with DDP's own buckets",
             f"split_indices: {entry.split_indices}",
             f"Bank entry: {entry.key.path}",
         ]

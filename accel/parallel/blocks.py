@@ -32,9 +32,9 @@ def transform_blocks(model: nn.Module, options: TrainingOptions) -> None:
     """Apply activation checkpointing and compilation to each block, or to the whole model if it has none."""
     for block in find_blocks(model) or [model]:
         if options.compile:
-            block.forward = torch.compile(block.forward)  # type: ignore[method-assign]
+            block.forward = torch.compile(block.forward)
         if options.activation_checkpointing:
-            block.forward = partial(recomputed, block, block.forward)  # type: ignore[method-assign]
+            block.forward = partial(recomputed, block, block.forward)
 
 
 def recomputed(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

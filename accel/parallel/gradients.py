@@ -44,7 +44,10 @@ def clip_(gradients: Sequence[torch.Tensor], norm: torch.Tensor, max_norm: float
 def all_reduce_gradients(
     parameters: Iterable[torch.Tensor], group: dist.ProcessGroup | None = None, divisor: int | None = None
 ) -> None:
-    """Collective. Sum the gradients over the group and divide, by default by its size. One that no rank has stays `None`."""
+    """Collective. Sum the gradients over the group and divide, by default by its size.
+
+    One that no rank has stays `None`.
+    """
     ranks, parameters = Ranks(group), [parameter for parameter in parameters if parameter.requires_grad]
     if ranks.size == 1 or not parameters:
         return

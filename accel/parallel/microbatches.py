@@ -49,7 +49,8 @@ def default_loss_weight(batch: dict[str, Any]) -> float:
     if isinstance(labels, torch.Tensor) and not labels.is_floating_point() and labels.dtype != torch.bool:
         return int((labels != IGNORED_LABEL).sum()) if labels.dtype.is_signed else labels.numel()
     tensors = [leaf for leaf in tree_leaves(batch) if isinstance(leaf, torch.Tensor) and leaf.dim()]
-    return len(next(iter(tensors or [value for value in batch.values() if isinstance(value, list)]), [None]))
+    lists = [value for value in batch.values() if isinstance(value, list)]
+    return len(tensors[0]) if tensors else len(lists[0]) if lists else 1
 
 
 def add_counts(totals: dict[str, torch.Tensor], counts: Mapping[str, Any]) -> None:

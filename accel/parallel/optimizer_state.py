@@ -82,7 +82,8 @@ def load_group_options(saved: StateReader, optimizer: torch.optim.Optimizer) -> 
     groups = saved.value(GROUPS, [])
     if len(groups) != len(optimizer.param_groups):
         raise CheckpointError(
-            f"{saved.tensors.origin}: has {len(groups)} parameter groups, and the optimizer has {len(optimizer.param_groups)}."
+            f"{saved.tensors.origin}: has {len(groups)} parameter groups, "
+            f"and the optimizer has {len(optimizer.param_groups)}."
         )
     for group, options in zip(optimizer.param_groups, groups, strict=True):
         group.update(options)

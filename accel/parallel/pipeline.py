@@ -58,13 +58,13 @@ class PipelineAccelerator(DdpAccelerator):
         cuda_device: int | torch.device = -1,
     ) -> None:
         super().__init__(local_rank=local_rank, world_size=world_size, cuda_device=cuda_device)
-        self.fixed = {
+        fixed = {
             "num_stages": num_stages,
             "num_microbatches": num_microbatches,
             "schedule": schedule,
             "recompute": recompute,
         }
-        self.fixed = check_arguments(PipelineAccelerator, self.fixed)
+        self.fixed = check_arguments(PipelineAccelerator, fixed)
         self.memory_limit_gb, self.split_points, self.example_batch = memory_limit_gb, split_points, example_batch
         if num_stages and self.world_size % num_stages:
             raise ConfigurationError(

@@ -49,6 +49,8 @@ class PipelineWrappedModel(ShardedWrappedModel):
         super().__init__(StageModule(model, self._forward), ModelOutline(model), local_rank, world_size)
         self._whole, self._stash, self._device, self._deploy = model, stash, device, deploy
         self.program = Program(model, device)
+        self._pipeline: dist.ProcessGroup | None = None
+        self._replicas: dist.ProcessGroup | None = None
         self._borrowed: dict[str, torch.Tensor] = {}
         self._compiled: dict[object, Callable[..., Any]] = {}
         self._is_syncing, self._has_unreduced = True, False
@@ -82,7 +84,8 @@ class PipelineWrappedModel(ShardedWrappedModel):
         pipelines = [
             range(first, first + deployment.num_stages) for first in range(0, self.world_size, deployment.num_stages)
         ]
-        self._pipeline, self._replicas = grid_groups(pipelines) if self.world_size > 1 else (None, None)
+        if self.world_size > 1:
+            self._pipeline, self._replicas = grid_groups(pipelines)
         self._place_state(self.program.bind(FlatBatch.of(example_batch)).variant.state_names)
         self._ties = []
         for stages in sorted({stages for stages in self._holders.values() if len(stages) > 1}):
@@ -173,7 +176,10 @@ class PipelineWrappedModel(ShardedWrappedModel):
         return float(getattr(self._whole, "loss_weight", default_loss_weight)(batch))
 
     def _bind(self, microbatches: Sequence[Microbatch]) -> list[Work]:
-        """Find each microbatch's graph. One for evaluation may use parameters that the training graph placed elsewhere."""
+        """Find each microbatch's graph.
+
+        One for evaluation may use parameters that the training graph placed elsewhere.
+        """
         is_autocast = torch.is_autocast_enabled(self._device.type)
         self.program.amp_dtype = torch.get_autocast_dtype(self._device.type) if is_autocast else self.options.amp_dtype
         works = [Work(flat := FlatBatch.of(microbatch.batch), self.program.bind(flat)) for microbatch in microbatches]
@@ -227,7 +233,9 @@ class PipelineWrappedModel(ShardedWrappedModel):
             self.allreduce_grads()
 
     def _forward(self, batch: dict[str, Any]) -> dict[str, Any]:
-        """For a hand-written loop: the replica's loss and counts on each of its ranks, with a backward pass attached."""
+        """For a hand-written loop: the replica's loss and counts on each of its ranks, with a backward pass
+        attached.
+        """
         microbatches = self._cut_finer([Microbatch(batch)])
         backward = self._runner.forward(works := self._bind(microbatches))
         result = _collect(microbatches, works)
@@ -242,7 +250,7 @@ class PipelineWrappedModel(ShardedWrappedModel):
         tensors = {
             name: torch.tensor(count, dtype=torch.float64, device=devices.HOST) for name, count in counts.items()
         }
-        return output | ({"counts": tensors} if counts else {})  # type: ignore[operator]
+        return output | ({"counts": tensors} if counts else {})
 
 
 def _collect(microbatches: Sequence[Microbatch], works: Sequence[Work]) -> StepResult:

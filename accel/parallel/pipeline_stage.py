@@ -100,6 +100,6 @@ class _Backward(torch.autograd.Function):
         return loss.clone()
 
     @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> tuple[None, None]:  # type: ignore[override]
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[None, None]:
         context.run(gradient)
         return None, None

@@ -91,4 +91,4 @@ def keeps_float32(module: nn.Module) -> bool:
 
 def autocast_forward(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
     """Weights gathered in half precision need autocast around them, in a hand-written loop too."""
-    model.forward = torch.autocast(device.type, dtype, cache_enabled=False)(model.forward)  # type: ignore[method-assign]
+    model.forward = torch.autocast(device.type, dtype, cache_enabled=False)(model.forward)

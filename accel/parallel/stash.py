@@ -58,7 +58,8 @@ class StashedParameter(nn.Parameter):
         if name not in _HARMLESS:
             raise ConfigurationError(
                 f"A parameter was used (by '{name}') after its module went through wrap_module, which has sharded it. "
-                "Initialise, load and cast a module before wrap_module; or don't call it, and let auto_wrap find the blocks."
+                "Initialise, load and cast a module before wrap_module; or don't call it, "
+                "and let auto_wrap find the blocks."
             )
         with torch._C.DisableTorchFunctionSubclass():
             return function(*args, **kwargs or {})
@@ -103,7 +104,9 @@ class Stash:
                 del self._shares[parameter]
 
     def restore(self, parameters: Iterable[nn.Parameter], keep: bool = True) -> None:
-        """Collective. Give each parameter the first rank's values, on the device; without `keep`, only help the others to."""
+        """Collective. Give each parameter the first rank's values, on the device; without `keep`, only help
+        the others to.
+        """
         for parameter in parameters:
             if parameter in self._unread:
                 del self._unread[parameter]

@@ -57,7 +57,10 @@ class TorchDdpAccelerator(DdpAccelerator):
             self.set_split_strategy_by_idx(split_indices)
 
     def set_split_strategy_by_idx(self, indices: Sequence[int]) -> None:
-        """Set `split_indices`, at any time before the first forward pass. Gradients past the last form one more group."""
+        """Set `split_indices`, at any time before the first forward pass.
+
+        Gradients past the last form one more group.
+        """
         if self.find_unused_parameters or self.bucket_cap_mb:
             other = "bucket_cap_mb" if self.bucket_cap_mb else "find_unused_parameters, under which DDP ignores them"
             raise ConfigurationError(f"split_indices can't be combined with {other}.")

@@ -121,7 +121,9 @@ class DdpWrappedModel:
     def forward_backward(
         self, microbatches: Sequence[Microbatch], scaler: torch.amp.GradScaler | None = None
     ) -> StepResult:
-        """Collective. Add to the gradients that of the step's loss: each microbatch's loss times its share, over all ranks."""
+        """Collective. Add to the gradients that of the step's loss: each microbatch's loss times its share,
+        over all ranks.
+        """
         result = StepResult()
         self.sync_buffers()
         for index, microbatch in enumerate(microbatches, 1):

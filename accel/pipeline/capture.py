@@ -27,7 +27,7 @@ class _Text:
     def __iter__(self) -> Any:
         raise TypeError("a list of strings in the batch can be passed along, but not read")
 
-    __len__ = __getitem__ = __iter__  # type: ignore[assignment]
+    __len__ = __getitem__ = __iter__
 
 
 _TEXT = _Text()
@@ -94,7 +94,7 @@ class Capture:
             elif spec.kind.name in ("PARAMETER", "BUFFER"):
                 self.state[node] = first_names[str(spec.target).removeprefix("model.")]
             else:
-                self.constants[node] = program.constants[str(spec.target)]  # type: ignore[assignment]
+                self.constants[node] = program.constants[str(spec.target)]
         for node in reversed(self.module.graph.nodes):
             if node.op == "call_function" and any(check in str(node.target) for check in _CHECKS):
                 self.module.graph.erase_node(node)
@@ -215,7 +215,7 @@ def _no_custom_backward() -> Iterator[None]:
         raise _refusal(None, "the hook on this tensor's gradient would be lost.")
 
     torch.autograd.Function.apply = classmethod(checked_apply)  # type: ignore[method-assign,assignment]
-    torch.Tensor.register_hook = refuse_hook  # type: ignore[method-assign,assignment]
+    torch.Tensor.register_hook = refuse_hook  # type: ignore[method-assign]
     try:
         yield
     finally:

@@ -69,7 +69,8 @@ def _as_text(deployment: Deployment, summary: dict[str, Any]) -> str:
         f"{deployment.model} on {deployment.world_size} ranks: {deployment.num_stages} stages x {deployment.replicas} "
         f"replicas, schedule {deployment.schedule}" + ", recomputing" * deployment.recompute,
         f"A batch of {summary['batch_size']} gives a replica microbatches of {' and '.join(runs)} rows.",
-        f"Planned at {deployment.predicted_seconds:.3g} s a step, from {'measured' if deployment.is_measured else 'estimated'} costs.",
+        f"Planned at {deployment.predicted_seconds:.3g} s a step, "
+        f"from {'measured' if deployment.is_measured else 'estimated'} costs.",
     ]
     for index, stage in enumerate(summary["stages"]):
         subgraph = " > ".join(_outline(stage["modules"]))
@@ -77,7 +78,8 @@ def _as_text(deployment: Deployment, summary: dict[str, Any]) -> str:
             f"\nStage {index}, on ranks {', '.join(map(str, stage['ranks']))}",
             f"  parameters  {stage['parameter_count']:,} in {len(stage['parameters'])} tensors",
             f"  memory      {stage['memory_bytes'] / 2**20:,.1f} MB",
-            f"  microbatch  {stage['input_bytes'] / 2**20:,.2f} MB in, {stage['forward_seconds'] * 1e3:,.1f} ms forward, "
+            f"  microbatch  {stage['input_bytes'] / 2**20:,.2f} MB in, "
+            f"{stage['forward_seconds'] * 1e3:,.1f} ms forward, "
             f"{stage['backward_seconds'] * 1e3:,.1f} ms backward",
             textwrap.fill(
                 f"{subgraph} ({len(stage['operations'])} operations)",

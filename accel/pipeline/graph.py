@@ -71,7 +71,9 @@ class CutGraph:
         return [node for node, made, used in self._spans if made < cut <= used] if 0 < cut < len(self.nodes) else []
 
     def can_cut(self, cut: int) -> bool:
-        """The receiver must know each tensor's shape, and two views of one that is yet to be updated must stay together."""
+        """The receiver must know each tensor's shape, and two views of one that is yet to be updated must
+        stay together.
+        """
         crossing = self.crossing(cut)
         values = [node.meta.get("val") for node in crossing]
         if not all(torch.is_tensor(v) and v.layout == torch.strided and all(map(_is_backed, v.shape)) for v in values):
@@ -99,7 +101,7 @@ class CutGraph:
         return max((self._position[user] for user in node.users if not self.is_known_size(user)), default=-1)
 
     def _find_writes(self) -> dict[object, int]:
-        writes = {}
+        writes: dict[object, int] = {}
         for index, node in enumerate(self.nodes):
             arguments = getattr(getattr(node.target, "_schema", None), "arguments", [])
             given = dict(zip((argument.name for argument in arguments), node.args, strict=False)) | dict(node.kwargs)

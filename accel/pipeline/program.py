@@ -103,7 +103,8 @@ class Program:
         if self.captures == _MANY_CAPTURES:
             logger.warning(
                 "The model keeps having to be captured again, which is slow. Its forward pass loops over a dimension "
-                "of the batch, or takes an argument that is not a tensor and changes. Pad to one size, or pass a tensor."
+                "of the batch, or takes an argument that is not a tensor and changes. Pad to one size, "
+                "or pass a tensor."
             )
         if len(self._variants) >= _MOST_CAPTURES:
             self._variants.pop()

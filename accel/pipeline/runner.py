@@ -7,7 +7,7 @@ microbatch to run.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -176,17 +176,18 @@ class Runner:
         }
         return (outputs[0].float().view(1),)
 
+    def _run_numbered(self, chunk: int, number: int, received: Tensors) -> Tensors:
+        return self._run(self._works[number], chunk, received, self._packets)
+
     def _build_schedule(self, count: int) -> Any:
         from torch.distributed import pipelining
 
-        stages, stages_per_rank, ranks = [], len(self.chunks), self._deployment.num_stages
+        stages, stages_per_rank, ranks = list[Any](), len(self.chunks), self._deployment.num_stages
         for chunk in self.chunks:
             inputs = self._packets[chunk].empty(devices.META) if chunk else (torch.zeros(1, dtype=torch.long),)
             is_last = chunk == self._last
             outputs = (torch.zeros(1, requires_grad=True),) if is_last else self._packets[chunk + 1].empty(devices.META)
-            module = _Stage(
-                lambda number, received, k=chunk: self._run(self._works[number], k, received, self._packets)
-            )
+            module = _Stage(partial(self._run_numbered, chunk))
             stages.append(
                 pipelining.PipelineStage(
                     module, chunk, self._last + 1, self._device, inputs, outputs, group=self._group

@@ -151,7 +151,8 @@ def search(costs: Costs, problem: Problem) -> Plan:
     if best is None:
         raise ConfigurationError(
             f"No pipeline fits in {problem.memory_limit / 2**30:.3g} GB on each of {problem.world_size} ranks: the "
-            f"smallest needs {least_memory / 2**30:.3g} GB. Raise memory_limit_gb, use more processes, or shorten the rows."
+            f"smallest needs {least_memory / 2**30:.3g} GB. Raise memory_limit_gb, use more processes, "
+            "or shorten the rows."
         )
     return best
 

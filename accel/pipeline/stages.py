@@ -39,7 +39,7 @@ class Subgraph:
     def __init__(self, graph: CutGraph, start: int, stop: int) -> None:
         self._capture, self.start, self.stop = graph.capture, start, stop
         incoming, own = graph.crossing(start), graph.nodes[start:stop]
-        outgoing = list(own[-1].args[0]) if own and own[-1].op == "output" else graph.crossing(stop)  # type: ignore[arg-type]
+        outgoing: list[fx.Node] = list(own[-1].args[0]) if own and own[-1].op == "output" else graph.crossing(stop)  # type: ignore[arg-type]
         wanted = [node for node in own if node in graph.pinned and node.op != "output"] + outgoing
         needed: set[fx.Node] = set()
         while wanted:

@@ -55,7 +55,9 @@ class Bench:
     def loader(self, rows: Sequence[Row], **settings: Any) -> DataLoader:
         path = self.folder / f"rows-{self.job.rank}-{len(list(self.folder.glob(f'rows-{self.job.rank}-*')))}.jsonl"
         path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-        return DataLoader(RowsReader(), path, LoaderSettings(**{"global_batch_size": 5, "batch_size": 2} | settings))
+        return DataLoader(
+            RowsReader(), path, LoaderSettings.from_config({"global_batch_size": 5, "batch_size": 2} | settings)
+        )
 
     def trainer(
         self,

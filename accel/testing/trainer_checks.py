@@ -17,7 +17,9 @@ _ADAM = {"lr": 0.01, "eps": 1e-3, "weight_decay": 0.05}
 
 @check
 def uneven_data(bench: Bench) -> None:
-    """Rows that don't divide among the ranks, a last step of one row, and a stream, train as in one process (H1, N2)."""
+    """Rows that don't divide among the ranks, a last step of one row, and a stream, train as in one process
+    (H1, N2).
+    """
     rows = make_rows(8)
     for run, loader in ("indexed", {}), ("streamed", {"streaming": True}):
         (trainer := bench.trainer(rows, loader={"global_batch_size": 7, **loader}, run=run, num_epochs=2)).train()

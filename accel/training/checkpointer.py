@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from accel.checkpoint.export import write_safetensors
@@ -64,13 +65,14 @@ class Checkpointer:
             pending.result()
 
     def restore(self, load: Callable[[Checkpoint], None]) -> Path | None:
-        """Collective. Call `load`, which must not communicate, with the newest checkpoint that is sound on every rank."""
+        """Collective. Call `load`, which must not communicate, with the newest checkpoint that is sound on
+        every rank.
+        """
         names = self._ranks.on_first(self._tidy_and_list)
         damaged: dict[str, str] = {}
         for name in reversed(names):
-            if damage := next(
-                filter(None, self._ranks.gather(self._ranks.together(lambda n=name: self._try(n, load)))), ""
-            ):  # type: ignore[misc]
+            reports = self._ranks.gather(self._ranks.together(partial(self._try, name, load)))
+            if damage := next(filter(None, reports), ""):
                 logger.warning("Skipping the damaged checkpoint %s: %s", name, damage)
                 damaged[name] = damage
                 continue

@@ -44,7 +44,9 @@ class Experiment(Configurable):
     """The top level of a config."""
 
     refused_keys = {
-        "vocabulary": "there is no vocabulary; the reader's `tokenizer` gives token ids, and labels come from the data.",
+        "vocabulary": (
+            "there is no vocabulary; the reader's `tokenizer` gives token ids, and labels come from the data."
+        ),
         "datasets_for_vocab_creation": "there is no vocabulary; labels come from the training file.",
         "include_in_archive": "there are no archives; the run's folder holds its config and best.safetensors.",
         "batch_weight_key": "define `loss_weight` on the model, which weights training too.",

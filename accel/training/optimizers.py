@@ -116,7 +116,8 @@ class Adam(Optimizer):
 
         parameters = [parameter for group in groups for parameter in group["params"]]
         fused = all(p.is_floating_point() and p.device.type in fused_devices() for p in parameters)
-        return self.torch_class(groups, **self.options() | {"fused": fused})
+        options: dict[str, Any] = {**self.options(), "fused": fused}
+        return self.torch_class(groups, **options)
 
 
 @Optimizer.register("adamw")
@@ -131,7 +132,9 @@ class AdamW(Adam):
 @Optimizer.register("huggingface_adamw")
 @dataclass(frozen=True, kw_only=True)
 class HuggingfaceAdamW(AdamW):
-    """torch's AdamW with the defaults of the class that transformers has retired, which added `eps` slightly earlier."""
+    """torch's AdamW with the defaults of the class that transformers has retired, which added `eps` slightly
+    earlier.
+    """
 
     lr: NonNegativeFloat = 1e-5
     weight_decay: NonNegativeFloat = 0.0

@@ -79,7 +79,8 @@ def score_of(metrics: dict[str, Any], signed_names: list[str]) -> float:
     for signed in signed_names:
         if signed[1:] not in metrics:
             raise ConfigurationError(
-                f"trainer.validation_metric: the model has no metric '{signed[1:]}'.{did_you_mean(signed[1:], metrics)} "
+                "trainer.validation_metric: "
+                f"the model has no metric '{signed[1:]}'.{did_you_mean(signed[1:], metrics)} "
                 f"It has: {', '.join(metrics)}."
             )
         value = metrics[signed[1:]]

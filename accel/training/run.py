@@ -83,7 +83,7 @@ def _train_rank(request: _Request, job: Job) -> dict[str, Any]:
             experiment.evaluation_loader, reader, world_size=job.world_size, global_batch_size=record.global_batch_size
         )
         validation = evaluation_loader(experiment.validation_data_path) if experiment.validation_data_path else None
-        test = evaluation_loader(experiment.test_data_path) if experiment.evaluate_on_test else None
+        test = evaluation_loader(str(experiment.test_data_path)) if experiment.evaluate_on_test else None
         model = experiment.build_model(reader, accelerator)
         # Only now, when the data and the model have proved sound, does --force delete anything.
         record.reader_state = reader.state_dict()
@@ -165,6 +165,8 @@ def _check_shared(folder: RunFolder, record: RunRecord, job: Job) -> None:
     if blind := [rank for rank, seen in enumerate(Ranks().gather(sees_it())) if not seen]:
         hosts = dict.fromkeys(job.members[rank].host for rank in blind)
         raise ConfigurationError(
-            f"{folder.path}: rank {some_of(blind)} (on {some_of(hosts)}) does not see what rank 0 (on {job.members[0].host}) "
-            "wrote there. Every rank writes its part of a checkpoint, so the folder must be on a file system that all nodes share."
+            f"{folder.path}: "
+            f"rank {some_of(blind)} (on {some_of(hosts)}) does not see what rank 0 (on {job.members[0].host}) "
+            "wrote there. Every rank writes its part of a checkpoint, "
+            "so the folder must be on a file system that all nodes share."
         )

@@ -19,7 +19,9 @@ class LearningRateScheduler(Registrable):
 
     builtin_modules = ("accel.training.schedulers",)
     refused_types = {
-        "slanted_triangular": "'linear_with_warmup' has the same shape; give layers their rates with `parameter_groups`.",
+        "slanted_triangular": (
+            "'linear_with_warmup' has the same shape; give layers their rates with `parameter_groups`."
+        ),
         "combined": "register a LearningRateScheduler of your own.",
     }
     needs_total_steps = False
@@ -151,7 +153,9 @@ class Noam(LearningRateScheduler):
 @LearningRateScheduler.register("cosine")
 @dataclass(kw_only=True)
 class CosineWithRestarts(LearningRateScheduler):
-    """By epoch: falls along a cosine for `t_initial` epochs, then restarts, `t_mul` times as long and `eta_mul` as high."""
+    """By epoch: falls along a cosine for `t_initial` epochs, then restarts, `t_mul` times as long and
+    `eta_mul` as high.
+    """
 
     t_initial: PositiveInt
     t_mul: PositiveFloat = 1.0
@@ -235,7 +239,10 @@ class Exponential(_TorchScheduler):
 @LearningRateScheduler.register("reduce_on_plateau")
 @dataclass(kw_only=True)
 class ReduceOnPlateau(_TorchScheduler):
-    """Multiplies the rate by `factor` when the validation metric stalls. That metric's sign, not `mode`, says what is better."""
+    """Multiplies the rate by `factor` when the validation metric stalls.
+
+    That metric's sign, not `mode`, says what is better.
+    """
 
     torch_class = lr_scheduler.ReduceLROnPlateau
     mode: Literal["min", "max"] = "min"

@@ -15,7 +15,9 @@ if TYPE_CHECKING:
 
 @TrainerCallback.register("tensorboard")
 class TensorBoard(TrainerCallback):
-    """Writes each epoch's metrics, and every `summary_interval` steps the loss and gradient norm, under the run's `log`."""
+    """Writes each epoch's metrics, and every `summary_interval` steps the loss and gradient norm, under the
+    run's `log`.
+    """
 
     only_reports = True
     refused_keys = dict.fromkeys(

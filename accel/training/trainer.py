@@ -300,7 +300,8 @@ class GradientDescentTrainer:
         if None not in (size, shared["examples"]) and size != shared["examples"]:
             raise ConfigurationError(
                 f"{self.data_loader.path}: has {size} examples, but had {shared['examples']} when the run was saved, "
-                "so its place in the data is lost. To train on new data from these weights, use trainer.initial_weights."
+                "so its place in the data is lost. To train on new data from these weights, "
+                "use trainer.initial_weights."
             )
         self.wrapped.load_checkpoint_state(checkpoint, self.optimizer)
         self.progress, self.tally = Progress(**shared["progress"]), Tally.restored(shared["tally"])

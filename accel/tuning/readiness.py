@@ -22,7 +22,10 @@ class Gradient:
 
 
 def trace_gradients(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Gradient]:
-    """Run one forward and backward pass, and list the gradients in the order that they came. `.grad` is left as it was."""
+    """Run one forward and backward pass, and list the gradients in the order that they came.
+
+    `.grad` is left as it was.
+    """
     parameters = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     before = {name: parameter.grad for name, parameter in parameters.items()}
     arrivals: dict[str, float] = {}

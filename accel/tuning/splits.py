@@ -66,7 +66,8 @@ def check_split_indices(indices: Sequence[int], count: int | None = None) -> lis
         raise ConfigurationError(f"split_indices must be one or more rising indices from 0 up, not {checked}.")
     if count is not None and checked[-1] >= count:
         raise ConfigurationError(
-            f"split_indices: {checked[-1]} is out of range: the model has {count} gradients, numbered 0 to {count - 1}. "
+            f"split_indices: {checked[-1]} is out of range: the model has {count} gradients, "
+            f"numbered 0 to {count - 1}. "
             "`accel tune` lists them."
         )
     return checked

@@ -4,9 +4,11 @@ It is lossy. Once compression starts, training is no longer that of one process.
 """
 
 import logging
+from types import SimpleNamespace
 from typing import Annotated, Any
 
 import torch
+import torch.distributed as dist
 from pydantic import Field, PositiveInt
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
@@ -37,8 +39,15 @@ class PowerSgdAccelerator(DdpAccelerator):
         size_mb = sum(parameter.nbytes for parameter in model.parameters()) / 2**20
         ddp = DistributedDataParallel(model.to(self.device), bucket_cap_mb=int(size_mb) + 1)
         hook_state = PowerSGDState(None, self.matrix_rank, self.start_step)
-        ddp.register_comm_hook(hook_state, powerSGD_hook)
+        ddp.register_comm_hook(hook_state, _compress)
         return model, PowerSgdWrappedModel(ddp, hook_state)
+
+
+def _compress(state: PowerSGDState, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    """torch's hook, which takes every gradient for a matrix and so needs scalars to be given a dimension."""
+    methods = {name: getattr(bucket, name) for name in ("buffer", "index", "is_last")}
+    gradients = [torch.atleast_1d(gradient) for gradient in bucket.gradients()]
+    return powerSGD_hook(state, SimpleNamespace(gradients=lambda: gradients, **methods))
 
 
 class PowerSgdWrappedModel(DdpWrappedModel):

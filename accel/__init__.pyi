@@ -1,0 +1,46 @@
+# What type checkers and editors see in place of the lazy imports.
+from accel.checkpoint.regions import Box as Box
+from accel.checkpoint.regions import FlatRange as FlatRange
+from accel.checkpoint.regions import even_share as even_share
+from accel.checkpoint.state import CheckpointState as CheckpointState
+from accel.checkpoint.state import StateReader as StateReader
+from accel.cluster.job import Job as Job
+from accel.cluster.job import init_distributed as init_distributed
+from accel.cluster.layout import Launcher as Launcher
+from accel.cluster.layout import Layout as Layout
+from accel.common.errors import AccelError as AccelError
+from accel.common.errors import CheckpointError as CheckpointError
+from accel.common.errors import ConfigurationError as ConfigurationError
+from accel.common.errors import DataError as DataError
+from accel.common.errors import Preempted as Preempted
+from accel.common.errors import TrainingError as TrainingError
+from accel.common.registrable import Registrable as Registrable
+from accel.data.loader import DataLoader as DataLoader
+from accel.data.reader import DatasetReader as DatasetReader
+from accel.data.settings import LoaderSettings as LoaderSettings
+from accel.data.tokenizers import Tokenizer as Tokenizer
+from accel.models.model import Model as Model
+from accel.parallel.accelerator import DdpAccelerator as DdpAccelerator
+from accel.parallel.fairscale_fsdp import FairScaleFsdpAccelerator as FairScaleFsdpAccelerator
+from accel.parallel.microbatches import Microbatch as Microbatch
+from accel.parallel.microbatches import StepResult as StepResult
+from accel.parallel.options import TrainingOptions as TrainingOptions
+from accel.parallel.pipeline import PipelineAccelerator as PipelineAccelerator
+from accel.parallel.sharded_model import ShardedWrappedModel as ShardedWrappedModel
+from accel.parallel.shards import ModelOutline as ModelOutline
+from accel.parallel.shards import Shard as Shard
+from accel.parallel.torch_ddp import TorchDdpAccelerator as TorchDdpAccelerator
+from accel.parallel.torch_fsdp import TorchFsdpAccelerator as TorchFsdpAccelerator
+from accel.parallel.wrapped_model import DdpWrappedModel as DdpWrappedModel
+from accel.parallel.wrapped_model import LoadStateDictReturnType as LoadStateDictReturnType
+from accel.parallel.wrapped_model import ShardedModuleMixin as ShardedModuleMixin
+from accel.parallel.wrapped_model import StateDictType as StateDictType
+from accel.pipeline.display import show_deployment as show_deployment
+from accel.training.callbacks import TrainerCallback as TrainerCallback
+from accel.training.optimizers import Optimizer as Optimizer
+from accel.training.run import train as train
+from accel.training.schedulers import LearningRateScheduler as LearningRateScheduler
+from accel.training.settings import TrainerSettings as TrainerSettings
+from accel.training.trainer import GradientDescentTrainer as GradientDescentTrainer
+
+__version__: str
