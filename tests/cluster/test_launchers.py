@@ -1,0 +1,273 @@
+"""Real launchers, on rigs that make two nodes of this machine."""
+
+import importlib.util
+import json
+import os
+import shlex
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+
+import pytest
+
+import accel
+from tests.support import (
+    ACCEL,
+    ROOT,
+    assert_as_one_process,
+    assert_same_bits,
+    environment,
+    logged,
+    make_config,
+    wait_for,
+    write_config,
+)
+
+RIGS = ROOT / "tests" / "rigs"
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+TRAIN = ["train", "config.json", "-s", "run", "--include-package", "tests.support"]
+MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--mca", "btl", "self,vader"]
+
+
+def needs(*programs, root=False):
+    missing = [name for name in programs if not shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin:/sbin")]
+    missing += ["root"] * (root and os.geteuid() != 0)
+    return pytest.mark.skipif(bool(missing), reason=f"needs {', '.join(missing)}")
+
+
+slurm, two_hosts, mpi = (
+    needs("slurmctld", "slurmd", "srun", "ip", root=True),
+    needs("ip", "unshare", root=True),
+    needs("mpirun"),
+)
+
+
+def run(folder, *command, status=0, **variables):
+    done = subprocess.run(
+        list(map(str, command)),
+        cwd=folder,
+        env=environment(**variables),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=200,
+        check=False,
+    )
+    assert done.returncode == status, done.stdout[-4000:]
+    return done.stdout
+
+
+def assert_ran(folder, launcher, world_size):
+    assert f"Launcher: {launcher}." in (folder / "run" / "out.log").read_text().splitlines()[0]
+    assert_as_one_process(folder / "run", world_size=world_size)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def test_torch_distributed_launch(tmp_path):
+    write_config(tmp_path, "torch_fsdp", 1)
+    output = run(
+        tmp_path,
+        sys.executable,
+        "-m",
+        "torch.distributed.launch",
+        "--nproc-per-node=2",
+        f"--master-port={free_port()}",
+        "-m",
+        "accel",
+        *TRAIN,
+    )
+    assert "torchrun started 2 on this node, and its count wins" in output
+    assert_ran(tmp_path, "torchrun", 2)
+
+
+@slurm
+def test_srun_with_three_tasks_on_one_node_and_one_on_the_other(tmp_path):
+    write_config(tmp_path, processes=None)
+    assert "on 2 nodes (0 of 3 on node01)" in run(
+        tmp_path, RIGS / "slurm-sandbox", "srun", "-N2", "-n4", *ACCEL, *TRAIN
+    )
+    assert_ran(tmp_path, "srun", 4)
+
+
+@slurm
+def test_srun_torchrun(tmp_path):  # L5
+    write_config(tmp_path, "fairscale_fsdp", None)
+    meeting = ["--nnodes=2", "--rdzv-backend=c10d", "--rdzv-endpoint=node01:29400", "--rdzv-id=1"]
+    run(tmp_path, RIGS / "slurm-sandbox", "srun", "-N2", "-n2", *TORCHRUN, *meeting, "-m", "accel", *TRAIN)
+    assert_ran(tmp_path, "torchrun", 2)
+
+
+@slurm
+def test_sbatch_job_is_signalled_requeued_and_ends_with_the_same_bits(tmp_path, cli, monkeypatch):
+    noisy = {"loader": {"shuffle": True}, "model": {"dropout": 0.2}, "optimizer": "adam"}
+    accel.train(make_config(tmp_path, "torch_fsdp", 2, **noisy), tmp_path / "whole")
+    write_config(tmp_path, "torch_fsdp", None, callbacks=[{"type": "mishap", "what": "wait"}], **noisy)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "job.sh").write_text(
+        cli("job-script", "slurm", "config.json", "--nodes", 2, "-s", "run", "--include-package", "tests.support")[1]
+    )
+    steer = """job=$(sbatch --parsable --output=job.log job.sh)
+        until [ -e run/mishap ]; do sleep 0.1; done
+        scancel --batch --signal=USR1 "$job"
+        while [ -n "$(squeue -h)" ]; do sleep 0.2; done
+        cat job.log; scontrol show job "$job" """
+    output = run(tmp_path, RIGS / "slurm-sandbox", "bash", "-c", steer)
+    assert (
+        "Restarts=1" in output and "ExitCode=0:0" in output and "Resumed from run/checkpoints/step-00000002" in output
+    )
+    assert_same_bits(tmp_path / "run", tmp_path / "whole")
+    assert not list(tmp_path.glob(".accel-launch-*"))
+
+
+def pbs(folder):
+    (folder / "nodes").write_text("localhost\nlocalhost\n127.0.0.1\n127.0.0.1\n")
+    return {"PBS_NODEFILE": str(folder / "nodes"), "PBS_JOBID": "7.pbs", "PATH": f"{RIGS}:{os.environ['PATH']}"}
+
+
+def test_pbsdsh_carries_the_environment_and_restarts_a_failed_job(tmp_path):
+    write_config(tmp_path, processes=None, callbacks=[{"type": "mishap", "what": "SIGKILL", "step": 6}])
+    words = [*TRAIN, "-o", "{'trainer.num_epochs': std.extVar('EPOCHS')}"]
+    output = run(tmp_path, *ACCEL, "launch", "--max-restarts", 1, "--", *words, EPOCHS="2", **pbs(tmp_path))
+    assert (
+        "rank 1 (on " in output
+        and "Restart 1 of 1" in output
+        and "Resumed from run/checkpoints/step-00000004" in output
+    )
+    assert_ran(tmp_path, "torchrun", 2)
+
+
+def test_pbsdsh_gives_a_true_exit_status_and_bad_input_is_not_restarted(tmp_path):
+    output = run(
+        tmp_path,
+        *ACCEL,
+        "launch",
+        "--max-restarts",
+        3,
+        "--",
+        "job-script",
+        "pbs",
+        "absent.json",
+        status=2,
+        **pbs(tmp_path),
+    )
+    assert "absent.json: no such file" in output and "Restart" not in output
+
+
+@mpi
+@pytest.mark.parametrize("backend", ["torch", "mpi"])
+def test_mpirun(tmp_path, backend):
+    if backend == "mpi" and not importlib.util.find_spec("mpi4py"):
+        pytest.skip("needs mpi4py")
+    write_config(tmp_path, backend, None)
+    run(tmp_path, *MPIRUN, "-n", 2, *ACCEL, *TRAIN, "--include-package", "accel_mpi")
+    assert_ran(tmp_path, "openmpi", 2)
+
+
+@two_hosts
+def test_torchrun_across_two_hosts(tmp_path):
+    write_config(tmp_path, processes=None)
+    agent = (
+        f'{shlex.join(TORCHRUN)} --nnodes=2 --nproc-per-node=$((2 - NODE_RANK)) --node-rank="$NODE_RANK" '
+        '--master-addr="$MASTER_ADDR" -m accel "$@"'
+    )
+    run(tmp_path, RIGS / "two-hosts", "bash", "-c", agent, "-", *TRAIN)
+    assert_ran(tmp_path, "torchrun", 3)
+
+
+@two_hosts
+def test_node_rank_across_two_hosts_and_a_folder_that_they_do_not_share(tmp_path):  # C6
+    write_config(tmp_path, distributed={"num_nodes": 2})
+    train = f'unset MASTER_PORT; {shlex.join([*ACCEL, *TRAIN])} --node-rank "$NODE_RANK"'
+    output = run(tmp_path, RIGS / "two-hosts", "bash", "-c", f"{train} && {train} -s /dev/shm/run", status=2)
+    assert "rank 1 (on host1) does not see what rank 0 (on host0) wrote" in output
+    assert_ran(tmp_path, "none", 2)
+
+
+def test_elastic_job_loses_a_node_and_finishes_on_the_other(tmp_path):
+    write_config(
+        tmp_path,
+        "torch_fsdp",
+        None,
+        checkpointer={"save_every_num_batches": 1},
+        callbacks=[{"type": "mishap", "what": "sleep", "step": 3}],
+    )
+    beats = "last_call_timeout=8,keep_alive_interval=1,keep_alive_max_attempt=3"
+    meeting = [
+        "--nnodes=1:2",
+        "--max-restarts=3",
+        "--rdzv-backend=c10d",
+        f"--rdzv-endpoint=127.0.0.1:{free_port()}",
+        "--local-addr=127.0.0.1",
+    ]
+
+    def agent(is_host):
+        command = [*TORCHRUN, *meeting, f"--rdzv-conf=is_host={is_host},{beats}", "-m", "accel", *TRAIN, "--recover"]
+        return subprocess.Popen(command, cwd=tmp_path, env=environment())
+
+    with agent(1) as survivor, agent(0) as doomed:
+        try:
+            wait_for((tmp_path / "run" / "mishap").exists)
+            assert (
+                json.loads((tmp_path / "run" / "checkpoints" / "step-00000002" / "manifest.json").read_text())[
+                    "world_size"
+                ]
+                == 2
+            )
+            worker = next(
+                int(pid.read_text()) for pid in tmp_path.glob("run/pid-*") if parent_of(pid.read_text()) == doomed.pid
+            )
+            doomed.kill()
+            os.kill(worker, signal.SIGKILL)
+            assert survivor.wait(150) == 0
+        finally:
+            survivor.terminate()
+            doomed.terminate()
+    assert_as_one_process(tmp_path / "run", world_size=1)
+    assert len(logged(tmp_path / "run", "step")) == 8
+
+
+def parent_of(pid):
+    with open(f"/proc/{pid}/stat") as status:
+        return int(status.read().rpartition(")")[2].split()[1])
+
+
+@pytest.mark.parametrize(("scheduler", "requeue"), [("slurm", "scontrol"), ("pbs", "qrerun")])
+def test_job_script_keeps_the_users_text_as_text(tmp_path, cli, monkeypatch, scheduler, requeue):
+    nasty = "a b'$(touch hacked)\n#SBATCH --x;`touch hacked`"
+    (folder := tmp_path / nasty).mkdir()
+    monkeypatch.chdir(folder)
+    (folder / f"{nasty}.json").write_text("{}")
+    fakes = {"python": 'printf "%s\\0" "$@" >words; exit 75', "squeue": "echo RUNNING", requeue: "touch requeued"}
+    for name, body in fakes.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
+    script = cli(
+        "job-script",
+        scheduler,
+        f"{nasty}.json",
+        "-s",
+        nasty,
+        "--gpus-per-node",
+        4,
+        "--time",
+        "1-02:00:00",
+        "--queue",
+        "gpu",
+    )[1]
+    assert "\n#SBATCH --x" not in script.partition("\ncd ")[0]
+    run(tmp_path, "bash", "-c", script, status=75, PATH=f"{tmp_path}:{os.environ['PATH']}")
+    assert (folder / "words").read_text().split("\0")[-4:-1] == [
+        f"--serialization-dir={nasty}",
+        "--recover",
+        f"{nasty}.json",
+    ]
+    assert (folder / "requeued").exists() and not list(tmp_path.rglob("hacked"))
+    for option in ("--account", "--time", "--directive"):
+        assert cli("job-script", scheduler, f"{nasty}.json", option, nasty)[0] == 2

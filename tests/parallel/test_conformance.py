@@ -1,0 +1,113 @@
+"""One suite for every backend: the failure cases H1-H4, N1-N14 and C1-C9 are named in the checks' docstrings."""
+
+import functools
+import json
+import sys
+
+import pytest
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from accel import DdpAccelerator, DdpWrappedModel
+from accel.testing import check_accelerator
+from accel.testing.bench import CHECKS
+from tests.support import DEVICE, ROOT, need_devices
+
+sys.path.append(str(ROOT / "examples"))
+from simple_sharding import SimpleShardedModel, SimpleSharding
+
+LOOP = [name for name, check in CHECKS.items() if check.__module__.endswith("loop_checks")]
+SOME = ["global_norm", "accumulation", "local_state_dict", "optimizer_state", "uneven_data", "portable_checkpoints"]
+LAYOUTS = {
+    "torch": ("torch", 3, None),
+    "fairscale_fsdp": ("fairscale_fsdp", 3, None),
+    "torch_fsdp": ("torch_fsdp", 3, None),
+    "pipeline": ({"type": "pipeline", "num_microbatches": 1}, 2, None),
+    "only_wrap_model": ("only_wrap_model", 3, None),
+    "simple_sharding": ("simple_sharding", 2, None),
+    "zero": (
+        {"type": "torch", "shard_optimizer": True, "shared_memory": False},
+        3,
+        [*SOME, "exact_resume", "groups_and_freezing", "mixed_precision"],
+    ),
+    "hybrid": ({"type": "torch_fsdp", "shard_size": 2, "reshard_after_forward": False}, 4, SOME),
+    "unflattened": ({"type": "fairscale_fsdp", "flatten_parameters": False, "reshard_after_forward": False}, 2, LOOP),
+    "pipeline_replicas": ({"type": "pipeline", "num_stages": 2}, 4, ["global_norm", "accumulation", "no_targets"]),
+    "fairscale_alone": ("fairscale_fsdp", 1, SOME),
+    "torch_fsdp_alone": ("torch_fsdp", 1, SOME),
+    "pipeline_alone": ("pipeline", 1, ["accumulation", "uneven_data"]),
+}
+
+
+@DdpAccelerator.register("only_wrap_model")
+class OnlyWrapModel(DdpAccelerator):
+    def wrap_model(self, model):
+        return model, DdpWrappedModel(DistributedDataParallel(model.to(self.device)))
+
+
+@functools.cache
+def report(layout):
+    config, processes, only = LAYOUTS[layout]
+    return check_accelerator(config, processes, device=DEVICE, only=only, raise_on_failure=False)
+
+
+@pytest.mark.timeout(400)
+@pytest.mark.parametrize(
+    ("layout", "check"), [(name, check) for name, (_, _, only) in LAYOUTS.items() for check in only or CHECKS]
+)
+def test_backend_conforms(layout, check):
+    need_devices(LAYOUTS[layout][1])
+    assert report(layout).faults[check] == ""
+
+
+@DdpAccelerator.register("faulty")
+class Faulty(SimpleSharding):
+    def __init__(self, fault: str, **placement):
+        super().__init__(**placement)
+        self.fault = fault
+
+    def wrap_model(self, model):
+        if self.fault == "forgets a tie":
+            model.head.weight = torch.nn.Parameter(model.embed.weight.detach().clone())
+        model, wrapped = super().wrap_model(model)
+        if self.fault == "clips by the local norm":
+            wrapped.grad_norm = lambda: DdpWrappedModel.grad_norm(wrapped)
+        if self.fault == "sums":
+            for chunk in wrapped.model.chunks:
+                chunk.register_hook(lambda gradient: gradient * self.world_size)
+        if self.fault == "communicates in state_dict":
+            wrapped.state_dict = lambda: SimpleShardedModel.full_state_dict(wrapped) if self.rank == 0 else 1 / 0
+        return model, wrapped
+
+
+@pytest.mark.parametrize(
+    ("fault", "caught_by"),
+    [
+        ("clips by the local norm", "global_norm"),
+        ("forgets a tie", "tied_weights"),
+        ("sums", "averaged_gradients"),
+        ("communicates in state_dict", "local_state_dict"),
+    ],
+)
+def test_suite_catches_a_faulty_backend(cli, fault, caught_by):
+    need_devices(2)
+    options = [
+        "--only",
+        caught_by,
+        "--only",
+        "late_initialisation",
+        "--num-processes",
+        2,
+        "--device",
+        DEVICE,
+        "--timeout",
+        5,
+    ]
+    status, out, _ = cli("check-accelerator", json.dumps({"type": "faulty", "fault": fault}), *options)
+    assert status == 1 and f"FAILS  {caught_by}" in out and "holds  late_initialisation" in out
+
+
+def test_failure_raises_by_default():
+    need_devices(2)
+    with pytest.raises(AssertionError, match="0 of 1 hold"):
+        check_accelerator({"type": "faulty", "fault": "sums"}, 2, device=DEVICE, only=["averaged_gradients"])

@@ -1,0 +1,69 @@
+import json
+
+import pytest
+
+import accel
+from accel.testing.task import Reference
+from tests.support import ROWS, assert_as_one_process, write_config
+
+
+@pytest.mark.parametrize("flag", ["--estimate", "--no-estimate"])
+def test_partition_plans_alone_and_shows_the_plan(tmp_path, cli, flag):
+    config = write_config(
+        tmp_path, {"type": "pipeline", "num_stages": 2, "num_microbatches": 4}, loader={"global_batch_size": 16}
+    )
+    status, out, log = cli("partition", config, "--world-size", 4, "--output", tmp_path / "plan.json", flag)
+    assert (
+        status == 0
+        and "accel.pipeline" in log
+        and "Stage 1, on ranks 1, 3" in out
+        and "Timeline" in out
+        and "blocks.0." in out
+    )
+    shown = json.loads(cli("show-deployment", tmp_path / "plan.json", 13, "--json")[1])
+    assert shown["microbatch_sizes"] == [[2, 2, 2, 1], [2, 2, 1, 1]] and shown["is_measured"] == (
+        flag == "--no-estimate"
+    )
+    assert all("embed.weight" in stage["parameters"] and stage["memory_bytes"] > 0 for stage in shown["stages"])
+
+
+def test_deployment_is_saved_then_loaded_without_a_search_and_refused_where_it_does_not_fit(tmp_path, cli, capfd):
+    backend = {"type": "pipeline", "deployment_file": str(tmp_path / "plan.json")}
+    config = write_config(tmp_path, backend, 2, max_steps=1)
+    assert "Profiling" in cli("train", config, "-s", tmp_path / "first")[2]
+    status, _, log = cli("train", config, "-s", tmp_path / "run", "-o", '{"trainer.optimizer.lr": 0.1}')
+    assert status == 0 and "Loaded the deployment" in log and "Profiling" not in log
+    assert_as_one_process(
+        tmp_path / "run", Reference({"lr": 0.1, "momentum": 0.9, "weight_decay": 0.03}).train(ROWS[:7], 7)
+    )
+    accel.show_deployment(tmp_path / "run", 8)
+    assert "TiedModel on 2 ranks" in capfd.readouterr().out
+    plan = json.loads((tmp_path / "plan.json").read_text())
+    plan["parameter_shapes"] |= {"head.bias": [3], "other": [1]}
+    (tmp_path / "plan.json").write_text(json.dumps(plan))
+    status, _, err = cli("train", config, "-s", tmp_path / "bad", "-o", '{"distributed.num_processes": 1}')
+    assert status == 2 and "for 2 processes, not 1; the model lacks other; head.bias is [3] there and [19] here" in err
+    (tmp_path / "plan.json").write_text(json.dumps(plan | {"format_version": 2}))
+    assert "Upgrade accel" in cli("show-deployment", tmp_path / "plan.json", 4)[2]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"memory_limit_gb": 1e-7}, "the smallest needs"),
+        ({"split_points": ["block.1"]}, "Did you mean 'blocks.1'"),
+        ({"split_points": ["embed"]}, "no stage can start at 'embed'"),
+        ({"split_points": ["blocks.1", "blocks.2"]}, "2 are given, but 2 processes need 1"),
+        ({"load_deployment": True}, "need a deployment_file"),
+    ],
+)
+def test_impossible_plan_is_explained(tmp_path, cli, options, message):
+    status, _, err = cli(
+        "partition",
+        write_config(tmp_path, {"type": "pipeline", **options}),
+        "--world-size",
+        2,
+        "--output",
+        tmp_path / "plan.json",
+    )
+    assert status == 2 and message in err and not (tmp_path / "plan.json").exists()
