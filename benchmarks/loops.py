@@ -1,0 +1,177 @@
+"""The loops that a researcher would write: the same model, rows, global batch, AdamW and clipping as accel's."""
+
+from contextlib import nullcontext
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from benchmarks.harness import MAX_NORM, RATE, pad
+
+
+class Loop:
+    def __init__(self, work, model, optimizer=None, bucketed=False):
+        self.work, self.model, self.steps = work, model, work.steps(bucketed)
+        self.optimizer = optimizer or torch.optim.AdamW(model.parameters(), RATE)
+
+    def step(self):
+        rows = next(self.steps)
+        mine, size = self.share(rows), self.work.batch_size
+        batches = [pad(mine[start : start + size]) for start in range(0, len(mine), size)]
+        for batch in batches:
+            with self.accumulating(batch is not batches[-1]):
+                loss = self.model(**batch)["loss"]
+                self.backward(loss / len(batches))
+        self.clip()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        loss.item()
+        return sum(len(row["tokens"]) for row in rows)
+
+    def share(self, rows):
+        return rows[dist.get_rank() :: dist.get_world_size()]  # as DistributedSampler does
+
+    def accumulating(self, delay):
+        return nullcontext()
+
+    def backward(self, loss):
+        loss.backward()
+
+    def clip(self):
+        nn.utils.clip_grad_norm_(self.model.parameters(), MAX_NORM)
+
+
+class StockDdp(Loop):
+    def __init__(self, work, tuned=False, bucketed=False, **options):
+        model = DistributedDataParallel(work.build_model(), gradient_as_bucket_view=tuned, **options)
+        super().__init__(work, model, torch.optim.AdamW(model.parameters(), RATE, fused=tuned or None), bucketed)
+
+    def accumulating(self, delay):
+        return self.model.no_sync() if delay else nullcontext()
+
+
+class Accelerate(Loop):
+    def __init__(self, work):
+        from accelerate import Accelerator
+
+        self.accelerator, model = Accelerator(cpu=True), work.build_model()
+        super().__init__(work, *self.accelerator.prepare(model, torch.optim.AdamW(model.parameters(), RATE)))
+        assert isinstance(self.model, DistributedDataParallel)
+
+    def accumulating(self, delay):
+        return self.accelerator.no_sync(self.model) if delay else nullcontext()
+
+    def backward(self, loss):
+        self.accelerator.backward(loss)
+
+    def clip(self):
+        self.accelerator.clip_grad_norm_(self.model.parameters(), MAX_NORM)
+
+
+class Fabric(Loop):
+    def __init__(self, work):
+        import lightning_fabric
+
+        self.fabric, model = (
+            lightning_fabric.Fabric(accelerator="cpu", strategy="ddp", devices=dist.get_world_size()),
+            work.build_model(),
+        )
+        self.fabric.launch()
+        super().__init__(work, *self.fabric.setup(model, torch.optim.AdamW(model.parameters(), RATE)))
+
+    def accumulating(self, delay):
+        return self.fabric.no_backward_sync(self.model, enabled=delay)
+
+    def backward(self, loss):
+        self.fabric.backward(loss)
+
+    def clip(self):
+        self.fabric.clip_gradients(self.model, self.optimizer, max_norm=MAX_NORM)
+
+
+class Alone(Loop):
+    """The whole step in rank 0's one thread, while the other rank idles."""
+
+    def __init__(self, work):
+        model = work.build_model()
+        super().__init__(work, model, torch.optim.AdamW(model.parameters(), RATE, fused=True))
+
+    def share(self, rows):
+        return rows
+
+    def step(self):
+        return super().step() if dist.get_rank() == 0 else 0
+
+
+class BareTorchFsdp(Loop):
+    def __init__(self, work):
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import fully_shard
+
+        model, mesh = work.build_model(), init_device_mesh("cpu", (dist.get_world_size(),))
+        for module in [*model.blocks, model]:
+            fully_shard(module, mesh=mesh)
+        super().__init__(work, model)
+
+
+class BareFairScale(Loop):
+    """FairScale's own class, with no more of accel than lets it run on the CPU."""
+
+    def __init__(self, work):
+        from fairscale.nn import FullyShardedDataParallel
+
+        from accel.parallel.fairscale_cpu import NoStreams, adapt_fairscale
+
+        class OnCpu(FullyShardedDataParallel):
+            pass
+
+        for name in ("_post_backward_hook", "_free_full_params", "clip_grad_norm_"):
+            setattr(OnCpu, name, _within(NoStreams, getattr(OnCpu, name)))
+        adapt_fairscale(cpu := torch.device("cpu"))
+        model = work.build_model()
+        model.blocks = nn.ModuleList(OnCpu(block, compute_device=cpu) for block in model.blocks)
+        super().__init__(work, OnCpu(model, compute_device=cpu))
+
+    def clip(self):
+        self.model.clip_grad_norm_(MAX_NORM)
+
+
+def _within(context, function):
+    def call(*args, **kwargs):
+        with context():
+            return function(*args, **kwargs)
+
+    return call
+
+
+class HandSplit(Loop):
+    """Two stages cut by hand at the middle block, under torch's 1F1B. The model's embeddings must not be tied."""
+
+    def __init__(self, work):
+        from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+
+        model, half = work.build_model(), work.model["num_layers"] // 2
+        parts = [[model.embeddings, *model.blocks[:half]], [*model.blocks[half:], model.norm, model.head]]
+        stage = nn.Sequential(*parts[dist.get_rank()])
+        super().__init__(work, stage, torch.optim.AdamW(stage.parameters(), RATE, fused=True))
+
+        def loss(logits, labels):
+            return nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
+
+        self.schedule = Schedule1F1B(
+            PipelineStage(stage, dist.get_rank(), 2, torch.device("cpu")), work.rows // work.batch_size, loss
+        )
+
+    def step(self):
+        rows = next(self.steps)
+        batch = {
+            key: nn.functional.pad(value, (0, self.work.reader["sequence_length"] - value.shape[1]))
+            for key, value in pad(rows).items()
+        }
+        self.schedule.step(batch["tokens"]) if dist.get_rank() == 0 else self.schedule.step(target=batch["labels"])
+        dist.all_reduce(squares := nn.utils.get_total_norm([p.grad for p in self.model.parameters()]) ** 2)
+        nn.utils.clip_grads_with_norm_(self.model.parameters(), MAX_NORM, squares.sqrt())
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return sum(len(row["tokens"]) for row in rows)

@@ -1,0 +1,82 @@
+"""accel against other loops on two processes: `python -m benchmarks.speed [fixed ragged fsdp pipeline all_reduce]`."""
+
+import statistics
+import sys
+from types import SimpleNamespace
+
+import torch
+import torch.distributed as dist
+
+from accel.parallel.shared_memory import SharedMemoryReducer
+from benchmarks import loops
+from benchmarks.harness import Accel, Workload, on_two_ranks, race, report
+
+FIXED = Workload(
+    {"hidden_size": 512, "num_layers": 6, "num_heads": 8, "vocab_size": 2048}, {"sequence_length": 128}, 4, 2
+)
+RAGGED = Workload({"hidden_size": 256, "num_layers": 4}, {"sequence_length": 512, "mode": "paragraphs"}, 64, 8)
+STAGED = Workload({"hidden_size": 256, "num_layers": 8, "tie_embeddings": False}, {"sequence_length": 128}, 32, 4)
+
+
+def rivals(work):
+    return {
+        "accel": Accel(work),
+        "stock DDP": loops.StockDdp(work),
+        "Accelerate": loops.Accelerate(work),
+        "Fabric": loops.Fabric(work),
+        "DDP, fused AdamW, bucket views": loops.StockDdp(work, tuned=True),
+    }
+
+
+def fixed():
+    contenders = rivals(FIXED) | {"accel, shared_memory off": Accel(FIXED, {"shared_memory": False})}
+    report("20M parameters, 2 x 128 tokens a rank", race(contenders, rounds=30))
+
+
+def ragged():
+    bucketed = "DDP, length-bucketed sampler"
+    results = race(rivals(RAGGED) | {bucketed: loops.StockDdp(RAGGED, bucketed=True)}, rounds=10, warm_up=1)
+    report("Ragged paragraphs, 64 a step, at most 8 a microbatch", results, unpaired=[bucketed])
+
+
+def fsdp():
+    for name, bare in ("torch_fsdp", loops.BareTorchFsdp), ("fairscale_fsdp", loops.BareFairScale):
+        report(
+            f"{name}, 20M parameters, 2 x 128 tokens a rank",
+            race({"accel": Accel(FIXED, name), "bare loop": bare(FIXED)}, 20),
+        )
+
+
+def pipeline():
+    ours = Accel(STAGED, {"type": "pipeline", "num_microbatches": 8})
+    results = race(
+        {"accel": ours, "one process, one thread": loops.Alone(STAGED), "hand-split pipeline": loops.HandSplit(STAGED)},
+        12,
+    )
+    report("2 stages, 8 microbatches of 4 x 128 tokens, 6M parameters", results)
+    predicted, measured = (
+        ours.trainer.wrapped.deployment.predicted_seconds,
+        statistics.median(s for _, s in results["accel"]),
+    )
+    if dist.get_rank() == 0:
+        print(f"  predicted {predicted * 1e3:.0f} ms, {predicted / measured - 1:+.0%} from the measured")
+
+
+def all_reduce():
+    reducer, tensor = SharedMemoryReducer.connect(), torch.zeros(8 << 20)
+
+    def timed(reduce):
+        return SimpleNamespace(step=lambda: [reduce(tensor) for _ in range(5)] and 5)
+
+    results = race({"accel": timed(reducer.average), "Gloo": timed(dist.all_reduce)}, rounds=20)
+    report(
+        "All-reduce of 32 MB",
+        {name: [(1, seconds / 5) for _, seconds in rounds] for name, rounds in results.items()},
+        tokens=False,
+    )
+
+
+if __name__ == "__main__":
+    on_two_ranks("benchmarks.speed")
+    for case in sys.argv[1:] or ["fixed", "ragged", "fsdp", "pipeline", "all_reduce"]:
+        {function.__name__: function for function in (fixed, ragged, fsdp, pipeline, all_reduce)}[case]()

@@ -1,0 +1,60 @@
+"""Tuned gradient splits between two hosts: `tests/rigs/two-hosts --rate 1gbit python -m benchmarks.splits`, as root.
+
+It also prints the scaling that the cost model predicts from the tuned timings.
+"""
+
+import os
+import tempfile
+from functools import partial
+
+import torch
+import torch.distributed as dist
+
+import accel
+from accel.common.ranks import Ranks
+from accel.offline.doctor import examine
+from accel.offline.tune import tune
+from accel.training.experiment import Config
+from accel.tuning.link import Link
+from accel.tuning.splits import best_splits, finish_time
+from benchmarks import loops
+from benchmarks.harness import Accel, Workload, race, report
+
+WORK = Workload({"hidden_size": 384, "num_layers": 4, "num_heads": 6}, {"sequence_length": 128}, 8, 4)
+
+
+def predict_scaling(entry):
+    alone = entry.forward_seconds + entry.gradients[-1].ready
+    print(f"\nPredicted share of linear scaling ({alone * 1e3:.0f} ms of compute a step), on 8, 64 and 512 devices")
+    for gbit, latency in (1, 100e-6), (10, 50e-6), (100, 5e-6):
+        link, shares = Link(bandwidth=gbit * 1e9 / 8, latency=latency, source=""), []
+        for size in (8, 64, 512):
+            cost = partial(link.all_reduce_seconds, world_size=size)
+            shares.append(
+                alone / (entry.forward_seconds + finish_time(entry.gradients, best_splits(entry.gradients, cost), cost))
+            )
+        print(f"  {gbit:>3} Gbit/s, {latency * 1e6:>3.0f} us: " + "  ".join(f"{share:.0%}" for share in shares))
+
+
+def main(bank):
+    os.environ.update(RANK=os.environ["NODE_RANK"], WORLD_SIZE="2", OMP_NUM_THREADS="1", TUNE_BANK_PATH=bank)
+    job = accel.init_distributed(device="cpu")
+    contenders = {"accel, DDP's default buckets": Accel(WORK), "stock DDP, default buckets": loops.StockDdp(WORK)}
+    examine(True, job)
+    entry = tune(Config.load(WORK.config()), 2) if job.rank == 0 else None
+    Ranks().barrier()
+    contenders = {"accel": Accel(WORK)} | contenders
+    for size in (0.25, 1, 4):
+        contenders[f"accel, bucket_cap_mb {size}"] = Accel(WORK, {"bucket_cap_mb": size})
+    contenders["stock DDP, bucket_cap_mb 1"] = loops.StockDdp(WORK, bucket_cap_mb=1)
+    report("7M parameters, 4 x 128 tokens a rank, two hosts; 'accel' has tuned splits", race(contenders, rounds=20))
+    if entry:
+        print(f"  link {entry.link}; splits {entry.split_indices}")
+        predict_scaling(entry)
+    dist.barrier()
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as folder:
+        main(folder)
