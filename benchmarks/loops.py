@@ -1,6 +1,7 @@
 """The loops that a researcher would write: the same model, rows, global batch, AdamW and clipping as accel's."""
 
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
@@ -102,6 +103,17 @@ class Alone(Loop):
 
     def step(self):
         return super().step() if dist.get_rank() == 0 else 0
+
+
+class PassesAlone(Loop):
+    """The limit: forward and backward passes, with no communication, clipping or optimizer."""
+
+    def __init__(self, work):
+        model = work.build_model()
+        super().__init__(work, model, SimpleNamespace(step=lambda: None, zero_grad=model.zero_grad))
+
+    def clip(self):
+        pass
 
 
 class BareTorchFsdp(Loop):

@@ -30,12 +30,21 @@ def rivals(work):
 
 def fixed():
     contenders = rivals(FIXED) | {"accel, shared_memory off": Accel(FIXED, {"shared_memory": False})}
-    report("20M parameters, 2 x 128 tokens a rank", race(contenders, rounds=30))
+    contenders["accel, shard_optimizer"] = Accel(FIXED, {"shard_optimizer": True})
+    contenders["forward and backward alone"] = loops.PassesAlone(FIXED)
+    report("20M parameters, 2 x 128 tokens a rank", race(contenders, rounds=20))
+    trainer = contenders["accel"].trainer
+    if dist.get_rank() == 0:
+        parts = ("data", "compute", "communication", "optimizer")
+        print(
+            "  accel's step:",
+            ", ".join(f"{part} {trainer.clock.seconds[part] / trainer.progress.step * 1e3:.0f} ms" for part in parts),
+        )
 
 
 def ragged():
     bucketed = "DDP, length-bucketed sampler"
-    results = race(rivals(RAGGED) | {bucketed: loops.StockDdp(RAGGED, bucketed=True)}, rounds=10, warm_up=1)
+    results = race(rivals(RAGGED) | {bucketed: loops.StockDdp(RAGGED, bucketed=True)}, rounds=8, warm_up=1)
     report("Ragged paragraphs, 64 a step, at most 8 a microbatch", results, unpaired=[bucketed])
 
 

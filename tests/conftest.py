@@ -34,6 +34,7 @@ def pytest_collection_modifyitems(config, items):
 def _own_cache(tmp_path_factory):
     os.environ["ACCEL_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
     os.environ.pop("TUNE_BANK_PATH", None)
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of the many processes compiles the package again
     for name in [name for name in os.environ if name.startswith(("SLURM_", "PBS_"))]:  # the suite may itself be a job
         del os.environ[name]
 

@@ -68,8 +68,9 @@ def _run_agent(folder: Path, orders: Orders, node: int, request: StopRequest) ->
         f'trap "" {" ".join(s.name[3:] for s in STOP_SIGNALS)}; echo $$ >>"$0"; exec "$@"',
         str(folder / f"pids-{node}"),
     ]
+    words = [*start, sys.executable, "-u", "-m", "accel", *orders.words]
     try:
-        elastic_launch(config, "/bin/sh")(*start, sys.executable, "-u", "-m", "accel", *orders.words)
+        elastic_launch(config, "/bin/sh")(*(word.replace("$", "$$") for word in words))  # torch fills in `${...}`
     except ChildFailedError as error:
         return worst([failure.exitcode for failure in error.failures.values()])
     return 0

@@ -126,7 +126,7 @@ def _read_table(path: str, fields: Sequence[str], encoding: str | None, head: li
         dialect["quoting"] = csv.QUOTE_NONE
     for number, row in _rows(path, encoding, above + 1, dialect):
         place, cells = f"{path}: line {number}", [cell.strip() for cell in row]
-        is_rule = all(re.fullmatch(r"[-=_]{3,}|", cell) for cell in cells)  # a blank row too
+        is_rule = all(re.fullmatch(r"[-=_]{3,}|```\w*|", cell) for cell in cells)  # a blank row too
         is_comment = len(cells) == 1 < width and cells[0].startswith("#")
         if is_rule or is_comment or cells == [name.strip() for name in header]:
             continue

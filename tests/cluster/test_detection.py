@@ -145,7 +145,7 @@ def test_two_jobs_that_want_the_same_port_each_find_their_own_ranks(monkeypatch)
         return store, store.get("job").decode()
 
     with socket.create_server(("127.0.0.1", ports[0])), ThreadPoolExecutor(4) as threads:
-        assert [job for _, job in threads.map(join, "abab", [0, 0, 1, 1])] == list("abab")
+        assert [job for _, job in list(threads.map(join, "abab", [0, 0, 1, 1]))] == list("abab")
         with pytest.raises(ConfigurationError, match=f"Can't listen on port {ports[0]}"):
             rendezvous.serve_store("127.0.0.1", ports[0], 1)
 

@@ -152,11 +152,11 @@ def test_pbsdsh_gives_a_true_exit_status_and_bad_input_is_not_restarted(tmp_path
         "--",
         "job-script",
         "pbs",
-        "absent.json",
+        "${local_rank}$$.json",
         status=2,
         **pbs(tmp_path),
     )
-    assert "absent.json: no such file" in output and "Restart" not in output
+    assert "${local_rank}$$.json: no such file" in output and "Restart" not in output
 
 
 @mpi
