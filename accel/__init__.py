@@ -43,6 +43,8 @@ __all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
+    if name == "testing":
+        return import_module("accel.testing")
     if name not in _HOMES:
         raise AttributeError(f"module 'accel' has no attribute '{name}'")
     return getattr(import_module(f"accel.{_HOMES[name]}"), name)

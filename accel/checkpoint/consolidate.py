@@ -11,15 +11,12 @@ import torch
 
 from accel.checkpoint.export import Advance, write_huggingface, write_safetensors, write_torch
 from accel.checkpoint.manifest import OPTIMIZER
-from accel.checkpoint.sources import HUGGINGFACE_INDEX, Saved
+from accel.checkpoint.sources import HUGGINGFACE_INDEX, HUGGINGFACE_PREFIX, Saved
 from accel.checkpoint.tensors import Catalog, TensorInfo, TensorSource
 from accel.common.errors import ConfigurationError, did_you_mean, some_of
 from accel.common.files import staging_path, writing_to
 
 logger = logging.getLogger(__name__)
-
-HUGGINGFACE_PREFIX = "pretrained."
-"""Where the `huggingface` model keeps the library's own."""
 
 _SUFFIXES = (".safetensors", ".pt", ".th", ".pth", ".bin")
 

@@ -21,6 +21,8 @@ from accel.common.files import read_json
 from accel.common.paths import local_path
 
 HUGGINGFACE_INDEX = "model.safetensors.index.json"
+HUGGINGFACE_PREFIX = "pretrained."
+"""Where the `huggingface` model keeps the library's own."""
 HUGGINGFACE_FILES = "huggingface"
 """The folder of a run that holds a Hugging Face model's config and tokenizer."""
 

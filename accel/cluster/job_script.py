@@ -95,5 +95,8 @@ def _pbs(request: Request, name: str, seconds: int) -> tuple[str, list[str], lis
     return (
         "#PBS",
         options,
-        ["# PBS reruns a pre-empted job by itself (-r y). This covers a signal from `qsig`.", 'qrerun "$PBS_JOBID"'],
+        [
+            "# PBS reruns a pre-empted job by itself (-r y). This covers `qsig`, where the site lets users rerun jobs.",
+            'qrerun "$PBS_JOBID"',
+        ],
     )

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from accel.checkpoint.manifest import EXTRA_STATE, MODEL
 from accel.checkpoint.regions import whole
-from accel.checkpoint.sources import open_saved
+from accel.checkpoint.sources import HUGGINGFACE_PREFIX, open_saved
 from accel.checkpoint.state import CheckpointState, StateReader
 from accel.checkpoint.tensors import Catalog, TensorSource, is_extra_state, plain_name, plain_names
 from accel.common import devices
@@ -239,11 +239,11 @@ class DdpWrappedModel:
 
     def match_names(self, names: Sequence[str]) -> dict[str, str]:
         """For each of another state dict's names, this model's, if they differ only by what wrappers add."""
-        catalog, plain = self.catalog(), plain_names(names)
-        return {
-            name: next((n for n in (name, plain[name], f"module.{plain[name]}") if n in catalog), plain[name])
-            for name in names
-        }
+        catalog, matched = self.catalog(), {}
+        for name, plain in plain_names(names).items():
+            candidates = (name, plain, f"module.{plain}", HUGGINGFACE_PREFIX + plain)
+            matched[name] = next((candidate for candidate in candidates if candidate in catalog), plain)
+        return matched
 
     def extra_state(self) -> dict[str, Any]:
         return {name: value for name, value in self._plain_state().items() if is_extra_state(name)}

@@ -5,6 +5,7 @@ import random
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
@@ -108,16 +109,19 @@ class Experiment(Configurable):
     def accelerator(self) -> Blueprint[DdpAccelerator]:
         return self.cluster.ddp_accelerator or Blueprint.parse(DdpAccelerator, {})
 
-    def check_paths(self) -> None:
-        """Fetches what is remote, so that the workers find it in the cache."""
+    def check_paths(self, doomed: Path | None = None) -> None:
+        """Fetches what is remote, so that the workers find it in the cache. `doomed` is about to be deleted."""
         keys = ["train_data_path", "validation_data_path", *["test_data_path"] * self.evaluate_on_test]
         paths = {(key,): getattr(self, key) for key in keys} | {
             ("trainer", "initial_weights"): self.trainer.initial_weights
         }
         for place, location in paths.items():
             try:
-                if location is not None:
-                    local_path(location)
+                path = None if location is None else local_path(location)
+                if path and doomed and path.resolve().is_relative_to(doomed.resolve()):
+                    raise ConfigurationError(
+                        f"{location} is in the folder that --force deletes. Choose another folder."
+                    )
             except ConfigurationError as error:
                 raise SectionError(place, str(error)) from None
 

@@ -81,7 +81,7 @@ def score_of(metrics: dict[str, Any], signed_names: list[str]) -> float:
             raise ConfigurationError(
                 "trainer.validation_metric: "
                 f"the model has no metric '{signed[1:]}'.{did_you_mean(signed[1:], metrics)} "
-                f"It has: {', '.join(metrics)}."
+                f"It has: {', '.join(metrics)}. Correct it, and pass --recover."
             )
         value = metrics[signed[1:]]
         score += math.nan if value is None else value * (1 if signed[0] == "+" else -1)

@@ -6,6 +6,7 @@ from typing import Any
 from accel.common.config import flatten
 from accel.common.errors import ConfigurationError, some_of
 from accel.training.callbacks import TrainerCallback
+from accel.training.run_folder import RunFolder
 
 _LOADER_MECHANICS = (
     "batch_size",
@@ -28,8 +29,12 @@ _MAY_CHANGE = (
 )
 
 
-def check_same_run(saved: dict[str, Any], new: dict[str, Any], global_batch_size: int, folder: str) -> None:
+def check_same_run(saved: dict[str, Any], new: dict[str, Any], global_batch_size: int, folder: RunFolder) -> None:
     before, after = _decisive(saved), _decisive(new)
+    if not any(folder.path.glob("metrics_epoch_*.json")):  # no epoch has been judged by it yet
+        before, after = (
+            {k: v for k, v in keys.items() if "trainer.validation_metric" not in k} for keys in (before, after)
+        )
     if (asked := new["data_loader"].get("global_batch_size")) and float(asked) != global_batch_size:
         before["data_loader.global_batch_size"], after["data_loader.global_batch_size"] = global_batch_size, asked
     changes = [
@@ -39,7 +44,7 @@ def check_same_run(saved: dict[str, Any], new: dict[str, Any], global_batch_size
     ]
     if changes:
         raise ConfigurationError(
-            f"{folder}: can't be resumed with this config, which changes {some_of(changes)}. "
+            f"{folder.path}: can't be resumed with this config, which changes {some_of(changes)}. "
             "To train on from its weights with other settings, use a new folder and trainer.initial_weights."
         )
 

@@ -61,10 +61,10 @@ def train(
         Config.load(config, overrides), os.fspath(serialization_dir), recover, force, tuple(include_package)
     )
     experiment = request.config.parse()
-    with request.config.naming_errors():
-        experiment.check_paths()
     folder = RunFolder(serialization_dir)
-    if detect_layout() is None and experiment.cluster.num_nodes == 1 and not (folder.path / "run.json").exists():
+    with request.config.naming_errors():
+        experiment.check_paths(doomed=folder.path if force and folder.record.exists() else None)
+    if detect_layout() is None and experiment.cluster.num_nodes == 1 and not folder.record.exists():
         folder.check(recover, force)  # the rest needs the folder's lock, which rank 0 takes
     job_id = hashlib.sha256(json.dumps([request.config.data, folder.path.name]).encode()).hexdigest()[:16]
     return run_job(partial(_train_rank, request), experiment.cluster, node_rank, job_id)[0]
@@ -129,7 +129,7 @@ def _open_folder(request: _Request, experiment: Experiment, job: Job, held: Exit
     record = RunRecord(global_batch_size=experiment.global_batch_size(job.world_size))
     if is_resumed:
         record = folder.read_record()
-        check_same_run(read_json(folder.config), request.config.data, record.global_batch_size, request.folder)
+        check_same_run(read_json(folder.config), request.config.data, record.global_batch_size, folder)
     accelerator = experiment.accelerator
     layout = json.dumps(
         [accelerator.name, accelerator.arguments, job.world_size, experiment.data_loader.batch_size], default=str

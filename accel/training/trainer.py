@@ -201,7 +201,12 @@ class GradientDescentTrainer:
         is_last = progress.epoch + 1 == self.settings.epoch_limit or progress.step == self.settings.max_steps
         if self.validation_data_loader and (self.should_validate or is_last):
             latest["validation"] = self.evaluate(self.validation_data_loader)
-            score = score_of(latest["validation"], self.settings.signed_metrics)
+            try:
+                score = score_of(latest["validation"], self.settings.signed_metrics)
+            except ConfigurationError:  # metrics' names show only now, and the epoch shouldn't be lost to a slip
+                self._save()
+                self.checkpointer.wait()
+                raise
             is_best = progress.record_validation(score, latest["validation"])
         self.scheduler.step(score)
         progress.latest, self.tally, self._is_saved = latest, Tally(), False

@@ -129,6 +129,7 @@ def test_folders_are_never_harmed(tmp_path, cli):
         (["-s", run, "-f", "-o", "{'distributed.device': 'tpu'}"], "'tpu' is not available"),
         (["-s", run, "-f", "-o", "{'distributed.backend': 'mpi'}"], "plugins/mpi"),
         (["-s", run, "-f", "-o", "{'distributed.backend': 'pigeon'}"], "'pigeon' is not available"),
+        (["-s", run, "-f", "-o", f"{{'trainer.initial_weights': '{run}'}}"], "in the folder that --force deletes"),
         (["-s", run, "-f", "--node-rank", 1], "num_nodes is 1"),
         (["-s", run, "-f", "--log-level", "loud"], "'loud' is not one of"),
     ]:
@@ -164,6 +165,18 @@ def test_the_users_own_error_keeps_its_traceback_and_bad_input_in_workers_is_one
         "-f",
     )
     assert status == 2 and err.count("forward must return a dict") == 1 and "Traceback" not in err
+
+
+def test_misspelt_validation_metric_costs_no_training(tmp_path):
+    config = make_config(tmp_path, validation_metric="+f2")
+    config["validation_data_path"] = config["train_data_path"]
+    with pytest.raises(accel.ConfigurationError, match=r"no metric 'f2'\. It has: loss, f1, rows"):
+        accel.train(config, tmp_path / "run")
+    assert checkpoints(tmp_path / "run") == ["step-00000004"]
+    accel.train(config, tmp_path / "run", {"trainer.validation_metric": "+f1"}, recover=True)
+    assert_as_one_process(tmp_path / "run")
+    with pytest.raises(accel.ConfigurationError, match=r"changes trainer\.validation_metric"):
+        accel.train(config, tmp_path / "run", {"trainer.validation_metric": "-loss"}, recover=True)
 
 
 def test_initial_weights_report_odd_keys(tmp_path, cli):
