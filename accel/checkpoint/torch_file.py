@@ -86,6 +86,10 @@ def _load(file: Path | IO[bytes], origin: str, device: torch.device) -> Any:
     try:
         return torch.load(file, map_location=device, weights_only=True)
     except Exception as error:  # a damaged pickle can raise anything
+        if "zipfile format" in str(error):
+            raise CheckpointError(
+                f"{origin}: is truncated, or in the format before torch 1.6, which this torch doesn't read safely."
+            ) from None
         if "GLOBAL" in str(error):
             name = str(error).partition("GLOBAL ")[2].split()[0]
             raise CheckpointError(

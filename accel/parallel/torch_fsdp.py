@@ -135,6 +135,8 @@ class TorchFsdpWrappedModel(ShardedWrappedModel):
         # There is no public call for this; it is what torch's own pipeline stages do after their last microbatch.
         self._units[0].set_requires_gradient_sync(True)
         state = self._units[0]._get_fsdp_state()
+        if hasattr(state._state_ctx, "manual_backward_finalization_active"):  # newer torch sets this in a backward pass
+            state._state_ctx.manual_backward_finalization_active = False
         for unit in state._state_ctx.all_states:
             for group in unit._fsdp_param_groups:
                 group.post_backward()

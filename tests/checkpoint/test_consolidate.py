@@ -175,12 +175,11 @@ def test_wrappers_prefixes_are_dropped_from_foreign_keys(tmp_path):  # C4
     plain = {"a.weight": torch.randn(3, 4).t(), "b": torch.arange(6)[2:]}
     wrapped = {f"module._orig_mod.{key}": value for key, value in plain.items()}
     torch.save({"model": wrapped, "epoch": 3}, tmp_path / "a.pt")
-    torch.save(wrapped, tmp_path / "old.pt", _use_new_zipfile_serialization=False)
     dcp.save(
         {"model": wrapped, "optimizer": {"state": {"b": {"sum": torch.ones(4)}}}, "step": 3},
         checkpoint_id=tmp_path / "dcp",
     )
-    for name in ("a.pt", "old.pt", "dcp"):
+    for name in ("a.pt", "dcp"):
         torch.testing.assert_close(weights(tmp_path / name), plain, **EXACT)
 
 
