@@ -2,6 +2,7 @@
 loader planning]`.
 """
 
+import itertools
 import json
 import os
 import statistics
@@ -18,9 +19,11 @@ import torch.distributed.checkpoint as dcp
 import accel
 from accel.checkpoint.consolidate import consolidate
 from accel.checkpoint.sources import open_saved
+from accel.checkpoint.writer import write_checkpoint
 from accel.common import devices
 from accel.common.logs import configure_logging
 from accel.common.paths import local_path
+from accel.common.ranks import Ranks
 from accel.testing import run_distributed
 from benchmarks.harness import Workload
 
@@ -50,27 +53,33 @@ def ranks(folder):
         )
         peaks[backend] = max(metrics[f"peak_worker_{rank}_memory_MB"] for rank in range(4)) - idle
         print(f"  {backend:<16}{peaks[backend]:>7,.0f} MB  {peaks[backend] / peaks['torch']:.2f} of DDP", flush=True)
-    run_distributed(partial(_save_as_dcp, folder), 1, device="cpu")
+
+
+def consolidation(folder):
+    run_distributed(partial(_save_both_ways, folder), 4, time_limit=600, device="cpu")
     weights = sum(info.nbytes for info in open_saved([folder / "run"]).weights.catalog.tensors.values()) / MB
-    print(f"Consolidating {weights:,.0f} MB of weights, three times each in turns")
+    print(f"\nConsolidating {weights:,.0f} MB of weights, five times each in turns")
     runs = [
         {
             name: run_distributed(partial(_consolidate, folder, name), 1, device="cpu")[0]
             for name in ("accel", "dcp_to_torch_save")
         }
-        for _ in range(3)
+        for _ in range(5)
     ]
     for name in runs[0]:
         seconds, memory = sorted(run[name][0] for run in runs), max(run[name][1] for run in runs)
         print(
-            f"  {name:<18}{seconds[1]:>5.2f} s ({seconds[0]:.2f} to {seconds[2]:.2f})  {memory:>5,.0f} MB, "
+            f"  {name:<18}{seconds[2]:>5.2f} s ({seconds[0]:.2f} to {seconds[-1]:.2f})  {memory:>5,.0f} MB, "
             f"{memory / weights:.2f} of the weights"
         )
 
 
-def _save_as_dcp(folder, job):
-    """The same weights, and nothing else, for torch's tool."""
-    dcp.save(open_saved([folder / "run"]).weights.state_dict(), checkpoint_id=folder / "dcp")
+def _save_both_ways(folder, job):
+    """The same sharded weights, and nothing else, in our format and in torch's."""
+    backend = accel.TorchFsdpAccelerator()
+    model, wrapped = backend.wrap_model(accel.Model.by_name("transformer_lm")(**LARGE.model, ddp_accelerator=backend))
+    write_checkpoint(folder / "run", wrapped.checkpoint_state(), Ranks())
+    dcp.save(model.state_dict(), checkpoint_id=folder / "dcp")
 
 
 def _consolidate(folder, name, job):
@@ -96,10 +105,10 @@ def saving(folder):
     print("\nHow long a save pauses training: torch_fsdp, 150M parameters, AdamW, 4 ranks")
     medians = []
     for asynchronous in (False, True):
-        checkpointer = {"save_every_num_batches": 2, "asynchronous": asynchronous, "keep_most_recent_by_count": 1}
-        train(folder, "torch_fsdp", max_steps=7, checkpointer=checkpointer, callbacks=["pauses"])
+        checkpointer = {"save_every_num_batches": 1, "asynchronous": asynchronous, "keep_most_recent_by_count": 1}
+        train(folder, "torch_fsdp", max_steps=4, checkpointer=checkpointer, callbacks=["pauses"])
         totals = list(map(float, (folder / "run" / "pauses").read_text().split()))
-        pauses = [later - earlier for earlier, later in zip(totals[1::2], totals[2::2], strict=True)]
+        pauses = [later - earlier for earlier, later in itertools.pairwise(totals)]
         medians.append(statistics.median(pauses))
         print(
             f"  {'asynchronous' if asynchronous else 'blocking':<14}" + ", ".join(f"{pause:.2f} s" for pause in pauses),
@@ -177,6 +186,8 @@ def planning(folder):
 if __name__ == "__main__":
     configure_logging(["warning"])
     torch.set_num_threads(1)
-    for case in sys.argv[1:] or ["ranks", "saving", "loader", "planning"]:
+    for case in sys.argv[1:] or ["ranks", "consolidation", "saving", "loader", "planning"]:
         with tempfile.TemporaryDirectory() as scratch:
-            {function.__name__: function for function in (ranks, saving, loader, planning)}[case](Path(scratch))
+            {function.__name__: function for function in (ranks, consolidation, saving, loader, planning)}[case](
+                Path(scratch)
+            )

@@ -1,6 +1,7 @@
 """Writing whole tensors to a weights file, one after another. A failure leaves no output."""
 
 import json
+import os
 import shutil
 import tempfile
 import zipfile
@@ -17,6 +18,7 @@ from accel.common.devices import HOST
 from accel.common.files import atomic_file, atomic_path, write_json
 
 MAX_HUGGINGFACE_FILE_BYTES = 5 * 10**9
+_WRITE_BEHIND_BYTES = 16 << 20
 
 Advance = Callable[[int], None]
 """Told how many bytes have just been written."""
@@ -29,10 +31,15 @@ def write_safetensors(
     header, order = plan_file({name: source.catalog[name] for name in source.catalog.names()}, metadata or {})
     with atomic_file(path) as file:
         file.write(header)
+        flushed = 0
         for name in order:
             for chunk in source.chunks(name):
                 file.write(bytes_of(chunk))
                 advance(chunk.nbytes)
+                if file.tell() - flushed >= _WRITE_BEHIND_BYTES and hasattr(os, "posix_fadvise"):
+                    # This starts the disk on what is written, which otherwise waits for the sync at the end.
+                    os.posix_fadvise(file.fileno(), flushed, file.tell() - flushed, os.POSIX_FADV_DONTNEED)
+                    flushed = file.tell()
 
 
 def write_torch(path: Path, source: TensorSource, advance: Advance, extra: Mapping[str, Any]) -> None:

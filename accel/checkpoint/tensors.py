@@ -11,8 +11,8 @@ from accel.checkpoint.regions import FlatRange, Region, Shape, as_flat_range, bo
 from accel.common.devices import HOST
 from accel.common.errors import CheckpointError
 
-CHUNK_BYTES = 8 << 20
-"""How much of a tensor is in memory at a time while it streams."""
+CHUNK_BYTES = 1 << 20
+"""How much of a tensor is in memory at a time while it streams: little enough to stay in the cache."""
 
 _WRAPPER_NAMES = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_fpw_module"}
 
@@ -140,7 +140,7 @@ class TensorSource:
         return tensor
 
     def chunks(self, name: str) -> Iterator[torch.Tensor]:
-        """The flattened tensor, a few megabytes at a time."""
+        """The flattened tensor, a megabyte at a time."""
         info = self.catalog[name]
         for part in _cut(0, info.numel, CHUNK_BYTES // info.dtype.itemsize):
             chunk = torch.empty(part.numel, dtype=info.dtype, device=HOST)
