@@ -1,6 +1,4 @@
-"""Peak memory above an idle process, and the cost of saving: `python -m benchmarks.memory [ranks saving
-loader planning]`.
-"""
+"""Peak memory above an idle process, and the cost of saving: `python -m benchmarks.memory [CASE...]`."""
 
 import itertools
 import json
@@ -186,8 +184,7 @@ def planning(folder):
 if __name__ == "__main__":
     configure_logging(["warning"])
     torch.set_num_threads(1)
-    for case in sys.argv[1:] or ["ranks", "consolidation", "saving", "loader", "planning"]:
+    cases = {function.__name__: function for function in (ranks, consolidation, saving, loader, planning)}
+    for case in sys.argv[1:] or cases:
         with tempfile.TemporaryDirectory() as scratch:
-            {function.__name__: function for function in (ranks, consolidation, saving, loader, planning)}[case](
-                Path(scratch)
-            )
+            cases[case](Path(scratch))
