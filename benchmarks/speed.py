@@ -1,4 +1,4 @@
-"""accel against other loops on two processes: `python -m benchmarks.speed [fixed ragged fsdp pipeline all_reduce]`."""
+"""accel against other loops on two processes: `python -m benchmarks.speed [CASE...]`."""
 
 import statistics
 import sys
@@ -48,12 +48,9 @@ def ragged():
     report("Ragged paragraphs, 64 a step, at most 8 a microbatch", results, unpaired=[bucketed])
 
 
-def fsdp():
-    for name, bare in ("torch_fsdp", loops.BareTorchFsdp), ("fairscale_fsdp", loops.BareFairScale):
-        report(
-            f"{name}, 20M parameters, 2 x 128 tokens a rank",
-            race({"accel": Accel(FIXED, name), "bare loop": bare(FIXED)}, 20),
-        )
+def sharded(name, bare):
+    results = race({"accel": Accel(FIXED, name), "bare loop": bare(FIXED)}, rounds=20)
+    report(f"{name}, 20M parameters, 2 x 128 tokens a rank", results)
 
 
 def pipeline():
@@ -85,7 +82,16 @@ def all_reduce():
     )
 
 
+CASES = {
+    "fixed": fixed,
+    "ragged": ragged,
+    "torch_fsdp": lambda: sharded("torch_fsdp", loops.BareTorchFsdp),
+    "fairscale_fsdp": lambda: sharded("fairscale_fsdp", loops.BareFairScale),
+    "pipeline": pipeline,
+    "all_reduce": all_reduce,
+}
+
 if __name__ == "__main__":
     on_two_ranks("benchmarks.speed")
-    for case in sys.argv[1:] or ["fixed", "ragged", "fsdp", "pipeline", "all_reduce"]:
-        {function.__name__: function for function in (fixed, ragged, fsdp, pipeline, all_reduce)}[case]()
+    for case in sys.argv[1:] or CASES:
+        CASES[case]()

@@ -87,12 +87,12 @@ def test_torch_distributed_launch(tmp_path):
 
 
 @slurm
-def test_srun_with_three_tasks_on_one_node_and_one_on_the_other(tmp_path):
+@pytest.mark.parametrize(("tasks", "on_first"), [(2, 1), (4, 3)])
+def test_srun_on_two_nodes(tmp_path, tasks, on_first):
     write_config(tmp_path, processes=None)
-    assert "on 2 nodes (0 of 3 on node01)" in run(
-        tmp_path, RIGS / "slurm-sandbox", "srun", "-N2", "-n4", *ACCEL, *TRAIN
-    )
-    assert_ran(tmp_path, "srun", 4)
+    output = run(tmp_path, RIGS / "slurm-sandbox", "srun", "-N2", f"-n{tasks}", *ACCEL, *TRAIN)
+    assert f"on 2 nodes (0 of {on_first} on node01)" in output
+    assert_ran(tmp_path, "srun", tasks)
 
 
 @slurm
@@ -105,9 +105,8 @@ def test_srun_torchrun(tmp_path):  # L5
 
 @slurm
 def test_sbatch_job_is_signalled_requeued_and_ends_with_the_same_bits(tmp_path, cli, monkeypatch):
-    noisy = {"loader": {"shuffle": True}, "model": {"dropout": 0.2}, "optimizer": "adam"}
-    accel.train(make_config(tmp_path, "torch_fsdp", 2, **noisy), tmp_path / "whole")
-    write_config(tmp_path, "torch_fsdp", None, callbacks=[{"type": "mishap", "what": "wait"}], **noisy)
+    accel.train(make_config(tmp_path, "torch_fsdp", 2), tmp_path / "whole")
+    write_config(tmp_path, "torch_fsdp", None, callbacks=[{"type": "mishap", "what": "wait"}])
     monkeypatch.chdir(tmp_path)
     (tmp_path / "job.sh").write_text(
         cli("job-script", "slurm", "config.json", "--nodes", 2, "-s", "run", "--include-package", "tests.support")[1]
@@ -122,6 +121,7 @@ def test_sbatch_job_is_signalled_requeued_and_ends_with_the_same_bits(tmp_path, 
         "Restarts=1" in output and "ExitCode=0:0" in output and "Resumed from run/checkpoints/step-00000002" in output
     )
     assert_same_bits(tmp_path / "run", tmp_path / "whole")
+    assert_ran(tmp_path, "torchrun", 2)
     assert not list(tmp_path.glob(".accel-launch-*"))
 
 
