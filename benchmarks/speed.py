@@ -55,15 +55,26 @@ def sharded(name, bare):
 
 def pipeline():
     ours = Accel(STAGED, {"type": "pipeline", "num_microbatches": 8})
-    results = race(
-        {"accel": ours, "one process, one thread": loops.Alone(STAGED), "hand-split pipeline": loops.HandSplit(STAGED)},
-        12,
-    )
+    contenders = {
+        "accel": ours,
+        "one process, one thread": loops.Alone(STAGED),
+        "hand-split pipeline": loops.HandSplit(STAGED),
+        "accel, interleaved_1f1b": Accel(
+            STAGED, {"type": "pipeline", "num_microbatches": 8, "schedule": "interleaved_1f1b"}
+        ),
+        "accel, cut at the middle block": Accel(
+            STAGED, {"type": "pipeline", "num_microbatches": 8, "split_points": ["blocks.4"]}
+        ),
+    }
+    results = race(contenders, rounds=12, warm_up=1)
     report("2 stages, 8 microbatches of 4 x 128 tokens, 6M parameters", results)
-    predicted, measured = (
-        ours.trainer.wrapped.deployment.predicted_seconds,
-        statistics.median(s for _, s in results["accel"]),
+    predicted = ours.trainer.wrapped.deployment.predicted_seconds
+    measured = statistics.median(seconds for _, seconds in results["accel"])
+    seconds, steps = ours.trainer.clock.seconds, ours.trainer.progress.step
+    parts = ", ".join(
+        f"{part} {seconds[part] / steps * 1e3:.0f} ms" for part in ("compute", "communication", "optimizer")
     )
+    print(f"  rank {dist.get_rank()}'s step: {parts}", flush=True)
     if dist.get_rank() == 0:
         print(f"  predicted {predicted * 1e3:.0f} ms, {predicted / measured - 1:+.0%} from the measured")
 
