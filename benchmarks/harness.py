@@ -106,9 +106,7 @@ def spread(ratios):
 
 
 def report(title, results, subject="accel", unpaired=(), tokens=True):
-    """Ratios are taken round by round, on the same rows; for those in `unpaired`, whose rows differ, over all
-    rounds.
-    """
+    """Ratios are taken round by round; for those in `unpaired`, whose rows differ, over all rounds."""
     if dist.get_rank():
         return
     print(f"\n{title}")

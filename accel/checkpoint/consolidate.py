@@ -67,7 +67,7 @@ def _check_output(output: Path, suffix: str) -> None:
     elif output.is_file() or (not output.exists() and suffix[1:].isalpha()):
         raise ConfigurationError(
             f"{output}: the output must end in .safetensors, .pt or .th, "
-            f"or be a folder.{did_you_mean(suffix, _SUFFIXES)}"
+            f"or be a folder (make it first, if its name has a dot).{did_you_mean(suffix, _SUFFIXES)}"
         )
     elif output.exists() and any(output.iterdir()) and not (output / HUGGINGFACE_INDEX).exists():
         raise ConfigurationError(f"{output}: is not empty, and is not an earlier export. Choose another folder.")

@@ -82,9 +82,9 @@ class Manifest(Contents):
             raise DamagedCheckpoint(f"{path}: is truncated or corrupt: {error}.") from None
         if not isinstance(data, dict) or data.pop("checksum", None) != _checksum(data):
             version = data.get("format_version") if isinstance(data, dict) else FORMAT_VERSION
-            hint = f" It gives format version {version}; this release reads up to {FORMAT_VERSION}." * (
-                version != FORMAT_VERSION
-            )
+            hint = ""
+            if version != FORMAT_VERSION:
+                hint = f" It gives format version {version}; this release reads up to {FORMAT_VERSION}."
             raise DamagedCheckpoint(f"{path}: is corrupt: its checksum does not match.{hint}")
         manifest = parse_record(Manifest, data, path, "checkpoint manifest", FORMAT_VERSION)
         named = {piece.file for entry in manifest.tensors.values() for piece in entry.pieces}

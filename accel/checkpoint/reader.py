@@ -42,10 +42,7 @@ class Checkpoint(StateReader):
         if not path.is_file():
             raise DamagedCheckpoint(f"{path}: is missing; the checkpoint has {len(self.manifest.files)} files.")
         size = path.stat().st_size
-        if (
-            size == entry.size
-            and zlib.crc32(read_bytes(path, 0, entry.header_size).numpy().data) == entry.header_checksum
-        ):
+        if size == entry.size and _header_checksum(path, entry) == entry.header_checksum:
             return
         try:
             metadata = read_metadata(path)
@@ -70,3 +67,7 @@ class Checkpoint(StateReader):
             if [zlib.crc32(view[at - first : at - first + block])] != piece.checksums[at // block : at // block + 1]:
                 raise DamagedCheckpoint(f"{path}: is corrupt: a checksum of '{name}' does not match.")
         return data[start - first : stop - first].view(dtype)
+
+
+def _header_checksum(path: Path, entry: FileEntry) -> int:
+    return zlib.crc32(read_bytes(path, 0, entry.header_size).numpy().data)

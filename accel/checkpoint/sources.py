@@ -125,11 +125,8 @@ def _open_safetensors(paths: list[Path]) -> Saved:
 
 def _state_dict_in(file: TorchFile) -> Mapping[str, Any]:
     content = file.content
-    nested = (
-        [content.get(key) for key in ("model", "state_dict", "model_state_dict")]
-        if isinstance(content, Mapping)
-        else []
-    )
+    keys = ("model", "state_dict", "model_state_dict") if isinstance(content, Mapping) else ()
+    nested = [content.get(key) for key in keys]
     for state in (*nested, content):
         if isinstance(state, Mapping) and any(isinstance(value, torch.Tensor) for value in state.values()):
             return {name: value for name, value in state.items() if not str(name).startswith(OPTIMIZER)}

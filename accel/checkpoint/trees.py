@@ -58,15 +58,17 @@ def decode(data: Any, read: Callable[[str], torch.Tensor]) -> Any:
         return data
     if "$" not in data:
         return {key: decode(item, read) for key, item in data.items()}
+
+    def small_tensor(numbers: list[Any]) -> torch.Tensor:
+        return torch.tensor(numbers, dtype=dtype_named(data["dtype"]), device=HOST).view(data["shape"])
+
     decoders: dict[str, Callable[[Any], Any]] = {
         **_SEQUENCES,
         "float": float,
         "bytes": bytes.fromhex,
         "array": torch.Tensor.numpy,
         "stored": read,
-        "tensor": lambda numbers: torch.tensor(numbers, dtype=dtype_named(data["dtype"]), device=HOST).view(
-            data["shape"]
-        ),
+        "tensor": small_tensor,
         "dict": dict,
         "counter": lambda pairs: Counter(dict(pairs)),
     }

@@ -63,12 +63,8 @@ def _run_agent(folder: Path, orders: Orders, node: int, request: StopRequest) ->
     )
     threading.Thread(target=_relay, args=(folder, node, request), daemon=True).start()
     # The ranks start with the stop signals ignored, so one that comes while Python starts doesn't kill them.
-    start = [
-        "-c",
-        f'trap "" {" ".join(s.name[3:] for s in STOP_SIGNALS)}; echo $$ >>"$0"; exec "$@"',
-        str(folder / f"pids-{node}"),
-    ]
-    words = [*start, sys.executable, "-u", "-m", "accel", *orders.words]
+    wrapper = f'trap "" {" ".join(s.name[3:] for s in STOP_SIGNALS)}; echo $$ >>"$0"; exec "$@"'
+    words = ["-c", wrapper, str(folder / f"pids-{node}"), sys.executable, "-u", "-m", "accel", *orders.words]
     try:
         elastic_launch(config, "/bin/sh")(*(word.replace("$", "$$") for word in words))  # torch fills in `${...}`
     except ChildFailedError as error:
@@ -77,10 +73,7 @@ def _run_agent(folder: Path, orders: Orders, node: int, request: StopRequest) ->
 
 
 def _relay(folder: Path, node: int, request: StopRequest) -> None:
-    """Pass a stop on to the ranks, again and again since one may not be listening yet.
-
-    End them if the launcher is gone.
-    """
+    """Pass a stop on, again and again since a rank may not be listening yet. End the ranks if the launcher is gone."""
     pids: list[int] = []
     while True:
         time.sleep(0.25)

@@ -41,7 +41,8 @@ def render(scheduler: str, request: Request) -> str:
     name = re.sub(r"[^A-Za-z0-9_.-]", "_", request.name).lstrip("-")[:60] or "accel"
     prefix, options, requeue = (_slurm if scheduler == "slurm" else _pbs)(request, name, seconds)
     launch = [sys.executable, "-m", "accel", "launch", "--nproc-per-node", str(request.processes)]
-    launch += ["--max-restarts", str(request.max_restarts)] * bool(request.max_restarts)
+    if request.max_restarts:
+        launch += ["--max-restarts", str(request.max_restarts)]
     lines = [
         "#!/bin/bash",
         *(f"{prefix} {option}" for option in [*options, *request.directives]),
@@ -64,22 +65,19 @@ def render(scheduler: str, request: Request) -> str:
 
 
 def _slurm(request: Request, name: str, seconds: int) -> tuple[str, list[str], list[str]]:
-    options = [
-        f"--job-name={name}",
-        f"--nodes={request.nodes}",
-        "--ntasks-per-node=1",
-        f"--cpus-per-task={request.cpus}",
-    ]
-    options += [f"--gres=gpu:{request.gpus}"] * bool(request.gpus)
-    options += [f"--partition={request.queue}"] * bool(request.queue) + [f"--account={request.account}"] * bool(
-        request.account
-    )
-    options += [
-        f"--time={request.time}",
-        "--requeue",
-        "--open-mode=append",
-        f"--signal=B:USR1@{min(_SECONDS_TO_SAVE, seconds // 4)}",
-    ]
+    values = {
+        "job-name": name,
+        "nodes": request.nodes,
+        "ntasks-per-node": 1,
+        "cpus-per-task": request.cpus,
+        "gres": request.gpus and f"gpu:{request.gpus}",
+        "partition": request.queue,
+        "account": request.account,
+        "time": request.time,
+        "open-mode": "append",
+        "signal": f"B:USR1@{min(_SECONDS_TO_SAVE, seconds // 4)}",
+    }
+    options = [*(f"--{key}={value}" for key, value in values.items() if value), "--requeue"]
     requeue = [
         "# A job that was cancelled, or that Slurm is requeueing itself, is no longer running.",
         'if [ "$(squeue -h -j "$SLURM_JOB_ID" -o %T)" = RUNNING ]; then scontrol requeue "$SLURM_JOB_ID"; fi',
@@ -91,12 +89,9 @@ def _pbs(request: Request, name: str, seconds: int) -> tuple[str, list[str], lis
     select = f"select={request.nodes}:ncpus={request.cpus}" + f":ngpus={request.gpus}" * bool(request.gpus)
     walltime = f"walltime={seconds // 3600:02d}:{seconds // 60 % 60:02d}:{seconds % 60:02d}"
     options = [f"-N {name}", f"-l {select}", "-l place=scatter", f"-l {walltime}", "-r y", "-j oe"]
-    options += [f"-q {request.queue}"] * bool(request.queue) + [f"-A {request.account}"] * bool(request.account)
-    return (
-        "#PBS",
-        options,
-        [
-            "# PBS reruns a pre-empted job by itself (-r y). This covers `qsig`, where the site lets users rerun jobs.",
-            'qrerun "$PBS_JOBID"',
-        ],
-    )
+    options += [f"{flag} {value}" for flag, value in (("-q", request.queue), ("-A", request.account)) if value]
+    requeue = [
+        "# PBS reruns a pre-empted job by itself (-r y). This covers `qsig`, where the site lets users rerun jobs.",
+        'qrerun "$PBS_JOBID"',
+    ]
+    return "#PBS", options, requeue

@@ -49,14 +49,9 @@ def status_file(folder: Path, node: int) -> Path:
 
 def worst(statuses: Sequence[int]) -> int:
     """The status that stands for several. Bad input explains any failure beside it."""
-    failed = [status for status in statuses if status]
-    return (
-        EXIT_BAD_INPUT
-        if EXIT_BAD_INPUT in failed
-        else EXIT_FAILURE
-        if set(failed) - {EXIT_PREEMPTED}
-        else max(failed, default=0)
-    )
+    if EXIT_BAD_INPUT in statuses:
+        return EXIT_BAD_INPUT
+    return EXIT_FAILURE if set(statuses) - {0, EXIT_PREEMPTED} else max(statuses, default=0)
 
 
 def launch(words: list[str], processes: int | None, max_restarts: int, port: int | None) -> int:
@@ -71,16 +66,15 @@ def launch(words: list[str], processes: int | None, max_restarts: int, port: int
     job_id = f"{allocation.scheduler}-{allocation.job_id or uuid.uuid4().hex}"
     with stop_requests() as request:
         for attempt in range(max_restarts + 1):
-            environment = dict(os.environ, ACCEL_RESTART_COUNT=str(attempt))
             orders = Orders(
-                words,
-                environment,
-                os.getcwd(),
-                len(allocation.hosts),
-                processes,
-                allocation.hosts[0],
-                port or _free_port(),
-                job_id,
+                words=words,
+                environment=dict(os.environ, ACCEL_RESTART_COUNT=str(attempt)),
+                directory=os.getcwd(),
+                nodes=len(allocation.hosts),
+                processes=processes,
+                address=allocation.hosts[0],
+                port=port or _free_port(),
+                job_id=job_id,
             )
             logger.info("Starting on %d %s nodes, from %s.", orders.nodes, allocation.scheduler, orders.address)
             status = _attempt(allocation, orders, request)
@@ -110,9 +104,8 @@ def _attempt(allocation: Allocation, orders: Orders, request: StopRequest) -> in
         (folder / ORDERS).write_text(json.dumps(asdict(orders)))
         # Some sites' pbsdsh hand the command to a shell, so it holds none of the user's words.
         libraries = [f"{name}={os.environ[name]}" for name in ("PYTHONPATH", "LD_LIBRARY_PATH") if name in os.environ]
-        for command in allocation.commands(
-            ["/usr/bin/env", *libraries, sys.executable, "-m", "accel.cluster.agent", str(folder)]
-        ):
+        agent = ["/usr/bin/env", *libraries, sys.executable, "-m", "accel.cluster.agent", str(folder)]
+        for command in allocation.commands(agent):
             if not shutil.which(command[0]):
                 raise ConfigurationError(f"`{command[0]}` is not on PATH, and it is needed to reach the other nodes.")
             # In a session of its own: srun would take a signal to our process group as an order to kill the step.

@@ -119,9 +119,8 @@ class _Supervisor:
         status, message = self._endings[0] if self._endings else (EXIT_FAILURE, "")
         for layout, process in self._workers.values():
             code = process.exitcode or 0
-            if code and (
-                not message or (f"rank {layout.rank} " in message.partition(" died ")[0] and " died " in message)
-            ):
+            is_blamed = " died " in message and f"rank {layout.rank} " in message.partition(" died ")[0]
+            if code and (is_blamed or not message):  # only a parent can tell how a process died
                 how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
                 return EXIT_FAILURE, f"rank {layout.rank} {how}" + (" (out of memory?)." if code == -9 else ".")
         return status, message or f"The workers did not finish within {time_limit} s."

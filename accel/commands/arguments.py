@@ -42,18 +42,11 @@ def add_link_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _bandwidth(text: str) -> float:
     """In bytes a second."""
+    is_bytes = "B" in text and "bit" not in text.lower()
+    kinds = dict.fromkeys(["bit", "bit/s", "bps", "b/s", "b"], 1 if is_bytes else 1 / 8)
     prefixes = {"k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12}
-    kinds = {
-        "bit": 1 / 8,
-        "bit/s": 1 / 8,
-        "bps": 1 / 8,
-        "b/s": 1 / 8 if "b/s" in text else 1,
-        "b": 1 if "B" in text else 1 / 8,
-    }
-    rate = _quantity(
-        text, {"": 1e9 / 8} | {p + k: scale * size for p, scale in prefixes.items() for k, size in kinds.items()}
-    )
-    if not rate:
+    units = {prefix + kind: scale * size for prefix, scale in prefixes.items() for kind, size in kinds.items()}
+    if not (rate := _quantity(text, units | {"": 1e9 / 8})):
         raise argparse.ArgumentTypeError("a bandwidth must be above 0")
     return rate
 

@@ -25,10 +25,7 @@ def run(arguments: argparse.Namespace) -> None:
         return
     tensors, ties = summary.pop("tensors"), summary.pop("ties")
     for key, value in summary.items():
-        shown = (
-            ("yes" if value else "no") if isinstance(value, bool) else f"{value:,}" if isinstance(value, int) else value
-        )
-        print(f"{key.replace('_', ' '):<18}{shown}")
+        print(f"{key.replace('_', ' '):<18}{_show(value)}")
     width = max(map(len, [*tensors, *ties]), default=0) + 2
     print()
     for name, tensor in tensors.items():
@@ -36,3 +33,9 @@ def run(arguments: argparse.Namespace) -> None:
         print(f"{name:<{width}}{tensor['dtype']} {tensor['shape']}{pieces}")
     for alias, name in ties.items():
         print(f"{alias:<{width}}tied to {name}")
+
+
+def _show(value: object) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return f"{value:,}" if isinstance(value, int) else str(value)

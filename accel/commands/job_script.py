@@ -34,14 +34,14 @@ def run(arguments: argparse.Namespace) -> None:
 
     section = load_config(arguments.config, arguments.overrides).get("distributed")
     counts = ("num_nodes", "num_processes", "cuda_devices")
+    given = section.items() if isinstance(section, dict) else []
     with located("distributed"):
-        cluster = ClusterSettings.from_config(
-            {k: v for k, v in section.items() if k in counts} if isinstance(section, dict) else {}
-        )
+        cluster = ClusterSettings.from_config({key: value for key, value in given if key in counts})
     name = Path(arguments.config).stem
     # With `=`, a value that starts with a dash is still a value.
     words = ["train", f"--serialization-dir={arguments.serialization_dir or f'runs/{name}'}", "--recover"]
-    words += [f"--overrides={arguments.overrides}"] * bool(arguments.overrides)
+    if arguments.overrides:
+        words.append(f"--overrides={arguments.overrides}")
     words += [f"--include-package={package}" for package in arguments.include_package]
     processes = arguments.nproc_per_node or arguments.gpus_per_node or cluster.processes_per_node
     request = Request(

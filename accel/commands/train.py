@@ -35,14 +35,14 @@ def run(arguments: argparse.Namespace) -> None:
         _warm_up_workers(arguments)
         from accel.training.run import train
 
-        options = {"include_package": arguments.include_package, "node_rank": arguments.node_rank}
         train(
             arguments.config,
             arguments.serialization_dir,
             arguments.overrides,
-            arguments.recover,
-            arguments.force,
-            **options,
+            recover=arguments.recover,
+            force=arguments.force,
+            include_package=arguments.include_package,
+            node_rank=arguments.node_rank,
         )
 
 

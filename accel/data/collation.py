@@ -57,11 +57,8 @@ def _is_empty(value: Any) -> bool:
 
 def _is_numeric(value: Any) -> bool:
     if isinstance(value, list | tuple):
-        return (
-            any(map(_is_numeric, value))
-            if value and isinstance(value[0], list | tuple)
-            else any(map(_is_numeric, value[:1]))
-        )
+        is_nested = bool(value) and isinstance(value[0], list | tuple)  # its first row may be empty
+        return any(map(_is_numeric, value if is_nested else value[:1]))
     if isinstance(value, np.ndarray | np.generic):
         return value.dtype.kind in "biufc"
     return isinstance(value, torch.Tensor | int | float)

@@ -52,9 +52,7 @@ class Dealer:
         return self.overhead + len(run) * prices[run.start]
 
     def _cheapest_cuts(self, prices: list[float], rows: range, width: int = 1) -> tuple[list[range], list[float]]:
-        """The cheapest way to cut sorted rows into runs, each shared by `width` ranks; and the cost from each
-        row on.
-        """
+        """The cheapest cuts of sorted rows into runs, each shared by `width` ranks; and the cost from each row on."""
         starts = range(rows.start, rows.stop, width)
         remaining, sizes = [0.0] * (len(starts) + 1), [0] * len(starts)
         for index in reversed(range(len(starts))):
@@ -69,9 +67,7 @@ class Dealer:
         return runs, remaining
 
     def _independent(self, prices: list[float]) -> list[list[list[range]]]:
-        """Two deals. Handing out the cheapest runs suits a few long rows; cutting by rank first suits similar
-        lengths.
-        """
+        """Two deals: handing out the cheapest runs suits a few long rows, and cutting by rank similar lengths."""
         runs, remaining = self._cheapest_cuts(prices, range(len(prices)))
         spent = [remaining[0] - rest for rest in remaining]
         cuts = [0]

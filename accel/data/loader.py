@@ -76,9 +76,8 @@ class DataLoader:
         size = min(self.settings.batch_size or 1, self.settings.global_batch_size or 1)
         for instances in self.order.samples(size):
             with seeded(self._seed):
-                batch = self.reader.collate(
-                    [self.reader.randomize(i, (self._seed, n)) for n, i in enumerate(instances)]
-                )
+                rows = [self.reader.randomize(row, (self._seed, number)) for number, row in enumerate(instances)]
+                batch = self.reader.collate(rows)
             yield batch
 
     def steps(self, start: Position = Position(), done_in_epoch: int = 0) -> Iterator[Step]:  # noqa: B008
@@ -179,9 +178,7 @@ class _StepSource(torch.utils.data.IterableDataset):
             rows=len(lengths),
             tokens=sum(lengths),
             padded_tokens=sum(len(batch) * max(lengths[row] for row in batch) for hand in deal for batch in hand),
-            following=Position(position.cycle + 1, 0)
-            if rows.ends_cycle
-            else Position(position.cycle, position.step + 1),
+            following=rows.following,
             ends_epoch=ends_epoch,
         )
 

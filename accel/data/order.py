@@ -31,6 +31,11 @@ class Rows:
     instance: Callable[[int], Instance]
     ends_cycle: bool
 
+    @property
+    def following(self) -> Position:
+        cycle, step = self.position.cycle, self.position.step
+        return Position(cycle + 1, 0) if self.ends_cycle else Position(cycle, step + 1)
+
 
 class IndexedOrder:
     def __init__(self, reader: DatasetReader, path: str, settings: LoaderSettings, seed: int) -> None:
@@ -46,9 +51,8 @@ class IndexedOrder:
         if self._settings.shuffle:  # NumPy promises that this generator's output never changes
             np.random.RandomState(derive_seed(self._seed, start.cycle)).shuffle(order)
         for step in range(start.step, steps):
-            yield self._rows(
-                Position(start.cycle, step), order[step * size : (step + 1) * size].tolist(), step + 1 == steps
-            )
+            indices = order[step * size : (step + 1) * size].tolist()
+            yield self._rows(Position(start.cycle, step), indices, ends_cycle=step + 1 == steps)
 
     def samples(self, count: int) -> Iterator[list[Instance]]:
         """Runs of `count` examples. The first holds the longest of all, so that plans made from it have room."""

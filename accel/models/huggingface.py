@@ -74,14 +74,13 @@ class HuggingfaceModel(Model):
         mask: torch.Tensor | None = None,
         token_types: torch.Tensor | None = None,
     ) -> dict[str, Any]:
-        inputs: dict[str, Any] = {"input_ids": tokens} | (
-            {} if token_types is None else {"token_type_ids": token_types}
-        )
-        if mask is not None:  # some models find the padding by its id
-            inputs |= {
-                "attention_mask": mask,
-                "input_ids": tokens.masked_fill(mask == 0, self._config.pad_token_id or 0),
-            }
+        inputs: dict[str, Any] = {"input_ids": tokens}
+        if token_types is not None:
+            inputs["token_type_ids"] = token_types
+        if mask is not None:
+            inputs["attention_mask"] = mask
+            # Some models find the padding by its id.
+            inputs["input_ids"] = tokens.masked_fill(mask == 0, self._config.pad_token_id or 0)
         if hasattr(self._config, "use_cache"):
             inputs["use_cache"] = False
         if self.task == "causal_lm":
@@ -129,10 +128,8 @@ class HuggingfaceModel(Model):
                 raise ConfigurationError(
                     f"set the reader's `labels` to {list(config.id2label.values())}, the order of the model's head."
                 )
-            config.id2label, config.label2id = (
-                dict(enumerate(names)),
-                {name: number for number, name in enumerate(names)},
-            )
+            config.id2label = dict(enumerate(names))
+            config.label2id = {name: number for number, name in enumerate(names)}
             config.problem_type = "single_label_classification" if self.task == "sequence_classification" else None
         if getattr(config, "pad_token_id", None) is None:
             config.pad_token_id = getattr(config, "eos_token_id", None) if self._is_classifier else None
@@ -151,9 +148,8 @@ class HuggingfaceModel(Model):
             raise ConfigurationError(
                 f"needs its own tokens: give the reader tokenizer: {{type: 'huggingface', model_name: '{model_name}'}}."
             )
-        if reader.sequence_length > (
-            most := getattr(self._config, "max_position_embeddings", None) or reader.sequence_length
-        ):
+        most = getattr(self._config, "max_position_embeddings", None)
+        if most and reader.sequence_length > most:
             raise ConfigurationError(
                 f"takes at most {most} tokens, but the reader's sequence_length is {reader.sequence_length}."
             )

@@ -32,12 +32,10 @@ class Block(nn.Module):
         heads = self.query_key_value(self.attention_norm(hidden)).unflatten(-1, (3, self.num_heads, -1))
         query, key, value = heads.permute(2, 0, 3, 1, 4).unbind(0)
         attended = F.scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None)
-        hidden = hidden + F.dropout(
-            self.attention_output(attended.transpose(1, 2).flatten(2)), self.dropout, self.training
-        )
-        return hidden + F.dropout(
-            self.down(F.gelu(self.up(self.feedforward_norm(hidden)))), self.dropout, self.training
-        )
+        update = self.attention_output(attended.transpose(1, 2).flatten(2))
+        hidden = hidden + F.dropout(update, self.dropout, self.training)
+        update = self.down(F.gelu(self.up(self.feedforward_norm(hidden))))
+        return hidden + F.dropout(update, self.dropout, self.training)
 
 
 class Embeddings(nn.Module):

@@ -27,6 +27,7 @@ def describe_plan(config: Config, world_size: int, nodes: int) -> str:
         with config.naming_errors():
             trainer.learning_rate_scheduler.build().attach(trainer.optimizer.build([]), total)
     size, parameters = _measure(plan), list(plan.model.parameters())
+    allocation = "" if plan.is_allocated else " (not allocated)"
     lines = [
         f"Ranks    {world_size} on {nodes} node{'s' * (nodes > 1)}, backend '{experiment.accelerator.name}'",
         f"Data     {', '.join(data)}",
@@ -34,25 +35,20 @@ def describe_plan(config: Config, world_size: int, nodes: int) -> str:
         f"in {-(-share // most)} or more microbatches of up to {most}",
         f"Steps    {loader.steps_per_epoch or 'an unknown number'} an epoch, {total or 'an unknown number'} in all",
         f"Model    {type(plan.model).__name__}: {sum(p.numel() for p in parameters):,} parameters, "
-        f"{sum(p.numel() for p in parameters if p.requires_grad):,} trainable"
-        + " (not allocated)"
-        * (not plan.is_allocated),
+        f"{sum(p.numel() for p in parameters if p.requires_grad):,} trainable{allocation}",
         "Memory   estimated for each rank, above an idle process" + ", without activations" * (not size.activations),
     ]
     for name in DdpAccelerator.list_available():
         is_chosen = name == experiment.accelerator.name
         try:
-            backend = (
-                experiment.build_accelerator(world_size)
-                if is_chosen
-                else DdpAccelerator.from_config(name, world_size=world_size)
-            )
-            lines.append(
-                f"  {name:<16}{backend.estimate_memory(size, plan.options) / 2**20:>10,.0f} MB"
-                + "  (chosen)" * is_chosen
-            )
+            if is_chosen:
+                backend = experiment.build_accelerator(world_size)
+            else:
+                backend = DdpAccelerator.from_config(name, world_size=world_size)
         except (AccelError, ImportError):  # a plugin that needs options, or a launcher
             continue
+        megabytes = backend.estimate_memory(size, plan.options) / 2**20
+        lines.append(f"  {name:<16}{megabytes:>10,.0f} MB" + ("  (chosen)" if is_chosen else ""))
     return "\n".join(lines)
 
 

@@ -33,6 +33,5 @@ def partition(
     program = Program(model, device)
     program.amp_dtype = rehearsal.options.amp_dtype
     link = choose_link(device, world_size, bandwidth, latency)
-    return accelerator.plan(
-        model, rehearsal.example, program, link, not estimate
-    ), rehearsal.options.global_batch_size or 1
+    deployment = accelerator.plan(model, rehearsal.example, program, link, measure=not estimate)
+    return deployment, rehearsal.options.global_batch_size or 1

@@ -54,9 +54,8 @@ def tune(
         return gradients, time.perf_counter() - start - gradients[-1].ready
 
     order, _ = trace(rehearsal.example)
-    if unused := {name for name, p in model.named_parameters() if p.requires_grad} - {
-        gradient.name for gradient in order
-    }:
+    trainable = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
+    if unused := trainable - {gradient.name for gradient in order}:
         raise ConfigurationError(
             f"{config.name}: no gradient reaches {min(unused)}. Freeze it with trainer.no_grad first."
         )
@@ -66,16 +65,13 @@ def tune(
     # Only a step's last microbatch overlaps with communication.
     rehearsal.loader.distribute(0, world_size)
     steps = itertools.islice(rehearsal.loader.steps(), _WARM_UP_STEPS + _TIMED_STEPS)
-    batches = [step.batches[-1] for step in steps if step.batches and model.loss_weight(step.batches[-1])] or [
-        rehearsal.example
-    ]
+    batches = [step.batches[-1] for step in steps if step.batches and model.loss_weight(step.batches[-1])]
+    cycled = itertools.cycle(batches or [rehearsal.example])
     rehearsal.loader.close()
     threads = torch.get_num_threads()
     torch.set_num_threads(devices.thread_share(min(experiment.cluster.num_processes or world_size, world_size)))
     try:
-        traces = [trace(batch) for batch in itertools.islice(itertools.cycle(batches), _WARM_UP_STEPS + _TIMED_STEPS)][
-            _WARM_UP_STEPS:
-        ]
+        traces = [trace(next(cycled)) for _ in range(_WARM_UP_STEPS + _TIMED_STEPS)][_WARM_UP_STEPS:]
     finally:
         torch.set_num_threads(threads)
     times = [{gradient.name: gradient.ready for gradient in gradients} for gradients, _ in traces]

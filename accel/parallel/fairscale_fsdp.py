@@ -61,9 +61,8 @@ class FairScaleFsdpAccelerator(ShardingAccelerator):
             flatten = self._should_flatten(parameters)
             self.stash.restore(parameters)
             unit = self._wrap_unit(module, flatten)
-            for holder, held in zip(
-                unit.params, [members] if flatten and members else [[m] for m in members], strict=True
-            ):
+            contents = [members] if flatten and members else [[member] for member in members]
+            for holder, held in zip(unit.params, contents, strict=True):
                 share = even_share(sum(numel for _, numel in held), self.rank, self.world_size)
                 shards += flat_shards(holder, held, share)
             for parameter in parameters if flatten else []:  # copied into the flat one, but still referred to

@@ -67,9 +67,7 @@ class FairScaleUnit(FullyShardedDataParallel, ShardedModuleMixin):
         self._has_unreduced = False
 
     def _prep_grads_for_backward(self) -> None:
-        """FairScale tells a reduced gradient from a whole one by its shape, which fails for a parameter of
-        one element.
-        """
+        """FairScale tells a reduced gradient from a whole one by its shape, which fails for a single element."""
         for parameter in self.params:
             if parameter._is_sharded and parameter.grad is not None and not self._has_unreduced:
                 parameter._saved_grad_shard, parameter.grad = parameter.grad.data, None
@@ -91,9 +89,7 @@ class FairScaleUnit(FullyShardedDataParallel, ShardedModuleMixin):
                 unit._hooks.pop().remove()
 
     def _register_post_backward_hooks(self) -> None:
-        """FairScale adds a hook in every forward pass and never removes one, so each step would be slower
-        than the last.
-        """
+        """FairScale adds a hook in every forward pass and never removes one, so steps would get ever slower."""
         super()._register_post_backward_hooks()
         if torch.is_grad_enabled():
             self._hooks += [parameter._shard_bwd_hook[1] for parameter in self.params if parameter.requires_grad]

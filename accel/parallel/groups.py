@@ -9,9 +9,7 @@ from accel.cluster.job import current_job
 
 
 def subgroup(members: Sequence[Sequence[int]], backend: str | None = None) -> dist.ProcessGroup | None:
-    """Collective. Makes a group of each list of ranks, with the job's timeout, and returns the one that this
-    rank is in.
-    """
+    """Collective. Make a group of each list of ranks, with the job's timeout, and return this rank's."""
     job, mine = current_job(), None
     for ranks in members:
         group = dist.new_group(list(ranks), timedelta(seconds=job.timeout) if job else None, backend)

@@ -71,9 +71,8 @@ def load_optimizer(saved: StateReader, optimizer: torch.optim.Optimizer, shards:
                     moments.read_into(f"{shard.name}/{key}", shard.region, shard.view(entries[key]))
                 for key, value in saved.value(OPTIMIZER + shard.name, {}).items():
                     stays_on_host = key == "step" and not (group.get("fused") or group.get("capturable"))
-                    entries.setdefault(
-                        key, value.to(parameter.device) if torch.is_tensor(value) and not stays_on_host else value
-                    )
+                    moves = torch.is_tensor(value) and not stays_on_host
+                    entries.setdefault(key, value.to(parameter.device) if moves else value)
             if entries:
                 optimizer.state[parameter] = entries
 

@@ -77,9 +77,8 @@ class PipelineAccelerator(DdpAccelerator):
             raise ConfigurationError(
                 "save_deployment and load_deployment need a deployment_file, or must be paths themselves."
             )
-        self.save_to, self.load_from = (
-            deployment_file if w is True else w or None for w in (save_deployment, load_deployment)
-        )
+        self.save_to = deployment_file if save_deployment is True else save_deployment or None
+        self.load_from = deployment_file if load_deployment is True else load_deployment or None
         self.stash = Stash(self.device)
 
     def wrap_module(self, module: M) -> M:
@@ -111,20 +110,13 @@ class PipelineAccelerator(DdpAccelerator):
         self, model: nn.Module, example: Mapping[str, Any], program: Program, link: Link, measure: bool = True
     ) -> Deployment:
         """Profile and search, in this process alone."""
-        job, options = current_job(), self.options
-        sharing = job.local_size if job and devices.is_host(self.device) else 1
-        limit = (
-            self.memory_limit_gb * 2**30
-            if self.memory_limit_gb
-            else devices.total_memory(self.device) * _USABLE_MEMORY / sharing
-        )
-        recompute = (
-            True if options.activation_checkpointing and self.fixed["recompute"] is None else self.fixed["recompute"]
-        )
+        options, recompute = self.options, self.fixed["recompute"]
+        if recompute is None and options.activation_checkpointing:
+            recompute = True
         problem = Problem(
             world_size=self.world_size,
             schedule=self.fixed["schedule"] or "1f1b",
-            memory_limit=limit,
+            memory_limit=self._memory_limit(),
             batch_size=options.batch_size or count_rows(example) or 1,
             global_batch_size=options.global_batch_size,
             num_stages=self.fixed["num_stages"],
@@ -143,6 +135,13 @@ class PipelineAccelerator(DdpAccelerator):
                 measure,
             )
 
+    def _memory_limit(self) -> float:
+        if self.memory_limit_gb:
+            return self.memory_limit_gb * 2**30
+        job = current_job()
+        sharing = job.local_size if job and devices.is_host(self.device) else 1
+        return devices.total_memory(self.device) * _USABLE_MEMORY / sharing
+
     def _deploy(self, model: nn.Module, example: Mapping[str, Any], program: Program) -> Deployment:
         """Collective. One rank decides for all."""
         ranks, decisions = Ranks(), self.options.decisions
@@ -155,9 +154,9 @@ class PipelineAccelerator(DdpAccelerator):
             decisions["deployment"] = ranks.on_first(
                 lambda: self.plan(model, example, program, link).model_dump(mode="json")
             )
-        deployment = Deployment.model_validate(
-            decisions["deployment"] if self.options.batch_size else decisions.pop("deployment")
-        )
+        deployment = Deployment.model_validate(decisions["deployment"])
+        if not self.options.batch_size:  # a hand-written loop, which may wrap another model next
+            del decisions["deployment"]
         if self.save_to:
             ranks.on_first(lambda: deployment.write(str(self.save_to)))
         return deployment

@@ -176,10 +176,7 @@ class PipelineWrappedModel(ShardedWrappedModel):
         return float(getattr(self._whole, "loss_weight", default_loss_weight)(batch))
 
     def _bind(self, microbatches: Sequence[Microbatch]) -> list[Work]:
-        """Find each microbatch's graph.
-
-        One for evaluation may use parameters that the training graph placed elsewhere.
-        """
+        """Find each microbatch's graph. One for evaluation may use parameters that training placed elsewhere."""
         is_autocast = torch.is_autocast_enabled(self._device.type)
         self.program.amp_dtype = torch.get_autocast_dtype(self._device.type) if is_autocast else self.options.amp_dtype
         works = [Work(flat := FlatBatch.of(microbatch.batch), self.program.bind(flat)) for microbatch in microbatches]
@@ -211,11 +208,9 @@ class PipelineWrappedModel(ShardedWrappedModel):
         if self.options.compile:
             run = self._compiled[subgraph] = self._compiled.get(subgraph) or torch.compile(run)
         with torch.autocast(self._device.type, dtype, enabled=dtype is not None):
-            return (
-                recomputed(self._whole, run, *inputs, *arguments)
-                if self.deployment.recompute
-                else run(*inputs, *arguments)
-            )
+            if self.deployment.recompute:
+                return recomputed(self._whole, run, *inputs, *arguments)
+            return run(*inputs, *arguments)
 
     def _state_named(self, name: str) -> torch.Tensor:
         if name in self._holders:
@@ -233,9 +228,7 @@ class PipelineWrappedModel(ShardedWrappedModel):
             self.allreduce_grads()
 
     def _forward(self, batch: dict[str, Any]) -> dict[str, Any]:
-        """For a hand-written loop: the replica's loss and counts on each of its ranks, with a backward pass
-        attached.
-        """
+        """For a hand-written loop: the replica's loss and counts on all its ranks, with a backward pass attached."""
         microbatches = self._cut_finer([Microbatch(batch)])
         backward = self._runner.forward(works := self._bind(microbatches))
         result = _collect(microbatches, works)

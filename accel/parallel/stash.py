@@ -13,39 +13,17 @@ from torch import nn
 
 from accel.checkpoint.regions import even_share
 from accel.checkpoint.tensors import TensorSource
-from accel.common import devices
+from accel.common.devices import HOST, META
 from accel.common.errors import ConfigurationError
 from accel.common.ranks import Ranks
 from accel.parallel.gradients import broadcast_from_first
 from accel.parallel.wrapped_model import DdpWrappedModel
 
 _HARMLESS = {
-    *(
-        "shape",
-        "dtype",
-        "device",
-        "layout",
-        "ndim",
-        "requires_grad",
-        "is_leaf",
-        "grad",
-        "grad_fn",
-        "is_meta",
-        "is_sparse",
-    ),
-    *(
-        "size",
-        "numel",
-        "nelement",
-        "dim",
-        "element_size",
-        "nbytes",
-        "requires_grad_",
-        "is_floating_point",
-        "is_complex",
-    ),
-    *("__len__", "__hash__"),
-}
+    "shape", "dtype", "device", "layout", "ndim", "nbytes", "requires_grad", "is_leaf", "grad", "grad_fn", "is_meta",
+    "is_sparse", "size", "numel", "nelement", "dim", "element_size", "requires_grad_", "is_floating_point",
+    "is_complex", "__len__", "__hash__",
+}  # fmt: skip
 
 
 class StashedParameter(nn.Parameter):
@@ -92,7 +70,7 @@ class Stash:
         """For values that every rank has, such as a file's mapped into memory: leave them unread until `fill`."""
         for parameter in module.parameters():
             self._unread[parameter] = parameter.data
-            parameter.data = torch.zeros((), dtype=torch.float32).expand(parameter.shape)
+            parameter.data = _shape_only(parameter.shape, torch.float32)
 
     def unseal(self, model: nn.Module) -> None:
         """Make the parameters ordinary objects again, for the backend to work on. Their values come with `restore`."""
@@ -104,24 +82,18 @@ class Stash:
                 del self._shares[parameter]
 
     def restore(self, parameters: Iterable[nn.Parameter], keep: bool = True) -> None:
-        """Collective. Give each parameter the first rank's values, on the device; without `keep`, only help
-        the others to.
-        """
+        """Collective. Give each parameter the first rank's values, on the device; without `keep`, only help others."""
         for parameter in parameters:
             if parameter in self._unread:
                 del self._unread[parameter]
-                values = torch.empty(
-                    parameter.shape, dtype=parameter.dtype, device=self._device if keep else devices.META
-                )
+                values = torch.empty(parameter.shape, dtype=parameter.dtype, device=self._device if keep else META)
             elif parameter in self._shares:
                 values = self._gather(self._shares.pop(parameter))[: parameter.numel()].view(parameter.shape)
                 values = values if values.untyped_storage().nbytes() == values.nbytes else values.clone()
             else:
                 values = parameter.data.to(self._device).contiguous()
                 broadcast_from_first([values])
-            parameter.data = (
-                values if keep else torch.zeros((), dtype=values.dtype, device=devices.HOST).expand(values.shape)
-            )
+            parameter.data = values if keep else _shape_only(values.shape, values.dtype)
 
     def fill(self, wrapped: DdpWrappedModel) -> None:
         """After sharding, read this rank's part of each deferred parameter, which `restore` left without values."""
@@ -136,3 +108,8 @@ class Stash:
         gathered = share.new_empty(size, share.numel())
         dist.all_gather(list(gathered), share)
         return gathered.view(-1)
+
+
+def _shape_only(shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
+    """Takes the memory of one element."""
+    return torch.zeros((), dtype=dtype, device=HOST).expand(shape)

@@ -57,10 +57,7 @@ class TorchDdpAccelerator(DdpAccelerator):
             self.set_split_strategy_by_idx(split_indices)
 
     def set_split_strategy_by_idx(self, indices: Sequence[int]) -> None:
-        """Set `split_indices`, at any time before the first forward pass.
-
-        Gradients past the last form one more group.
-        """
+        """Set `split_indices` before the first forward pass. Gradients past the last form one more group."""
         if self.find_unused_parameters or self.bucket_cap_mb:
             other = "bucket_cap_mb" if self.bucket_cap_mb else "find_unused_parameters, under which DDP ignores them"
             raise ConfigurationError(f"split_indices can't be combined with {other}.")
@@ -164,9 +161,8 @@ class TorchDdpWrappedModel(DdpWrappedModel):
 
     def save_optimizer(self, state: CheckpointState, optimizer: torch.optim.Optimizer) -> None:
         own = getattr(optimizer, "optim", optimizer)
-        for group, current in zip(
-            own.param_groups, optimizer.param_groups, strict=True
-        ):  # ZeRO copies them only in a step
+        # ZeRO passes the groups' options, such as the rate, to its local optimizer only in a step.
+        for group, current in zip(own.param_groups, optimizer.param_groups, strict=True):
             group.update({key: value for key, value in current.items() if key != "params"})
         optimizer_state.save_optimizer(state, own, self.shards(), self.catalog(), is_own=own is not optimizer)
 

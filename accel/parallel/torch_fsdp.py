@@ -59,10 +59,8 @@ class TorchFsdpAccelerator(ShardingAccelerator):
             scalars = _lift_scalars(unit, parameters)
             policy = MixedPrecisionPolicy()
             if self.gather_dtype:
-                is_half = not keeps_float32(unit)
-                policy = MixedPrecisionPolicy(
-                    self.gather_dtype if is_half else None, torch.float32, cast_forward_inputs=False
-                )
+                dtype = None if keeps_float32(unit) else self.gather_dtype
+                policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
             # The model's own parameters are needed again as soon as the backward pass starts.
             fully_shard(
                 unit,
@@ -103,16 +101,12 @@ class TorchFsdpWrappedModel(ShardedWrappedModel):
         self._units: list[Any] = [module for module in model.modules() if isinstance(module, FSDPModule)]
         self._is_syncing, self._has_unreduced = True, False
         sharded, self._shards = ModelOutline(model).parameters, []
-        for name in outline.catalog().tensors.keys() & sharded.keys():
+        for name in filter(sharded.__contains__, outline.catalog().tensors):
             parameter = sharded[name]
-            rows, row_size = (
-                even_share(parameter.shape[0], self.rank % shard_size, shard_size),
-                math.prod(parameter.shape[1:]),
-            )
+            rows = even_share(parameter.shape[0], self.rank % shard_size, shard_size)
+            row_size = math.prod(parameter.shape[1:])
             region = FlatRange(rows.start * row_size, rows.stop * row_size)
             self._shards.append(Shard(name, parameter, region, owned=self.rank < shard_size))
-        order = {name: index for index, name in enumerate(sharded)}
-        self._shards.sort(key=lambda shard: order[shard.name])
         model.register_forward_hook(self._after_forward)
 
     def parameter_shards(self) -> list[Shard]:

@@ -121,16 +121,12 @@ class DdpWrappedModel:
     def forward_backward(
         self, microbatches: Sequence[Microbatch], scaler: torch.amp.GradScaler | None = None
     ) -> StepResult:
-        """Collective. Add to the gradients that of the step's loss: each microbatch's loss times its share,
-        over all ranks.
-        """
+        """Collective. Add the step's gradient: that of each microbatch's loss times its share, over all ranks."""
         result = StepResult()
         self.sync_buffers()
         for index, microbatch in enumerate(microbatches, 1):
-            with (
-                self.accumulating() if index < len(microbatches) else nullcontext(),
-                self._buffers_kept(microbatch.is_filler),
-            ):
+            accumulation = self.accumulating() if index < len(microbatches) else nullcontext()
+            with accumulation, self._buffers_kept(microbatch.is_filler):
                 with self.autocast():
                     output = self.model(**to_device(microbatch.batch, self.device))
                 loss = loss_of(output) * (microbatch.share * self.data_parallel_size)  # the backend averages
@@ -294,9 +290,9 @@ class DdpWrappedModel:
 
     def _plain_state(self, *args: Any, **kwargs: Any) -> StateDictType:
         state = self.module.state_dict(*args, **kwargs)
-        return (
-            state if all(plain_name(name) == name for name in state) else {plain_name(k): v for k, v in state.items()}
-        )
+        if all(plain_name(name) == name for name in state):
+            return state  # as it is, with the modules' versions that torch attaches
+        return {plain_name(name): value for name, value in state.items()}
 
     @contextmanager
     def _buffers_kept(self, keep: bool) -> Iterator[None]:

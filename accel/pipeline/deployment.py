@@ -52,9 +52,8 @@ class Deployment(_Record):
 
     @model_validator(mode="after")
     def _check_counts(self) -> Self:
-        if self.world_size % self.num_stages or len(self.chunks) != self.num_stages * chunks_per_rank(
-            self.schedule, self.num_stages
-        ):
+        chunks = self.num_stages * chunks_per_rank(self.schedule, self.num_stages)
+        if self.world_size % self.num_stages or len(self.chunks) != chunks:
             raise ValueError("its numbers of ranks, stages and chunks don't fit together")
         return self
 
@@ -82,16 +81,15 @@ class Deployment(_Record):
             write_json(Path(path), self.model_dump(mode="json"))
 
     def check_fits(self, shapes: dict[str, list[int]], world_size: int, origin: str) -> None:
-        own = self.parameter_shapes
-        differences = [f"it is for {self.world_size} processes, not {world_size}"] * (self.world_size != world_size)
+        own, differences = self.parameter_shapes, []
+        if self.world_size != world_size:
+            differences.append(f"it is for {self.world_size} processes, not {world_size}")
         if lacking := [name for name in shapes if name not in own]:
             differences.append(f"it lacks {some_of(lacking, 3)}")
         if extra := [name for name in own if name not in shapes]:
             differences.append(f"the model lacks {some_of(extra, 3)}")
-        if changed := [
-            f"{n} is {own[n]} there and {shape} here" for n, shape in shapes.items() if own.get(n, shape) != shape
-        ]:
-            differences.append(some_of(changed, 3))
+        if changed := [name for name, shape in shapes.items() if own.get(name, shape) != shape]:
+            differences.append(some_of((f"{name} is {own[name]} there and {shapes[name]} here" for name in changed), 3))
         if differences:
             raise ConfigurationError(
                 f"{origin}: this deployment doesn't fit: {'; '.join(differences)}. Plan a new one."

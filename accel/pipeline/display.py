@@ -42,17 +42,11 @@ def summarize(deployment: Deployment, batch_size: int) -> dict[str, Any]:
             "backward_seconds": scale * (chunk.backward_seconds + deployment.recompute * chunk.forward_seconds),
         }
         stages.append(stage)
-    kept = (
-        "model",
-        "world_size",
-        "num_stages",
-        "replicas",
-        "schedule",
-        "recompute",
-        "predicted_seconds",
-        "is_measured",
-    )
-    return {key: getattr(deployment, key) for key in kept} | {
+    return {
+        **deployment.model_dump(include={"model", "world_size", "num_stages", "schedule", "recompute"}),
+        "replicas": deployment.replicas,
+        "predicted_seconds": deployment.predicted_seconds,
+        "is_measured": deployment.is_measured,
         "batch_size": batch_size,
         "microbatch_sizes": sizes,
         "stages": stages,

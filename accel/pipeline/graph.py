@@ -71,9 +71,7 @@ class CutGraph:
         return [node for node, made, used in self._spans if made < cut <= used] if 0 < cut < len(self.nodes) else []
 
     def can_cut(self, cut: int) -> bool:
-        """The receiver must know each tensor's shape, and two views of one that is yet to be updated must
-        stay together.
-        """
+        """The receiver must know each shape, and two views of a tensor that is yet to be updated can't part."""
         crossing = self.crossing(cut)
         values = [node.meta.get("val") for node in crossing]
         if not all(torch.is_tensor(v) and v.layout == torch.strided and all(map(_is_backed, v.shape)) for v in values):

@@ -79,9 +79,8 @@ def plan_deployment(
         problem = replace(problem, cuts=_cuts_before(split_points, layers, model))
     profiler = Profiler(graph, layers, model, hardware.device, hardware.amp_dtype)
     profiles: dict[int, list[LayerCost]] = {}
-    for rows, batch in _profile_batches(
-        example, graph, [candidate.rows for candidate in candidates(problem, len(layers))]
-    ):
+    sizes = [candidate.rows for candidate in candidates(problem, len(layers))]
+    for rows, batch in _profile_batches(example, graph, sizes):
         logger.info("%s each part on %d rows.", "Profiling" if measure else "Estimating", rows)
         profiles[rows] = profiler.measure(batch) if measure else profiler.estimate(batch)
     parameters = dict(model.named_parameters())
@@ -153,11 +152,8 @@ def _describe_chunks(
     chunks, table = [], costs.at(plan.candidate.rows)
     for start, stop in zip(plan.bounds, plan.bounds[1:], strict=False):
         names = list(dict.fromkeys(name for names in used[start:stop] for name in names))
-        nodes = [
-            n
-            for n in graph.nodes[layers[start].start : layers[stop - 1].stop]
-            if n in graph.pinned and n.op != "output"
-        ]
+        span = graph.nodes[layers[start].start : layers[stop - 1].stop]
+        nodes = [node for node in span if node in graph.pinned and node.op != "output"]
         forward, backward, activations, _ = table[:, start:stop].sum(1)
         copies = {name: 1 + parameters[name].requires_grad * (1 + costs.optimizer_states) for name in names}
         chunk = Chunk(

@@ -196,9 +196,8 @@ class Runner:
         options: dict[str, Any] = {"loss_fn": lambda loss, scale: (loss[0] * scale).sum(), "scale_grads": False}
         if stages_per_rank > 1:
             interleaves = count >= ranks and count % (count // ranks) == 0
-            return (pipelining.ScheduleInterleaved1F1B if interleaves else pipelining.ScheduleLoopedBFS)(
-                stages, count, **options
-            )
+            kind = pipelining.ScheduleInterleaved1F1B if interleaves else pipelining.ScheduleLoopedBFS
+            return kind(stages, count, **options)
         is_gpipe = self._deployment.schedule == "gpipe" or count < ranks
         return (pipelining.ScheduleGPipe if is_gpipe else pipelining.Schedule1F1B)(stages[0], count, **options)
 

@@ -4,7 +4,7 @@ import itertools
 import logging
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 
 import numpy as np
 
@@ -42,10 +42,8 @@ class Costs:
 
     def at(self, rows: float) -> np.ndarray:
         """(forward seconds, backward seconds, activation bytes, input bytes) x layers."""
-        (few, low), (many, high) = (
-            (n, np.array([list(vars(c).values()) for c in self.profiles[n]]).T)
-            for n in (min(self.profiles), max(self.profiles))
-        )
+        few, many = min(self.profiles), max(self.profiles)
+        low, high = (np.array([astuple(cost) for cost in self.profiles[size]]).T for size in (few, many))
         slope = np.clip((high - low) / (many - few), 0, high / many) if many > few else high / many
         return np.asarray(high + slope * (rows - many))
 
@@ -113,11 +111,9 @@ class Tables:
 
     def memory(self, chunk: int) -> np.ndarray:
         candidate = self._candidate
-        alive = (
-            1
-            if candidate.recompute
-            else in_flight(self._schedule, candidate.num_stages, candidate.num_microbatches, chunk)
-        )
+        alive = 1
+        if not candidate.recompute:
+            alive = in_flight(self._schedule, candidate.num_stages, candidate.num_microbatches, chunk)
         return np.asarray(self._fixed + alive * self._activations)
 
     def plan(self, bounds: Sequence[int]) -> Plan:
@@ -162,9 +158,7 @@ def candidates(problem: Problem, num_layers: int) -> Iterator[Candidate]:
         replicas = problem.world_size // stages
         rows = -(-problem.global_batch_size // replicas) if problem.global_batch_size else problem.batch_size
         fewest = -(-rows // problem.batch_size)
-        counts = {-(-rows // size) for size in (1 << power for power in range(problem.batch_size.bit_length()))} | {
-            fewest
-        }
+        counts = {fewest, *(-(-rows // 2**power) for power in range(problem.batch_size.bit_length()))}
         if problem.num_microbatches:
             counts = {min(max(problem.num_microbatches, fewest), rows)}
         for recompute in (False, True) if problem.recompute is None else (problem.recompute,):
@@ -183,9 +177,7 @@ def weight_tables(costs: Costs) -> tuple[np.ndarray, ...]:
     """For each run of layers: the bytes of its weights, of its trainable ones, and of those that others use too."""
     held, trainable, inside = np.zeros((3, costs.num_layers + 1, costs.num_layers + 1))
     for weight in costs.weights:
-        for before, layer in zip(
-            (-1, *weight.layers), weight.layers, strict=False
-        ):  # counted at its first use in a run
+        for before, layer in itertools.pairwise((-1, *weight.layers)):  # counted at its first use in a run
             held[before + 1 : layer + 1, layer + 1 :] += weight.nbytes
             trainable[before + 1 : layer + 1, layer + 1 :] += weight.nbytes * weight.is_trainable
         inside[: weight.layers[0] + 1, weight.layers[-1] + 1 :] += weight.nbytes * weight.is_trainable

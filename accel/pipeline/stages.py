@@ -1,7 +1,6 @@
 """A run of a graph's nodes as a function of its own."""
 
 import math
-import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -60,7 +59,6 @@ class Subgraph:
                 copies[node] = new.node_copy(node, copies.__getitem__)
         new.output(tuple(copies[node] for node in outgoing))
         self.module: Callable[..., tuple[torch.Tensor, ...]] = fx.GraphModule(graph.capture.module, new)
-        self.operations = [node for node in ordered if node in graph.pinned and node.target is not operator.getitem]
         self.state_names = [graph.capture.state[node] for node in self._placeholders if node in graph.capture.state]
 
     def arguments(

@@ -48,8 +48,8 @@ def averaged_gradients(bench: Bench) -> None:
 
 
 @check
-def global_norm(bench: Bench) -> None:
-    """Clipping uses the whole model's norm, with a tied weight counted once (N5)."""
+def global_norm(bench: Bench) -> None:  # N5
+    """Clipping uses the whole model's norm, with a tied weight counted once."""
     wrapped, reference = bench.wrap(), Reference(max_norm=0.1)
     norms = _train(wrapped, _sgd(wrapped, reference), reference, range(2))
     bench.expect_close("norm", norms, reference.norms)
@@ -58,8 +58,8 @@ def global_norm(bench: Bench) -> None:
 
 
 @check
-def tied_weights(bench: Bench) -> None:
-    """Tied weights get one gradient, stay tied, and are saved once (N7)."""
+def tied_weights(bench: Bench) -> None:  # N7
+    """Tied weights get one gradient, stay tied, and are saved once."""
     wrapped, reference = bench.wrap(), Reference()
     _train(wrapped, _sgd(wrapped, reference), reference, range(2))
     state = wrapped.full_state_dict()
@@ -75,8 +75,8 @@ def tied_weights(bench: Bench) -> None:
 
 
 @check
-def first_ranks_weights(bench: Bench) -> None:
-    """Ranks that build the model from different seeds all get rank 0's (N12)."""
+def first_ranks_weights(bench: Bench) -> None:  # N12
+    """Ranks that build the model from different seeds all get rank 0's."""
     wrapped, reference = bench.wrap(seed=SEED + bench.job.rank), Reference()
     _train(wrapped, _sgd(wrapped, reference), reference, range(1))
     bench.expect_close("weights", wrapped.full_state_dict(), reference.model.state_dict())
@@ -100,8 +100,8 @@ def accumulation(bench: Bench) -> None:
 
 
 @check
-def overflow(bench: Bench) -> None:
-    """An overflow on one rank skips the step on all, and all keep the same scale (N6)."""
+def overflow(bench: Bench) -> None:  # N6
+    """An overflow on one rank skips the step on all, and all keep the same scale."""
     wrapped, reference = bench.wrap(), Reference()
     optimizer, scaler = _sgd(wrapped, reference), wrapped.init_grad_scaler()
     scale = scaler.get_scale()
@@ -118,8 +118,8 @@ def overflow(bench: Bench) -> None:
 
 
 @check
-def local_state_dict(bench: Bench) -> None:
-    """`state_dict()` returns when one rank alone calls it, and saved shards consolidate in any order (H4, C1, C8)."""
+def local_state_dict(bench: Bench) -> None:  # H4, C1, C8
+    """`state_dict()` returns when one rank alone calls it, and saved shards consolidate in any order."""
     wrapped, reference = bench.wrap(), Reference()
     _train(wrapped, _sgd(wrapped, reference), reference, range(1))
     files = [bench.folder / f"shard-{rank}.pt" for rank in range(bench.job.world_size)]
@@ -135,8 +135,8 @@ def local_state_dict(bench: Bench) -> None:
 
 
 @check
-def loading(bench: Bench) -> None:
-    """A full state dict loads, under wrappers' names too, and odd keys are the whole model's (C4)."""
+def loading(bench: Bench) -> None:  # C4
+    """A full state dict loads, under wrappers' names too, and odd keys are the whole model's."""
     wrapped, reference = bench.wrap(seed=1), Reference()
     with torch.no_grad():  # weights that this gathers must not outlive the load
         _loss(wrapped, _rows(wrapped, 0))
@@ -176,8 +176,8 @@ def optimizer_state(bench: Bench) -> None:
 
 
 @check
-def late_initialisation(bench: Bench) -> None:
-    """Initialising after `wrap_module` gives one process's weights or an error, never other weights (N14)."""
+def late_initialisation(bench: Bench) -> None:  # N14
+    """Initialising after `wrap_module` gives one process's weights or an error, never other weights."""
 
     def initialise(module: torch.nn.Module) -> None:
         if isinstance(module, torch.nn.Linear):

@@ -16,10 +16,8 @@ _ADAM = {"lr": 0.01, "eps": 1e-3, "weight_decay": 0.05}
 
 
 @check
-def uneven_data(bench: Bench) -> None:
-    """Rows that don't divide among the ranks, a last step of one row, and a stream, train as in one process
-    (H1, N2).
-    """
+def uneven_data(bench: Bench) -> None:  # H1, N2
+    """Rows that don't divide among the ranks, a last step of one row, and a stream train as usual."""
     rows = make_rows(8)
     for run, loader in ("indexed", {}), ("streamed", {"streaming": True}):
         (trainer := bench.trainer(rows, loader={"global_batch_size": 7, **loader}, run=run, num_epochs=2)).train()
@@ -27,18 +25,17 @@ def uneven_data(bench: Bench) -> None:
 
 
 @check
-def weighted_accumulation(bench: Bench) -> None:
-    """Microbatches of 3 and 300 tokens give the gradient of one big batch, clipped by its norm (N1, N5)."""
+def weighted_accumulation(bench: Bench) -> None:  # N1, N5
+    """Microbatches of 3 and 300 tokens give the gradient of one big batch, clipped by its norm."""
     rows = make_rows(0, lengths=[3, 300, 4, 3, 40, 3, 5, 300, 3, 7])
-    (
-        trainer := bench.trainer(rows, loader={"global_batch_size": 10, "batch_size": 1}, grad_norm=0.2, num_epochs=2)
-    ).train()
+    trainer = bench.trainer(rows, loader={"global_batch_size": 10, "batch_size": 1}, grad_norm=0.2, num_epochs=2)
+    trainer.train()
     bench.expect_trained_as(trainer, Reference(max_norm=0.2).train(rows, 10, epochs=2))
 
 
 @check
-def no_targets(bench: Bench) -> None:
-    """A microbatch without targets adds nothing, and a step without any updates nothing (H3)."""
+def no_targets(bench: Bench) -> None:  # H3
+    """A microbatch without targets adds nothing, and a step without any updates nothing."""
     rows = make_rows(15)
     for index in (0, 1, 2, 3, 5, 6, 7, 8, 9, 14):
         rows[index]["labels"] = [-100] * len(rows[index]["labels"])
@@ -49,8 +46,8 @@ def no_targets(bench: Bench) -> None:
 
 
 @check
-def validation_metrics(bench: Bench) -> None:
-    """Each validation example is counted once, and F1 comes from summed counts (N3, N4)."""
+def validation_metrics(bench: Bench) -> None:  # N3, N4
+    """Each validation example is counted once, and F1 comes from summed counts."""
     rows, validation = make_rows(5), make_rows(7, seed=1)
     metrics = bench.trainer(rows, validation).train()
     wanted = Reference().train(rows, 5).metrics(validation)
@@ -58,8 +55,8 @@ def validation_metrics(bench: Bench) -> None:
 
 
 @check
-def groups_and_freezing(bench: Bench) -> None:
-    """Parameter groups, frozen parameters and the rate's schedule are those of one process (N8, N9, N11)."""
+def groups_and_freezing(bench: Bench) -> None:  # N8, N9, N11
+    """Parameter groups, frozen parameters and the rate's schedule are those of one process."""
     rows, frozen, undecayed = make_rows(15), [r"blocks\.0\.", r"blocks\.1\.up\.weight"], ["bias", "norm"]
     optimizer = SGD | {"parameter_groups": [[undecayed, {"weight_decay": 0}]]}
     schedule = {"type": "constant_with_warmup", "num_warmup_steps": 4}
@@ -85,8 +82,8 @@ class _StopOnLastRank(TrainerCallback):
 
 
 @check
-def stopping(bench: Bench) -> None:
-    """When a callback on one rank asks to stop, or patience runs out, all stop at the same step (H2)."""
+def stopping(bench: Bench) -> None:  # H2
+    """When a callback on one rank asks to stop, or patience runs out, all stop at the same step."""
     asked = bench.trainer(make_rows(20), callbacks=[_StopOnLastRank()])
     settings: dict[str, Any] = {"run": "patient", "num_epochs": 9, "patience": 2, "validation_metric": "+rows"}
     patient = bench.trainer(make_rows(5), make_rows(3), **settings)
@@ -96,15 +93,14 @@ def stopping(bench: Bench) -> None:
 
 
 @check
-def buffers(bench: Bench) -> None:
-    """Running statistics are updated, saved, and the same on all ranks in validation (N10)."""
+def buffers(bench: Bench) -> None:  # N10
+    """Running statistics are updated, saved, and the same on all ranks in validation."""
     validation = make_rows(7, seed=1)
     metrics = bench.trainer(make_rows(10), validation, model={"batch_norm": True}).train()
     reference = Reference()
     reference.model = build_model(batch_norm=True).eval()
-    reference.model.load_state_dict(
-        state := open_saved([bench.folder / "run" / "best.safetensors"]).weights.state_dict()
-    )
+    state = open_saved([bench.folder / "run" / "best.safetensors"]).weights.state_dict()
+    reference.model.load_state_dict(state)
     bench.expect(
         all(state[f"blocks.{i}.norm.num_batches_tracked"] > 0 for i in range(3)),
         "the saved statistics are the initial ones",
@@ -113,8 +109,8 @@ def buffers(bench: Bench) -> None:
 
 
 @check
-def exact_resume(bench: Bench) -> None:
-    """A run stopped in mid-epoch, with shuffling, dropout and Adam, ends with the very same bits (C7, N13)."""
+def exact_resume(bench: Bench) -> None:  # C7, N13
+    """A run stopped in mid-epoch, with shuffling, dropout and Adam, ends with the very same bits."""
     rows, decisions = make_rows(17), dict[str, Any]()
     settings: dict[str, Any] = {
         "loader": {"shuffle": True},
@@ -130,11 +126,10 @@ def exact_resume(bench: Bench) -> None:
 
 
 @check
-def portable_checkpoints(bench: Bench) -> None:
-    """A checkpoint, optimizer included, holds what one process would have, and loads into a plain model (C3, C8)."""
-    bench.trainer(
-        rows := make_rows(10), optimizer={"type": "adamw", **_ADAM}, checkpointer={"asynchronous": True}
-    ).train()
+def portable_checkpoints(bench: Bench) -> None:  # C3, C8
+    """A checkpoint, optimizer included, holds what one process would have, and loads into a plain model."""
+    rows = make_rows(10)
+    bench.trainer(rows, optimizer={"type": "adamw", **_ADAM}, checkpointer={"asynchronous": True}).train()
     Ranks().barrier()
     reference, saved = Reference(_ADAM, adam=True).train(rows, 5), open_saved([bench.folder / "run"])
     plain = DdpWrappedModel(build_model(seed=1))
@@ -149,8 +144,8 @@ def portable_checkpoints(bench: Bench) -> None:
 
 
 @check
-def mixed_precision(bench: Bench) -> None:
-    """Under autocast the loss stays near float32's, and what is saved after validation is float32 (C9)."""
+def mixed_precision(bench: Bench) -> None:  # C9
+    """Under autocast the loss stays near float32's, and what is saved after validation is float32."""
     rows = make_rows(10)
     reference = Reference().train(rows, 5)
     for dtype in ("bfloat16", "float16"):

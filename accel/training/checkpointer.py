@@ -36,10 +36,9 @@ class Checkpointer:
         self._snapshot: CheckpointState | None = None
         self._thread = ThreadPoolExecutor(1, "accel-checkpoint") if self.settings.asynchronous else None
         # The background thread agrees with its peers over a group of its own, while training uses the job's.
-        has_own_group = self._thread and self._ranks.size > 1
-        self._writers = (
-            Ranks(subgroup([range(self._ranks.size)], devices.HOST_BACKEND)) if has_own_group else self._ranks
-        )
+        self._writers = self._ranks
+        if self._thread and self._ranks.size > 1:
+            self._writers = Ranks(subgroup([range(self._ranks.size)], devices.HOST_BACKEND))
 
     def is_due(self, step: int) -> bool:
         """By this rank's clock. Raises here if a background write has failed."""
@@ -65,9 +64,7 @@ class Checkpointer:
             pending.result()
 
     def restore(self, load: Callable[[Checkpoint], None]) -> Path | None:
-        """Collective. Call `load`, which must not communicate, with the newest checkpoint that is sound on
-        every rank.
-        """
+        """Collective. `load` the newest checkpoint that is sound on every rank; `load` must not communicate."""
         names = self._ranks.on_first(self._tidy_and_list)
         damaged: dict[str, str] = {}
         for name in reversed(names):

@@ -63,9 +63,8 @@ class ConsoleLogger(TrainerCallback):
             parts = []
             for split in ("training", "validation"):
                 figures = trainer.progress.latest.get(split, {})
-                if shown := [
-                    f"{name} {value:.4g}" for name, value in figures.items() if isinstance(value, int | float)
-                ]:
+                shown = [f"{name} {value:.4g}" for name, value in figures.items() if isinstance(value, int | float)]
+                if shown:
                     parts.append(f"{split} {', '.join(shown)}")
             logger.info("epoch %d: %s", epoch, "; ".join(parts))
 

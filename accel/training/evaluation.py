@@ -27,17 +27,15 @@ def evaluate(
             f"{folder.path}: has no {folder.best.name} yet. Finish the run with `accel train --recover`."
         )
     # The backend that trained it need not be installed here.
-    experiment = replace(
-        config, data={key: value for key, value in config.data.items() if key != "distributed"}
-    ).parse()
+    config.data.pop("distributed", None)
+    experiment = config.parse()
     with config.naming_errors():
         reader = experiment.build_reader(record.reader_state or {})
         loader = experiment.evaluation_loader(reader, data_path, 1, record.global_batch_size)
         model = experiment.build_model(reader, DdpAccelerator())
     wrapped = DdpWrappedModel(model.to(devices.choose_device(device, 0, 1)).eval())
-    wrapped.options = replace(
-        wrapped.options, amp_dtype=experiment.trainer.half_dtype if experiment.trainer.use_amp else None
-    )
+    if experiment.trainer.use_amp:
+        wrapped.options = replace(wrapped.options, amp_dtype=experiment.trainer.half_dtype)
     wrapped.load_weights(open_saved([folder.best]).weights)
     runner, tally = StepRunner(model, wrapped, {}, Stopwatch()), Tally()
     try:

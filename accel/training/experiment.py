@@ -19,12 +19,13 @@ from accel.common.config import Overrides, load_config
 from accel.common.errors import ConfigurationError
 from accel.common.paths import local_path
 from accel.common.randomness import seeded
-from accel.common.registrable import Configurable
+from accel.common.registrable import Configurable, Registrable
 from accel.data.loader import DataLoader
 from accel.data.reader import DatasetReader
 from accel.data.settings import LoaderSettings
 from accel.models.model import Model
 from accel.parallel.accelerator import DdpAccelerator
+from accel.training.optimizers import Optimizer
 from accel.training.schedulers import ReduceOnPlateau
 from accel.training.settings import CheckpointerSettings, TrainerSettings
 
@@ -111,9 +112,11 @@ class Experiment(Configurable):
 
     def check_paths(self, doomed: Path | None = None) -> None:
         """Fetches what is remote, so that the workers find it in the cache. `doomed` is about to be deleted."""
-        keys = ["train_data_path", "validation_data_path", *["test_data_path"] * self.evaluate_on_test]
-        paths = {(key,): getattr(self, key) for key in keys} | {
-            ("trainer", "initial_weights"): self.trainer.initial_weights
+        paths = {
+            ("train_data_path",): self.train_data_path,
+            ("validation_data_path",): self.validation_data_path,
+            ("test_data_path",): self.test_data_path if self.evaluate_on_test else None,
+            ("trainer", "initial_weights"): self.trainer.initial_weights,
         }
         for place, location in paths.items():
             try:
@@ -126,9 +129,8 @@ class Experiment(Configurable):
                 raise SectionError(place, str(error)) from None
 
     def global_batch_size(self, world_size: int) -> int:
-        return (
-            self.data_loader.resolved(world_size, self.trainer.num_gradient_accumulation_steps).global_batch_size or 1
-        )
+        settings = self.data_loader.resolved(world_size, self.trainer.num_gradient_accumulation_steps)
+        return settings.global_batch_size or 1
 
     def build_accelerator(
         self, world_size: int, local_rank: int = 0, device: torch.device = devices.HOST
@@ -162,9 +164,8 @@ class Experiment(Configurable):
                 state, reader = reader.state_dict(), self.validation_dataset_reader.build()
             reader.load_state_dict(state)
         inherited = replace(self.data_loader.for_evaluation(), global_batch_size=global_batch_size)
-        return DataLoader(
-            reader, path, (self.validation_data_loader or inherited).resolved(world_size), self.random_seed
-        )
+        settings = (self.validation_data_loader or inherited).resolved(world_size)
+        return DataLoader(reader, path, settings, self.random_seed)
 
     def build_model(self, reader: DatasetReader, accelerator: DdpAccelerator) -> Model:
         random.seed(self.random_seed)
@@ -213,10 +214,16 @@ def _homes(key: str, data: dict[str, Any]) -> list[str]:
         "": Experiment,
         "trainer": TrainerSettings,
         "trainer.checkpointer": CheckpointerSettings,
+        "data_loader": LoaderSettings,
+        "distributed": DistributedSettings,
     }
-    sections |= {"data_loader": LoaderSettings, "distributed": DistributedSettings}
-    named = {"model": Model, "dataset_reader": DatasetReader, "distributed.ddp_accelerator": DdpAccelerator}
-    for place, base in (named | {"trainer.optimizer": type(TrainerSettings.optimizer)}).items():
+    named: dict[str, type[Registrable]] = {
+        "model": Model,
+        "dataset_reader": DatasetReader,
+        "distributed.ddp_accelerator": DdpAccelerator,
+        "trainer.optimizer": Optimizer,
+    }
+    for place, base in named.items():
         section: Any = data
         for part in place.split("."):
             section = section.get(part, {}) if isinstance(section, dict) else {}

@@ -132,9 +132,7 @@ class AdamW(Adam):
 @Optimizer.register("huggingface_adamw")
 @dataclass(frozen=True, kw_only=True)
 class HuggingfaceAdamW(AdamW):
-    """torch's AdamW with the defaults of the class that transformers has retired, which added `eps` slightly
-    earlier.
-    """
+    """torch's AdamW with the defaults of transformers' retired class, which added `eps` slightly earlier."""
 
     lr: NonNegativeFloat = 1e-5
     weight_decay: NonNegativeFloat = 0.0

@@ -5,7 +5,11 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
+import torch
+
+from accel.common import devices
 from accel.common.errors import ConfigurationError, did_you_mean
+from accel.common.ranks import Ranks
 from accel.data.loader import Step
 from accel.data.order import Position
 
@@ -86,3 +90,13 @@ def score_of(metrics: dict[str, Any], signed_names: list[str]) -> float:
         value = metrics[signed[1:]]
         score += math.nan if value is None else value * (1 if signed[0] == "+" else -1)
     return -math.inf if math.isnan(score) else score
+
+
+def memory_metrics(device: torch.device) -> dict[str, float]:
+    """Collective. Each rank's peak, under AllenNLP's keys."""
+    places = {"worker": devices.HOST} if devices.is_host(device) else {"worker": devices.HOST, "gpu": device}
+    metrics = {}
+    for kind, place in places.items():
+        for rank, (size,) in enumerate(Ranks().table([devices.peak_memory(place)]).tolist()):
+            metrics[f"peak_{kind}_{rank}_memory_MB"] = metrics[f"training_{kind}_{rank}_memory_MB"] = size / 2**20
+    return metrics

@@ -32,9 +32,8 @@ _MAY_CHANGE = (
 def check_same_run(saved: dict[str, Any], new: dict[str, Any], global_batch_size: int, folder: RunFolder) -> None:
     before, after = _decisive(saved), _decisive(new)
     if not any(folder.path.glob("metrics_epoch_*.json")):  # no epoch has been judged by it yet
-        before, after = (
-            {k: v for k, v in keys.items() if "trainer.validation_metric" not in k} for keys in (before, after)
-        )
+        for key in [key for key in before | after if key.startswith("trainer.validation_metric")]:
+            before[key] = after[key] = None
     if (asked := new["data_loader"].get("global_batch_size")) and float(asked) != global_batch_size:
         before["data_loader.global_batch_size"], after["data_loader.global_batch_size"] = global_batch_size, asked
     changes = [
@@ -62,9 +61,9 @@ def _decisive(config: dict[str, Any]) -> dict[str, Any]:
 
 def _only_reports(entry: Any) -> bool:
     name = entry if isinstance(entry, str) else entry.get("type")
-    return name in TrainerCallback.list_available() and getattr(
-        TrainerCallback.resolve_class_name(name)[0], "only_reports", False
-    )
+    if name not in TrainerCallback.list_available():
+        return False
+    return getattr(TrainerCallback.resolve_class_name(name)[0], "only_reports", False)
 
 
 def _show(keys: dict[str, Any], key: str) -> str:

@@ -153,9 +153,7 @@ class Noam(LearningRateScheduler):
 @LearningRateScheduler.register("cosine")
 @dataclass(kw_only=True)
 class CosineWithRestarts(LearningRateScheduler):
-    """By epoch: falls along a cosine for `t_initial` epochs, then restarts, `t_mul` times as long and
-    `eta_mul` as high.
-    """
+    """Falls along a cosine for `t_initial` epochs, then restarts, `t_mul` times as long and `eta_mul` as high."""
 
     t_initial: PositiveInt
     t_mul: PositiveFloat = 1.0

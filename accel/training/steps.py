@@ -53,9 +53,8 @@ class StepRunner:
         # A loss over no targets is NaN, and so would its gradient be; such a batch is run for its counts alone.
         targetless = [Microbatch(batch, 0.0) for batch, weight in weighted if not weight]
         weighted = [(batch, weight) for batch, weight in weighted if weight]
-        total, (most, most_targetless) = self._agree(
-            sum(weight for _, weight in weighted), len(weighted), len(targetless)
-        )
+        own_weight = sum(weight for _, weight in weighted)
+        total, (most, most_targetless) = self._agree(own_weight, len(weighted), len(targetless))
         loss, counts, outputs = None, dict[str, torch.Tensor](), []
         with self._clock.computing(self._wrapped):
             if most_targetless:

@@ -15,9 +15,7 @@ if TYPE_CHECKING:
 
 @TrainerCallback.register("tensorboard")
 class TensorBoard(TrainerCallback):
-    """Writes each epoch's metrics, and every `summary_interval` steps the loss and gradient norm, under the
-    run's `log`.
-    """
+    """Writes each epoch's metrics, and every `summary_interval` steps the loss and gradient norm, under `log`."""
 
     only_reports = True
     refused_keys = dict.fromkeys(

@@ -3,7 +3,6 @@
 import logging
 import math
 import os
-from collections import Counter
 from dataclasses import asdict
 from typing import Any
 
@@ -12,7 +11,6 @@ import torch
 from accel.checkpoint.reader import Checkpoint
 from accel.checkpoint.state import CheckpointState
 from accel.cluster.signals import StopRequest, stop_requests
-from accel.common import devices
 from accel.common.blueprint import located
 from accel.common.errors import ConfigurationError, Preempted, TrainingError
 from accel.common.randomness import derive_seed, preserved_randomness, random_state, seed_all, set_random_state
@@ -20,10 +18,9 @@ from accel.common.ranks import Ranks
 from accel.data.loader import DataLoader, Step
 from accel.models.model import Model
 from accel.parallel.accelerator import DdpAccelerator
-from accel.training.callbacks import TrainerCallback
+from accel.training.callback_list import CallbackList
 from accel.training.checkpointer import Checkpointer
-from accel.training.console import ConsoleLogger
-from accel.training.progress import Progress, score_of
+from accel.training.progress import Progress, memory_metrics, score_of
 from accel.training.run_folder import RunFolder
 from accel.training.schedulers import Constant
 from accel.training.settings import TrainerSettings
@@ -62,11 +59,10 @@ class GradientDescentTrainer:
         self.scaler = self.wrapped.init_grad_scaler() if is_scaled else None
         self.total_steps = settings.total_steps(data_loader.steps_per_epoch)
         with located("trainer", "learning_rate_scheduler"):
-            self.scheduler = (
-                settings.learning_rate_scheduler.build() if settings.learning_rate_scheduler else Constant()
-            )
+            schedule = settings.learning_rate_scheduler
+            self.scheduler = schedule.build() if schedule else Constant()
             self.scheduler.attach(self.optimizer, self.total_steps, any(m[0] == "+" for m in settings.signed_metrics))
-        self.callbacks = self._build_callbacks()
+        self.callbacks = CallbackList(self)
         self.checkpointer = Checkpointer(self.folder, settings.checkpointer)
         self.progress, self.tally, self.clock = Progress(), Tally(), Stopwatch()
         self.should_validate = True
@@ -88,7 +84,7 @@ class GradientDescentTrainer:
         with stop_requests() as self._signal:
             self._resume()
             try:
-                self._notify("on_start")
+                self.callbacks.notify("on_start")
                 self._agree_on_next()
                 while not self._is_finished():
                     self._train_epoch()
@@ -99,7 +95,7 @@ class GradientDescentTrainer:
                 self._profiler.close()
                 for loader in filter(None, [self.data_loader, self.validation_data_loader]):
                     loader.close()
-                self._notify("on_end", metrics=self._metrics, epoch=self.progress.metrics()["epoch"])
+                self.callbacks.notify("on_end", metrics=self._metrics, epoch=self.progress.metrics()["epoch"])
         return self._metrics
 
     def evaluate(self, loader: DataLoader) -> dict[str, Any]:
@@ -113,7 +109,7 @@ class GradientDescentTrainer:
             for number, step in enumerate(loader.steps(), 1):
                 outcome = self._runner.evaluate(step)
                 tally.add(outcome.loss, outcome.weight, outcome.counts)
-                self._notify_of_batch(step, outcome, {"loss": tally.mean_loss}, number, is_training=False)
+                self.callbacks.on_batch(step, outcome, {"loss": tally.mean_loss}, number, is_training=False)
                 if is_signalled := self.ranks.any(bool(self._signal.signal_number)):
                     break
         if is_signalled:
@@ -121,22 +117,24 @@ class GradientDescentTrainer:
         return tally.metrics(self.model)
 
     def _is_finished(self) -> bool:
-        settings, progress = self.settings, self.progress
-        if progress.epoch_is_read:  # resumed between an epoch's last step and its validation
+        if self.progress.epoch_is_read:  # resumed between an epoch's last step and its validation
             return False
-        is_out_of_patience = progress.validations_since_best >= (settings.patience or math.inf)
-        is_at_limit = progress.step >= (settings.max_steps or math.inf) or progress.epoch >= (
-            settings.epoch_limit or math.inf
+        return (
+            self._is_stopping
+            or self._is_out_of_patience()
+            or self.progress.step >= (self.settings.max_steps or math.inf)
+            or self.progress.epoch >= (self.settings.epoch_limit or math.inf)
         )
-        return self._is_stopping or is_at_limit or is_out_of_patience
+
+    def _is_out_of_patience(self) -> bool:
+        return self.progress.validations_since_best >= (self.settings.patience or math.inf)
 
     def _train_epoch(self) -> None:
         if self.progress.epoch_is_read:
             return
         self.wrapped.model.train()
-        for step in self.clock.iterate(
-            self.data_loader.steps(self.progress.position, self.progress.step_in_epoch), "data"
-        ):
+        steps = self.data_loader.steps(self.progress.position, self.progress.step_in_epoch)
+        for step in self.clock.iterate(steps, "data"):
             self._profiler.before_step()
             self.scheduler.step_batch(self.progress.step + 1)
             outcome = self._runner.train(step, self.scaler)
@@ -160,8 +158,9 @@ class GradientDescentTrainer:
             self.scaler.unscale_(self.optimizer)
         norm = float(self.wrapped.clip_grad_norm_(self.settings.max_norm))
         if math.isfinite(norm):
-            for gradient in self.wrapped.local_gradients() if self.settings.grad_clipping else []:
-                gradient.clamp_(-(self.settings.grad_clipping or 0), self.settings.grad_clipping)
+            if limit := self.settings.grad_clipping:
+                for gradient in self.wrapped.local_gradients():
+                    gradient.clamp_(-limit, limit)
             self.optimizer.step()
         elif not self.scaler:  # with one, an overflow only skips the step
             raise self._diverged("the gradient is NaN or infinite")
@@ -184,7 +183,7 @@ class GradientDescentTrainer:
         line |= {"lr": self.optimizer.param_groups[-1]["lr"], "tokens": step.tokens, "seconds": self.clock.lap()}
         if self.ranks.rank == 0:
             self.folder.append_step(line)
-        self._notify_of_batch(step, outcome, line | {"loss": self.tally.mean_loss}, self.progress.step_in_epoch, True)
+        self.callbacks.on_batch(step, outcome, line | {"loss": self.tally.mean_loss}, self.progress.step_in_epoch, True)
 
     def _agree_on_next(self) -> bool:
         """What one rank has heard or wants holds for all. Returns whether a checkpoint is due."""
@@ -212,7 +211,7 @@ class GradientDescentTrainer:
         progress.latest, self.tally, self._is_saved = latest, Tally(), False
         progress.start_next_epoch()
         self._write_metrics(progress.epoch - 1)
-        self._notify("on_epoch", metrics=self._metrics, epoch=progress.epoch - 1)
+        self.callbacks.notify("on_epoch", metrics=self._metrics, epoch=progress.epoch - 1)
         if self.checkpointer.settings.save_completed_epochs:
             self._save(export_best=is_best or (self._is_finished() and progress.best_epoch is None))
         elif is_best:
@@ -231,7 +230,7 @@ class GradientDescentTrainer:
             progress.latest = {"training": self.tally.metrics(self.model)}
             if self.validation_data_loader:
                 progress.latest["validation"] = self.evaluate(self.validation_data_loader)
-        elif progress.validations_since_best >= (self.settings.patience or math.inf):
+        elif self._is_out_of_patience():
             logger.info("Stopping early: the score has not improved since epoch %d.", progress.best_epoch)
         with self.clock("checkpoint"):
             self.checkpointer.wait()
@@ -239,16 +238,8 @@ class GradientDescentTrainer:
         logger.info("%s", self.clock.report(self._metrics["padding_share"]))
 
     def _write_metrics(self, epoch: int | None = None) -> None:
-        metrics = self.progress.metrics() | {
-            "world_size": self.ranks.size,
-            "accelerator": self.accelerator.registered_name(),
-        }
-        places = {"worker": devices.HOST} | (
-            {} if devices.is_host(self.wrapped.device) else {"gpu": self.wrapped.device}
-        )
-        for kind, device in places.items():
-            for rank, (size,) in enumerate(self.ranks.table([devices.peak_memory(device)]).tolist()):
-                metrics[f"peak_{kind}_{rank}_memory_MB"] = metrics[f"training_{kind}_{rank}_memory_MB"] = size / 2**20
+        layout = {"world_size": self.ranks.size, "accelerator": self.accelerator.registered_name()}
+        metrics = self.progress.metrics() | layout | memory_metrics(self.wrapped.device)
         self._metrics = self.ranks.broadcast(metrics)
         if self.ranks.rank == 0:
             self.folder.write_metrics(metrics, epoch)
@@ -286,10 +277,8 @@ class GradientDescentTrainer:
         }
         if self.ranks.rank == 0:
             state.add_value("trainer", shared)
-        callbacks = {key: callback.state_dict() for key, callback in self._keyed_callbacks().items()}
-        state.add_value(
-            f"ranks/{self.ranks.rank}", {"random": random_state(self.wrapped.device), "callbacks": callbacks}
-        )
+        own = {"random": random_state(self.wrapped.device), "callbacks": self.callbacks.state_dict()}
+        state.add_value(f"ranks/{self.ranks.rank}", own)
 
     def _resume(self) -> None:
         seed_all(derive_seed(self.seed, self.ranks.rank))  # dropout differs from rank to rank
@@ -318,49 +307,7 @@ class GradientDescentTrainer:
             logger.warning("The run's length changes %s, which stretches its learning-rate schedule.", change)
         is_same_layout = checkpoint.manifest.world_size == self.ranks.size
         own = checkpoint.value(f"ranks/{self.ranks.rank if is_same_layout else 0}")
-        for key, callback in self._keyed_callbacks().items():
-            if key in own["callbacks"]:
-                callback.load_state_dict(own["callbacks"][key])
+        self.callbacks.load_state_dict(own["callbacks"])
         seed_all(derive_seed(self.seed, self.ranks.rank, self.progress.step))
         if is_same_layout:
             set_random_state(self.wrapped.device, own["random"])
-
-    def _build_callbacks(self) -> list[TrainerCallback]:
-        with located("trainer", "callbacks"):
-            callbacks = [
-                entry if isinstance(entry, TrainerCallback) else entry.build(serialization_dir=str(self.folder.path))
-                for entry in self.settings.callbacks or []
-            ]
-            if odd := next((callback for callback in callbacks if hasattr(callback, "on_backward")), None):
-                raise ConfigurationError(
-                    f"{type(odd).__name__}.on_backward is not supported: the backend runs that pass."
-                )
-        if self.settings.enable_default_callbacks and not any(isinstance(c, ConsoleLogger) for c in callbacks):
-            callbacks.append(ConsoleLogger(str(self.folder.path)))
-        return callbacks
-
-    def _keyed_callbacks(self) -> dict[str, TrainerCallback]:
-        """By class, so that adding a logger doesn't hand one callback another's state."""
-        seen, keyed = Counter[str](), {}
-        for callback in self.callbacks:
-            seen[name := type(callback).__name__] += 1
-            keyed[f"{name}-{seen[name]}"] = callback
-        return keyed
-
-    def _notify(self, hook: str, **arguments: Any) -> None:
-        for callback in self.callbacks:
-            getattr(callback, hook)(self, **arguments, is_primary=self.ranks.rank == 0)
-
-    def _notify_of_batch(
-        self, step: Step, outcome: Outcome, metrics: dict[str, Any], number: int, is_training: bool
-    ) -> None:
-        self._notify(
-            "on_batch",
-            batch_inputs=step.batches,
-            batch_outputs=outcome.outputs,
-            batch_metrics=metrics | {"batch_loss": outcome.loss},
-            epoch=self.progress.epoch,
-            batch_number=number,
-            is_training=is_training,
-            batch_grad_norm=metrics.get("grad_norm"),
-        )

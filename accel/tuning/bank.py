@@ -97,12 +97,10 @@ def store(path: Path, entry: SplitsEntry | LinkEntry) -> None:
 
 def read_entry(kind: type[Entry], path: Path) -> Entry | None:
     """`None` if there is none; with a warning, if it can't be used."""
+    if not os.path.exists(path):
+        return None
     try:
-        return (
-            parse_record(kind, read_json(path), path, "tuning bank entry", FORMAT_VERSION)
-            if os.path.exists(path)
-            else None
-        )
+        return parse_record(kind, read_json(path), path, "tuning bank entry", FORMAT_VERSION)
     except ConfigurationError as error:
         logger.warning("Ignoring a corrupt entry of the tuning bank. %s", error)
         return None
@@ -142,10 +140,9 @@ def choose_link(
 
 def _calibrated_link(device: torch.device, world_size: int) -> Link | None:
     """The calibration for this type of device whose number of ranks is nearest."""
-    sizes = [path.stem.rpartition("-")[2] for path in bank_folder().glob(f"link-{device.type}-*.json")]
-    for size in sorted(
-        map(int, filter(str.isdecimal, sizes)), key=lambda size: max(size / world_size, world_size / (size or 1))
-    ):
+    endings = [path.stem.rpartition("-")[2] for path in bank_folder().glob(f"link-{device.type}-*.json")]
+    sizes = [int(ending) for ending in endings if ending.isdecimal() and int(ending)]
+    for size in sorted(sizes, key=lambda size: max(size / world_size, world_size / size)):
         if entry := read_entry(LinkEntry, link_path(device, size)):
             return entry.link
     return None

@@ -1,4 +1,4 @@
-"""One suite for every backend: the failure cases H1-H4, N1-N14 and C1-C9 are named in the checks' docstrings."""
+"""One suite for every backend: the failure cases H1-H4, N1-N14 and C1-C9 are named in comments on the checks."""
 
 import functools
 import json
