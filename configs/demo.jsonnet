@@ -12,5 +12,6 @@
     num_epochs: 2,
     grad_norm: 1.0,
   },
-  distributed: { num_processes: 2, ddp_accelerator: 'torch' },
+  // Without `device`, each process takes a GPU if the machine has any.
+  distributed: { num_processes: 2, device: 'cpu', ddp_accelerator: 'torch' },
 }

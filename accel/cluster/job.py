@@ -86,7 +86,7 @@ def join(layout: Layout, settings: ClusterSettings) -> Job:
     neighbours = [rank for rank, member in enumerate(members) if member.host == members[layout.rank].host]
     local_rank = neighbours.index(layout.rank) if layout.local_rank is None else layout.local_rank
     local_size = layout.local_size or len(neighbours)
-    device = choose_device(settings, local_rank, local_size)
+    device = choose_device(settings, local_rank, local_size, is_launched=store is None or layout.launcher != "none")
     devices.activate(device)
     if store is not None:
         backend = devices.default_backend(device) if settings.backend == "auto" else settings.backend
@@ -132,9 +132,11 @@ def joined(layout: Layout, settings: ClusterSettings) -> Iterator[Job]:
             dist.destroy_process_group()
 
 
-def choose_device(settings: ClusterSettings, local_rank: int, local_size: int) -> torch.device:
+def choose_device(
+    settings: ClusterSettings, local_rank: int, local_size: int, is_launched: bool = False
+) -> torch.device:
     if settings.cuda_devices is None:
-        return devices.choose_device(settings.device, local_rank, local_size)
+        return devices.choose_device(settings.device, local_rank, local_size, is_launched)
     if len(set(settings.cuda_devices)) > 1 and min(settings.cuda_devices) < 0:
         raise ConfigurationError("distributed.cuda_devices: mixes the CPU (-1) with GPUs.")
     if max(settings.cuda_devices) >= 0 and local_size > len(settings.cuda_devices):

@@ -4,7 +4,7 @@ import inspect
 import json
 import sys
 import typing
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
@@ -64,9 +64,11 @@ class Blueprint(Generic[T]):
         given = dict(section)
         name, constructor = _choose(base, given.pop("type", None)) if issubclass(base, Registrable) else ("", base)
         arguments = check_arguments(constructor, given, base, name)
-        for key, option in options_of(constructor, _rules(constructor, base).supplied_arguments).items():
+        rules = _rules(constructor, base)
+        for key, option in options_of(constructor, rules.supplied_arguments).items():
             if key not in arguments and option.default is option.empty:
-                raise SectionError((key,), "is required" + (f" by '{name}'." if name else "."))
+                hint = f", but {rules.refused_keys[key]}" if key in rules.refused_keys else "."
+                raise SectionError((key,), "is required" + (f" by '{name}'" if name else "") + hint)
         return Blueprint(name, constructor, arguments)
 
     def build(self, **supplied: Any) -> T:
@@ -76,7 +78,13 @@ class Blueprint(Generic[T]):
         for key, value in self.arguments.items():
             with located(key):
                 arguments[key] = _build_nested(value, supplied)
-        return self.constructor(**{key: value for key, value in supplied.items() if key in accepted} | arguments)
+        try:
+            return self.constructor(**{key: value for key, value in supplied.items() if key in accepted} | arguments)
+        except TypeError as error:  # `**kwargs` let a key through that nothing behind them takes
+            for key in arguments.keys() - accepted:
+                if f"unexpected keyword argument '{key}'" in str(error):
+                    raise _unknown_key(key, options_of(self.constructor, frozenset(supplied)), self.name) from None
+            raise
 
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> core_schema.CoreSchema:
@@ -100,15 +108,20 @@ def check_arguments(
         if key in known:
             arguments[key] = _validate(key, value, known[key].annotation)
         elif key in rules.refused_keys:
-            raise SectionError((key,), f"is not supported: {rules.refused_keys[key]}")
+            if value is not None and value is not False:  # turning it off asks for nothing
+                raise SectionError((key,), f"is not supported: {rules.refused_keys[key]}")
         elif takes_any and key not in rules.supplied_arguments:
             arguments[key] = value
         else:
-            candidates = [*known, "type"] if name else list(known)
-            owner = f"'{name}'" if name else "This section"
-            takes = f"{owner} takes: {', '.join(known) or 'no options'}."
-            raise SectionError((key,), f"unknown key.{did_you_mean(key, candidates)} {takes}", unknown_key=True)
+            raise _unknown_key(key, known, name)
     return arguments
+
+
+def _unknown_key(key: str, known: Collection[str], name: str) -> SectionError:
+    candidates = [*known, "type"] if name else known
+    owner = f"'{name}'" if name else "This section"
+    takes = f"{owner} takes: {', '.join(known) or 'no options'}."
+    return SectionError((key,), f"unknown key.{did_you_mean(key, candidates)} {takes}", unknown_key=True)
 
 
 def _rules(constructor: Callable[..., Any], base: type[Configurable]) -> type[Configurable]:

@@ -43,8 +43,11 @@ def device_at(index: int | torch.device) -> torch.device:
     return torch.device(str(accelerator_type()), index)
 
 
-def choose_device(wanted: str, local_rank: int, local_size: int) -> torch.device:
-    """This process's device. `wanted` is 'auto' or a device type."""
+def choose_device(wanted: str, local_rank: int, local_size: int, is_launched: bool = False) -> torch.device:
+    """This process's device. `wanted` is 'auto' or a device type.
+
+    An outside launcher may have shown each process its own device; workers that we start all see the same ones.
+    """
     available = accelerator_type()
     if wanted == HOST.type or (wanted == "auto" and available is None):
         return HOST
@@ -52,7 +55,7 @@ def choose_device(wanted: str, local_rank: int, local_size: int) -> torch.device
         choices = ", ".join(filter(None, ["auto", HOST.type, available]))
         raise ConfigurationError(f"distributed.device: '{wanted}' is not available here. Choose from: {choices}.")
     count = device_count()
-    if count == 1 and local_size > 1 and _devices_are_bound():
+    if count == 1 and is_launched and _devices_are_masked():
         return device_at(0)
     if local_size > count:
         raise ConfigurationError(
@@ -62,8 +65,7 @@ def choose_device(wanted: str, local_rank: int, local_size: int) -> torch.device
     return device_at(local_rank)
 
 
-def _devices_are_bound() -> bool:
-    """Whether a launcher that starts each task by itself may have shown each one its own device."""
+def _devices_are_masked() -> bool:
     masks = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
     return any(name in os.environ for name in masks)
 

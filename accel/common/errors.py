@@ -7,6 +7,11 @@ EXIT_FAILURE = 1
 EXIT_BAD_INPUT = 2
 EXIT_PREEMPTED = 75  # EX_TEMPFAIL: run it again
 
+STALE_PARAMETER = (
+    "model: a parameter was used through a reference that was kept from before the model was wrapped, such as a plain "
+    "list. This backend puts other tensors in the parameters' places: read each from its module when it is needed."
+)
+
 
 class AccelError(Exception):
     """A failure whose message says all that there is to say, so no traceback is shown."""

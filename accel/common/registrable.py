@@ -16,7 +16,7 @@ class Configurable:
     """Constructor arguments that the library fills in, and a config can't."""
 
     refused_keys: ClassVar[dict[str, str]] = {}
-    """Keys that users of other tools may bring, each with what to do instead."""
+    """Keys that users of other tools may bring, each with what to do instead. They may be null or false."""
 
     key_aliases: ClassVar[dict[str, str]] = {}
     """Other spellings of keys."""

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Annotated, Any
 
 import numpy as np
-from pydantic import Field
+from pydantic import Field, PositiveInt
 
 from accel.common.errors import ConfigurationError, DataError
 from accel.data.collation import IGNORED_LABEL, Instance
@@ -79,8 +79,9 @@ class MaskedTextReader(TextReader):
         sequence_length: Length = 128,
         mask_probability: Annotated[float, Field(gt=0, le=1)] = 0.15,
         encoding: str | None = None,
+        max_instances: PositiveInt | None = None,
     ) -> None:
-        super().__init__(sequence_length, "paragraphs", tokenizer, encoding)
+        super().__init__(sequence_length, "paragraphs", tokenizer, encoding, max_instances)
         inner, self._probability = _inner(tokenizer), mask_probability
         if inner.mask_token_id is None:
             raise ConfigurationError(f"the tokenizer of {inner.name_or_path} has no mask token.")
@@ -123,7 +124,9 @@ class TextPairsReader(DatasetReader):
         sequence_length: Length = 256,
         target_length: Length = 128,
         encoding: str | None = None,
+        max_instances: PositiveInt | None = None,
     ) -> None:
+        super().__init__(max_instances)
         self.tokenizer, self._inner = tokenizer, _inner(tokenizer)
         self.fields, self.encoding, self._prefix = [source_field, target_field], encoding, source_prefix
         self.sequence_length, self._target_length = sequence_length, target_length
@@ -156,7 +159,9 @@ class TaggedWordsReader(LabelledReader):
         labels: list[str | int] | None = None,
         sequence_length: Length = 256,
         encoding: str | None = None,
+        max_instances: PositiveInt | None = None,
     ) -> None:
+        super().__init__(max_instances)
         self.tokenizer, self._inner = tokenizer, _inner(tokenizer)
         self.fields, self.encoding, self.sequence_length = [words_field, tags_field], encoding, sequence_length
         self.labels = Labels(labels) if labels else None

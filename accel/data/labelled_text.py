@@ -4,7 +4,7 @@ import unicodedata
 from collections.abc import Iterator
 from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import Field, PositiveInt
 
 from accel.common.errors import DataError
 from accel.data.collation import Instance
@@ -57,7 +57,9 @@ class LabelledTextReader(LabelledReader):
         sequence_length: Annotated[int, Field(ge=4)] = 256,
         tokenizer: Tokenizer | None = None,
         encoding: str | None = None,
+        max_instances: PositiveInt | None = None,
     ) -> None:
+        super().__init__(max_instances)
         self.fields = [label_field, text_field, *filter(None, [pair_field])]
         self.labels = Labels(labels) if labels else None
         self.sequence_length = sequence_length

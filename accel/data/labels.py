@@ -63,7 +63,7 @@ def _spell(value: Any, place: str) -> str:
     name = "" if value is None or value != value else " ".join(unicodedata.normalize("NFC", str(value)).split())
     if not name or _SPREADSHEET_ERRORS.fullmatch(name):
         raise DataError(f"{place}: the label is missing" + (f" ({name})." if name else "."))
-    return name.lower() if isinstance(value, bool) else re.sub(r"^(-?[0-9]+)[.,]0$", r"\1", name)
+    return name.lower() if isinstance(value, bool) else re.sub(r"^(-?[0-9]+)[.,]00?$", r"\1", name)
 
 
 def _fold(name: str) -> str:

@@ -42,8 +42,9 @@ class IndexedOrder:
         with seeded(seed):
             self._dataset = reader.load(path)
         self._settings, self._seed = settings, seed
-        self.size: int | None = len(self._dataset.lengths)
-        self.steps: int | None = _count_steps(len(self._dataset.lengths), path, settings)
+        self._lengths = self._dataset.lengths[: reader.max_instances]
+        self.size: int | None = len(self._lengths)
+        self.steps: int | None = _count_steps(len(self._lengths), path, settings)
 
     def cycle(self, start: Position) -> Iterator[Rows]:
         count, size, steps = self.size or 0, self._settings.global_batch_size or 1, self.steps or 0
@@ -59,14 +60,12 @@ class IndexedOrder:
         total = self.size or 0
         for start in range(0, total, count):
             indices = list(range(start, min(start + count, total)))
-            if start == 0 and (longest := int(self._dataset.lengths.argmax())) not in indices:
+            if start == 0 and (longest := int(self._lengths.argmax())) not in indices:
                 yield [self._dataset[index] for index in [longest, *indices[1:]]]
             yield [self._dataset[index] for index in indices]
 
     def _rows(self, position: Position, indices: list[int], ends_cycle: bool) -> Rows:
-        return Rows(
-            position, self._dataset.lengths[indices].tolist(), lambda row: self._dataset[indices[row]], ends_cycle
-        )
+        return Rows(position, self._lengths[indices].tolist(), lambda row: self._dataset[indices[row]], ends_cycle)
 
 
 class StreamedOrder:

@@ -1,11 +1,13 @@
 """The base class of dataset readers."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
+from pydantic import PositiveInt
 
-from accel.common.errors import DataError
+from accel.common.errors import ConfigurationError, DataError
 from accel.common.registrable import Registrable
 from accel.data.collation import Batch, Instance, collate, instance_length
 
@@ -27,10 +29,23 @@ class DatasetReader(Registrable):
         "manual_distributed_sharding": "the loader divides the data among ranks; a reader yields all of it.",
         "manual_multiprocess_sharding": "the loader divides the data among workers; a reader yields all of it.",
     }
+    refused_types = {
+        "text_classification_json": "'labelled_text' reads the same files.",
+        "sequence_tagging": "'tagged_words' reads a list of words and a list of tags from each row.",
+    }
+
+    max_instances: int | None = None
+
+    def __init__(self, max_instances: PositiveInt | None = None) -> None:
+        """With `max_instances`, only that many are used, from the start of each file."""
+        self.max_instances = max_instances
 
     def read(self, path: str) -> Iterable[Instance]:
         """The instances in a local file, in the same order on every call: dicts of tensors, lists or numbers."""
-        raise NotImplementedError
+        if not hasattr(self, "_read"):  # AllenNLP's name for it
+            raise ConfigurationError(f"dataset_reader: {type(self).__name__} must define read(self, path).")
+        instances: Iterable[Instance] = self._read(path)
+        return instances
 
     def collate(self, instances: Sequence[Instance]) -> Batch:
         return collate(instances)
@@ -60,7 +75,7 @@ class DatasetReader(Registrable):
 
     def instances(self, path: str) -> Iterator[Instance]:
         """What `read` yields, checked."""
-        for number, instance in enumerate(self.read(path), 1):
+        for number, instance in enumerate(itertools.islice(self.read(path), self.max_instances), 1):
             if not isinstance(instance, Mapping):
                 raise DataError(
                     f"{path}: {type(self).__name__}.read gave a {type(instance).__name__} as instance {number}; "

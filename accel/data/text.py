@@ -32,7 +32,9 @@ class TextReader(DatasetReader):
         mode: Literal["packed", "paragraphs", "lines"] = "packed",
         tokenizer: Tokenizer | None = None,
         encoding: str | None = None,
+        max_instances: PositiveInt | None = None,
     ) -> None:
+        super().__init__(max_instances)
         self.sequence_length = sequence_length
         self.mode = mode
         self.tokenizer = tokenizer or ByteTokenizer()

@@ -10,6 +10,13 @@ from accel.common.registrable import Registrable
 class Tokenizer(Registrable):
     default_implementation = "bytes"
     builtin_modules = ("accel.data.tokenizers", "accel.data.huggingface")
+    refused_types = {
+        "pretrained_transformer": "it is named 'huggingface' here, and takes the same `model_name`.",
+        **dict.fromkeys(
+            ["spacy", "whitespace", "just_spaces", "character", "letters_digits"],
+            "there is no vocabulary to number its tokens. Use 'bytes' or 'huggingface'.",
+        ),
+    }
 
     vocab_size: int
     end_of_text: int

@@ -14,6 +14,7 @@ from accel.data.collation import IGNORED_LABEL
 from accel.data.huggingface import loading
 from accel.data.reader import DatasetReader
 from accel.models.classification import class_counts, class_metrics
+from accel.models.entities import EntityCounter, entity_metrics
 from accel.models.model import Model
 from accel.models.transformer_lm import perplexity
 from accel.parallel.accelerator import DdpAccelerator
@@ -66,6 +67,9 @@ class HuggingfaceModel(Model):
                 self.pretrained = auto.from_config(self._config, dtype=torch.float32)
         for buffer in self.pretrained.buffers():
             buffer.data = buffer.data.float() if buffer.is_floating_point() else buffer.data
+        tags = [tag for _, tag in sorted(self._config.id2label.items())]
+        has_entities = task == "token_classification" and EntityCounter.understands(tags)
+        self.entity_counter = EntityCounter(tags) if has_entities else None
 
     def forward(
         self,
@@ -90,7 +94,8 @@ class HuggingfaceModel(Model):
             output = self.pretrained(**inputs, labels=labels)
             loss, logits = output.loss, output.logits
         if self._is_classifier:
-            return {"loss": loss, "counts": class_counts(logits, labels)}
+            entities = self.entity_counter(logits.argmax(-1), labels) if self.entity_counter else {}
+            return {"loss": loss, "counts": class_counts(logits, labels) | entities}
         targets = (labels != IGNORED_LABEL).sum()
         counts = {"surprisal": torch.where(targets > 0, loss.detach() * targets, 0.0), "targets": targets}
         if self.task != "causal_lm":
@@ -99,7 +104,7 @@ class HuggingfaceModel(Model):
 
     def summarize(self, counts: dict[str, Any]) -> dict[str, float]:
         if self._is_classifier:
-            return class_metrics(counts)
+            return class_metrics(counts) | (entity_metrics(counts) if self.entity_counter else {})
         accuracy = {"accuracy": counts["correct"] / max(counts["targets"], 1)} if "correct" in counts else {}
         return {"perplexity": perplexity(counts), **accuracy}
 

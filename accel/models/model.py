@@ -17,7 +17,16 @@ class Model(torch.nn.Module, Registrable):
 
     builtin_modules = ("accel.models.transformer_lm", "accel.models.text_classifier", "accel.models.huggingface")
     supplied_arguments = frozenset({"ddp_accelerator", "dataset_reader"})
+    refused_types = {
+        "basic_classifier": "use 'text_classifier', or 'huggingface' with the task 'sequence_classification'.",
+        "simple_tagger": "use 'huggingface' with the task 'token_classification'.",
+        "from_archive": "name the model itself, and set `trainer.initial_weights`.",
+    }
     refused_keys = {
+        "vocab": (
+            "there is no vocabulary. Take the argument out of the constructor; "
+            "one named `dataset_reader` is given the reader, with its labels and tokenizer."
+        ),
         "regularizer": "use the optimizer's `weight_decay`, or add the penalty to the loss.",
         "initializer": "initialise in the constructor, or set `trainer.initial_weights`.",
     }

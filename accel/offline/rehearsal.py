@@ -45,8 +45,9 @@ class Rehearsal:
                     logger.info("The model can't be built without its weights (%s), so they are allocated.", error)
             model = experiment.build_model(reader, DdpAccelerator()) if model is None else model
             freeze(model, experiment.trainer)
-        options = training_options(experiment.trainer, loader)
-        return Rehearsal(experiment, world_size, model.train(), loader, find_example(model, loader), options)
+        example = find_example(model, loader)
+        options = training_options(experiment.trainer, loader, example)
+        return Rehearsal(experiment, world_size, model.train(), loader, example, options)
 
     @property
     def is_allocated(self) -> bool:

@@ -17,6 +17,7 @@ from accel.parallel.microbatches import Microbatch
 from accel.parallel.sharded_model import ShardedWrappedModel
 from accel.parallel.sharding import ShardingAccelerator, autocast_forward, keeps_float32
 from accel.parallel.shards import ModelOutline, Shard, flat_shards
+from accel.parallel.stash import retire
 from accel.parallel.wrapped_model import OptimizerFactory
 
 
@@ -35,12 +36,13 @@ class FairScaleFsdpAccelerator(ShardingAccelerator):
         reshard_after_forward: bool = True,
         flatten_parameters: bool | Literal["auto"] = "auto",
         auto_wrap: bool = True,
+        example_batch: dict[str, Any] | None = None,
         local_rank: int | None = None,
         world_size: int | None = None,
         cuda_device: int | torch.device = -1,
     ) -> None:
         placement = {"local_rank": local_rank, "world_size": world_size, "cuda_device": cuda_device}
-        super().__init__(mixed_precision=mixed_precision, auto_wrap=auto_wrap, **placement)
+        super().__init__(mixed_precision=mixed_precision, auto_wrap=auto_wrap, example_batch=example_batch, **placement)
         self.reshard_after_forward = reshard_after_forward
         self.flatten_parameters = flatten_parameters
 
@@ -65,8 +67,8 @@ class FairScaleFsdpAccelerator(ShardingAccelerator):
             for holder, held in zip(unit.params, contents, strict=True):
                 share = even_share(sum(numel for _, numel in held), self.rank, self.world_size)
                 shards += flat_shards(holder, held, share)
-            for parameter in parameters if flatten else []:  # copied into the flat one, but still referred to
-                parameter.data = parameter.data.new_empty(0)
+            if flatten:
+                retire(parameters)
             if module is not model:
                 setattr(*places[module], unit)
         wrapped = FairScaleFsdpWrappedModel(unit, outline, self.local_rank, self.world_size, shards)

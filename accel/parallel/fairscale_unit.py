@@ -14,6 +14,7 @@ from torch import nn
 
 from accel.common import devices
 from accel.parallel.fairscale_cpu import NoStreams
+from accel.parallel.units import tensors_in
 from accel.parallel.wrapped_model import ShardedModuleMixin
 
 warnings.filterwarnings(
@@ -30,11 +31,21 @@ class _Call:
 
 
 class FairScaleUnit(FullyShardedDataParallel, ShardedModuleMixin):
+    training_state: Any
+
     def __init__(self, module: nn.Module, **options: Any) -> None:
         super().__init__(module, **options)
         self._has_unreduced = False
         self._hooks: list[Any] = []
         self.module.register_forward_pre_hook(lambda _, args, kwargs: (args[0].args, args[0].kwargs), with_kwargs=True)
+        self.get_original_module().register_forward_pre_hook(self._list_views, prepend=True)
+        self.get_original_module().register_forward_hook(self._unlist_views, always_call=True)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """A unit takes its module's place in the model, whose code may ask `isinstance` of it."""
+        is_built = "_hooks" in vars(self)
+        return type(self.get_original_module() if is_built else self)
 
     def get_original_module(self) -> nn.Module:
         return self.module.module
@@ -43,7 +54,20 @@ class FairScaleUnit(FullyShardedDataParallel, ShardedModuleMixin):
         return (module for module in self.modules() if isinstance(module, FairScaleUnit))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        output = super().forward(_Call(args, kwargs))
+        if self.training_state in (TrainingState.BACKWARD_PRE, TrainingState.BACKWARD_POST) and _is_in_backward():
+            self._rebuild_full_params()  # the model's own activation checkpointing runs the unit again
+            return self.module(_Call(args, kwargs))
+        # torch.compile refuses a gathered parameter whose gradient has the size of a shard.
+        reduced = [(p, p.grad) for p in self.params if p.grad is not None and not self._has_unreduced]
+        for parameter, _ in reduced:
+            parameter.grad = None
+        try:
+            output = super().forward(_Call(args, kwargs))
+        finally:  # checkpointing ends its second pass with an exception
+            self.training_state = TrainingState.IDLE
+            self._use_fp32_param_shard()
+            for parameter, gradient in reduced:
+                parameter.grad = gradient
         if not torch.is_grad_enabled():  # no backward pass will free the gathered weights, and they would go stale
             self._release()
         return output
@@ -65,6 +89,24 @@ class FairScaleUnit(FullyShardedDataParallel, ShardedModuleMixin):
             if (earlier := vars(parameter).pop("_saved_grad_shard", None)) is not None:
                 parameter.grad = earlier if parameter.grad is None else earlier.add_(parameter.grad)
         self._has_unreduced = False
+
+    def _flattened(self) -> list[tuple[nn.Module, str]]:
+        places = [info[1:] for info in self.module._param_infos] if self.flatten_parameters else []
+        return places + [info[2:4] for info in self.module._shared_param_infos] if places else []
+
+    def _list_views(self, *unused: Any) -> None:
+        """Flattening takes parameters off their modules, so a forward pass would find `parameters()` empty."""
+        for module, name in self._flattened():
+            module._parameters[name] = vars(module)[name]
+
+    def _unlist_views(self, *unused: Any) -> None:
+        for module, name in self._flattened():
+            module._parameters.pop(name, None)
+
+    def _register_pre_backward_hooks(self, outputs: Any) -> Any:
+        """FairScale doesn't look into dataclasses."""
+        super()._register_pre_backward_hooks(list(tensors_in(outputs)))
+        return outputs
 
     def _prep_grads_for_backward(self) -> None:
         """FairScale tells a reduced gradient from a whole one by its shape, which fails for a single element."""
@@ -112,3 +154,7 @@ class FairScaleUnit(FullyShardedDataParallel, ShardedModuleMixin):
     def _free_fp16_param_shard(self, params: Any = None) -> None:
         with self._on_this_device():
             super()._free_fp16_param_shard(params)
+
+
+def _is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1

@@ -22,5 +22,7 @@ class TrainingOptions:
     """How many tensors of a parameter's size the optimizer keeps for it."""
     global_batch_size: int | None = None
     batch_size: int | None = None
+    example_batch: dict[str, Any] | None = None
+    """A microbatch with the longest training example, the same on every rank."""
     decisions: dict[str, Any] = field(default_factory=dict)
     """What the backend chose by timing when this run last started on this layout. JSON; `prepare` may add to it."""

@@ -206,7 +206,9 @@ class PipelineWrappedModel(ShardedWrappedModel):
         arguments = subgraph.arguments(self._state_named, work.batch.tensors, work.bound.sizes, self._device)
         run = subgraph.module
         if self.options.compile:
-            run = self._compiled[subgraph] = self._compiled.get(subgraph) or torch.compile(run)
+            if subgraph not in self._compiled:
+                self._compiled[subgraph] = torch.compile(run)
+            run = self._compiled[subgraph]
         with torch.autocast(self._device.type, dtype, enabled=dtype is not None):
             if self.deployment.recompute:
                 return recomputed(self._whole, run, *inputs, *arguments)

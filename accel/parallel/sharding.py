@@ -1,29 +1,33 @@
-"""What the two FSDP backends share: deciding which modules are gathered as a unit, and mixed precision."""
+"""What the two FSDP backends share: preparing a model and its units, and mixed precision."""
 
-from collections import Counter
 from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils._pytree import tree_any, tree_map_only
 
 from accel.common import devices
-from accel.common.errors import ConfigurationError
+from accel.common.errors import ConfigurationError, some_of
 from accel.common.processes import return_freed_memory
 from accel.parallel.accelerator import DdpAccelerator, M, ModelSize
 from accel.parallel.blocks import find_blocks
 from accel.parallel.gradients import broadcast_from_first
 from accel.parallel.options import TrainingOptions
 from accel.parallel.stash import Stash
+from accel.parallel.units import choose_units
 
 _LARGE_MODEL_BYTES = 256 << 20
 
 
 class ShardingAccelerator(DdpAccelerator):
-    def __init__(self, *, mixed_precision: bool, auto_wrap: bool, **placement: Any) -> None:
+    def __init__(
+        self, *, mixed_precision: bool, auto_wrap: bool, example_batch: dict[str, Any] | None, **placement: Any
+    ) -> None:
         super().__init__(**placement)
         self.mixed_precision, self.auto_wrap = mixed_precision, auto_wrap
+        self._example_batch = example_batch
         self.stash = Stash(self.device)
         self._marked: list[nn.Module] = []
 
@@ -55,11 +59,19 @@ class ShardingAccelerator(DdpAccelerator):
         if self.mixed_precision:
             self.options = replace(self.options, amp_dtype=self.options.half_dtype)
         self.stash.unseal(model)
+        if hooked := [name for name, parameter in model.named_parameters() if parameter._backward_hooks]:
+            raise ConfigurationError(
+                f"model: the gradient hook on {some_of(hooked, 3)} would be lost in sharding. "
+                "Do its work in forward, or use the 'torch' or 'pipeline' backend."
+            )
         if devices.is_host(self.device) and sum(p.nbytes for p in model.parameters()) > _LARGE_MODEL_BYTES:
             return_freed_memory()
         for buffer in model.buffers():
             buffer.data = buffer.data.to(self.device)
         broadcast_from_first(model.buffers())
+        for module in model.modules():
+            if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+                module.sparse = False  # the same gradient, in a form that can be scattered
         taken: set[nn.Parameter] = set()
         units = []
         for unit in [*self._choose_units(model), model]:
@@ -67,6 +79,7 @@ class ShardingAccelerator(DdpAccelerator):
             taken.update(own)
             if own or unit is model:
                 units.append((unit, own))
+                unit.register_forward_hook(_copy_views)
         self._marked.clear()
         return units
 
@@ -74,15 +87,16 @@ class ShardingAccelerator(DdpAccelerator):
         wanted = set(self._marked or (find_blocks(model) if self.auto_wrap else []))
         if self.mixed_precision:  # these need weights of the type of their float32 statistics
             wanted.update(module for module in model.modules() if keeps_float32(module))
-        uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
+        return choose_units(model, wanted, self._example_batch or self.options.example_batch, self.device)
 
-        def stands_alone(unit: nn.Module) -> bool:
-            """A parameter that is tied to one outside must be gathered by a unit that holds both."""
-            inside = Counter(parameter for _, parameter in unit.named_parameters(remove_duplicate=False))
-            return type(unit).forward is not nn.Module.forward and all(uses[p] == count for p, count in inside.items())
 
-        units = [(path, unit) for path, unit in model.named_modules() if path and unit in wanted and stands_alone(unit)]
-        return [unit for _, unit in sorted(units, key=lambda pair: -pair[0].count("."))]
+def _copy_views(unit: nn.Module, inputs: Any, output: Any) -> Any:
+    """A hook on a unit's output gathers its weights for the backward pass. A view loses it if changed in place."""
+
+    def is_view(leaf: Any) -> bool:
+        return isinstance(leaf, torch.Tensor) and leaf.requires_grad and leaf._is_view()
+
+    return tree_map_only(is_view, torch.clone, output) if tree_any(is_view, output) else output
 
 
 def keeps_float32(module: nn.Module) -> bool:

@@ -14,7 +14,7 @@ from torch import nn
 from accel.checkpoint.regions import even_share
 from accel.checkpoint.tensors import TensorSource
 from accel.common.devices import HOST, META
-from accel.common.errors import ConfigurationError
+from accel.common.errors import STALE_PARAMETER, ConfigurationError
 from accel.common.ranks import Ranks
 from accel.parallel.gradients import broadcast_from_first
 from accel.parallel.wrapped_model import DdpWrappedModel
@@ -29,21 +29,33 @@ _HARMLESS = {
 class StashedParameter(nn.Parameter):
     """Answers questions about its shape, and refuses any use of its values."""
 
+    refusal = (
+        "A parameter was used (by '{name}') after its module went through wrap_module, which has sharded it. "
+        "Initialise, load and cast a module before wrap_module; or don't call it, and let auto_wrap find the blocks."
+    )
+
     @classmethod
     def __torch_function__(cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(function, "__name__", "")
         name = function.__self__.__name__ if name in ("__get__", "__set__") else name  # type: ignore[attr-defined]
         if name not in _HARMLESS:
-            raise ConfigurationError(
-                f"A parameter was used (by '{name}') after its module went through wrap_module, which has sharded it. "
-                "Initialise, load and cast a module before wrap_module; or don't call it, "
-                "and let auto_wrap find the blocks."
-            )
+            raise ConfigurationError(cls.refusal.format(name=name))
         with torch._C.DisableTorchFunctionSubclass():
             return function(*args, **kwargs or {})
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"StashedParameter(shape={tuple(self.shape)})"
+
+
+class _RetiredParameter(StashedParameter):
+    refusal = STALE_PARAMETER
+
+
+def retire(parameters: Iterable[nn.Parameter]) -> None:
+    """Free parameters that shards have replaced. Whoever still holds one is told so on using it."""
+    for parameter in parameters:
+        parameter.data = parameter.data.new_empty(0)
+        parameter.__class__ = _RetiredParameter
 
 
 class Stash:

@@ -16,6 +16,7 @@ from accel.parallel.accelerator import DdpAccelerator, M
 from accel.parallel.sharded_model import ShardedWrappedModel
 from accel.parallel.sharding import ShardingAccelerator, autocast_forward, keeps_float32
 from accel.parallel.shards import ModelOutline, Shard
+from accel.parallel.stash import retire
 
 
 @DdpAccelerator.register("torch_fsdp")
@@ -32,12 +33,13 @@ class TorchFsdpAccelerator(ShardingAccelerator):
         reshard_after_forward: bool = True,
         shard_size: PositiveInt | None = None,
         auto_wrap: bool = True,
+        example_batch: dict[str, Any] | None = None,
         local_rank: int | None = None,
         world_size: int | None = None,
         cuda_device: int | torch.device = -1,
     ) -> None:
         placement = {"local_rank": local_rank, "world_size": world_size, "cuda_device": cuda_device}
-        super().__init__(mixed_precision=mixed_precision, auto_wrap=auto_wrap, **placement)
+        super().__init__(mixed_precision=mixed_precision, auto_wrap=auto_wrap, example_batch=example_batch, **placement)
         self.reshard_after_forward = reshard_after_forward
         self.shard_size = shard_size or self.world_size
         if self.world_size % self.shard_size:
@@ -70,8 +72,7 @@ class TorchFsdpAccelerator(ShardingAccelerator):
             )
             if scalars:
                 unit.register_forward_pre_hook(partial(_show_as_scalars, scalars))
-            for parameter in parameters:  # replaced by sharded ones, but still referred to
-                parameter.data = parameter.data.new_empty(0)
+            retire(parameters)
         if self.gather_dtype:
             autocast_forward(model, self.device, self.gather_dtype)
         wrapped = TorchFsdpWrappedModel(model, outline, self.local_rank, self.world_size, self.shard_size)

@@ -1,20 +1,25 @@
 """A model's forward pass, loss included, as a graph that takes batches of any size."""
 
 import logging
+import random
 import traceback
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, redirect_stderr
 from dataclasses import dataclass
+from functools import partial
 from io import StringIO
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
+import numpy as np
 import torch
 from torch import fx, nn
 from torch.utils import _pytree as pytree
+from torch.utils.checkpoint import CheckpointFunction
 
-from accel.common.errors import ConfigurationError
+from accel.common.errors import STALE_PARAMETER, ConfigurationError
 
 logger = logging.getLogger("accel.pipeline")
 
@@ -65,7 +70,13 @@ class _Root(nn.Module):
     def forward(self, tensors: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
         given = iter(tensors)
         leaves = [next(given) if leaf is torch.Tensor else leaf for leaf in self._batch.constants]
+        generators = _plain_generators()
         output = self.model(**pytree.tree_unflatten(leaves, self._batch.structure))
+        if generators != _plain_generators():
+            raise ConfigurationError(
+                "model: forward draws from Python's or NumPy's random generator, and the pipeline's graph would "
+                "repeat one draw for ever. Draw with torch.rand and select with torch.where, or choose another backend."
+            )
         if not isinstance(output, Mapping) or not torch.is_tensor(output.get("loss")):
             raise ConfigurationError("model: forward must return a dict whose 'loss' is a scalar tensor.")
         results = [output["loss"].reshape(())]
@@ -86,7 +97,7 @@ class Capture:
         self.state: dict[fx.Node, str] = {}
         """The nodes of parameters and buffers, each with its first name in the model."""
         self.constants: dict[fx.Node, torch.Tensor] = {}
-        first_names = _first_names(model)
+        first_names, weights = _first_names(model), {parameter.untyped_storage() for parameter in model.parameters()}
         placeholders = self.module.graph.find_nodes(op="placeholder")
         for node, spec in zip(placeholders, program.graph_signature.input_specs, strict=True):
             if spec.kind.name == "USER_INPUT":
@@ -95,6 +106,8 @@ class Capture:
                 self.state[node] = first_names[str(spec.target).removeprefix("model.")]
             else:
                 self.constants[node] = program.constants[str(spec.target)]
+                if torch.is_tensor(self.constants[node]) and self.constants[node].untyped_storage() in weights:
+                    raise ConfigurationError(STALE_PARAMETER)
         for node in reversed(self.module.graph.nodes):
             if node.op == "call_function" and any(check in str(node.target) for check in _CHECKS):
                 self.module.graph.erase_node(node)
@@ -134,6 +147,11 @@ def module_path(node: fx.Node) -> str:
     return str(paths[-1]).removeprefix("model").removeprefix(".") if paths else ""
 
 
+def _plain_generators() -> tuple[Any, ...]:
+    _, words, *position = np.random.get_state()
+    return random.getstate(), np.asarray(words).tobytes(), position
+
+
 def _first_names(model: nn.Module) -> dict[str, str]:
     first: dict[int, str] = {}
     named = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
@@ -171,10 +189,12 @@ def _refusal(error: Exception | None, cause: str) -> ConfigurationError:
     frames = traceback.extract_tb(error.__traceback__) if error else traceback.extract_stack()
     own = [frame for frame in frames if not frame.filename.startswith(libraries)]
     place = f"{own[-1].filename}:{own[-1].lineno}: `{own[-1].line}`" if own else "model"
+    advice = (
+        "A forward pass must not branch on a tensor's value or make it a Python number: use torch.where or a mask. "
+    )
     return ConfigurationError(
-        f"{place}: the pipeline can't capture this as a graph: {cause}\n"
-        "A forward pass must not branch on a tensor's value or turn it into a Python number. Use torch.where or a "
-        "mask instead, or choose a backend that runs the model as it is, such as 'torch_fsdp'."
+        f"{place}: the pipeline can't capture this as a graph: {cause}\n{advice if error else ''}"
+        "The other backends, such as 'torch_fsdp', run a model as it is."
     )
 
 
@@ -204,23 +224,24 @@ def _shapes_only(root: nn.Module, mode: Any, device: torch.device) -> Iterator[N
 @contextmanager
 def _no_custom_backward() -> Iterator[None]:
     """Export keeps only the forward half of an autograd function, and no hook, so the gradient would be wrong."""
-    apply, register_hook = vars(torch.autograd.Function)["apply"], torch.Tensor.register_hook
+    apply = vars(torch.autograd.Function)["apply"]
 
     def checked_apply(function: type, *args: Any, **kwargs: Any) -> Any:
-        if not function.__module__.startswith("torch.") or function.__name__ == "BackwardHookFunction":
+        if function is CheckpointFunction:  # it only saves memory, and the planner decides on recomputation
+            return args[0](*args[2:])
+        if not function.__module__.startswith("torch._"):  # export knows the backward pass of its own
             raise _refusal(None, f"the backward pass of {function.__name__} would be lost.")
         return apply.__func__(function, *args, **kwargs)
 
-    def refuse_hook(*args: Any) -> Any:
-        raise _refusal(None, "the hook on this tensor's gradient would be lost.")
+    def refuse(cause: str, *args: Any, **kwargs: Any) -> Any:
+        raise _refusal(None, cause)
 
-    torch.autograd.Function.apply = classmethod(checked_apply)  # type: ignore[method-assign,assignment]
-    torch.Tensor.register_hook = refuse_hook  # type: ignore[method-assign]
-    try:
+    with (
+        patch.object(torch.autograd.Function, "apply", classmethod(checked_apply)),
+        patch.object(torch.Tensor, "register_hook", partial(refuse, "the hook on this gradient would be lost.")),
+        patch.object(torch.autograd, "grad", partial(refuse, "a gradient can't be taken across stages in mid-pass.")),
+    ):
         yield
-    finally:
-        torch.autograd.Function.apply = apply  # type: ignore[method-assign]
-        torch.Tensor.register_hook = register_hook  # type: ignore[method-assign]
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """`accel evaluate`: a finished run's best weights on other data, in one process."""
 
+import itertools
 import os
 from dataclasses import replace
 from typing import Any
@@ -12,7 +13,7 @@ from accel.parallel.accelerator import DdpAccelerator
 from accel.parallel.wrapped_model import DdpWrappedModel
 from accel.training.experiment import Config
 from accel.training.run_folder import RunFolder
-from accel.training.steps import StepRunner
+from accel.training.steps import StepRunner, check_fields
 from accel.training.tally import Tally
 from accel.training.timing import Stopwatch
 
@@ -33,6 +34,8 @@ def evaluate(
         reader = experiment.build_reader(record.reader_state or {})
         loader = experiment.evaluation_loader(reader, data_path, 1, record.global_batch_size)
         model = experiment.build_model(reader, DdpAccelerator())
+    for batch in itertools.islice(loader.samples(), 1):
+        check_fields(model, loader, batch)
     wrapped = DdpWrappedModel(model.to(devices.choose_device(device, 0, 1)).eval())
     if experiment.trainer.use_amp:
         wrapped.options = replace(wrapped.options, amp_dtype=experiment.trainer.half_dtype)

@@ -96,10 +96,9 @@ class Experiment(Configurable):
             raise SectionError(("trainer", "patience"), "needs a validation_data_path to judge by.")
         if self.evaluate_on_test and not self.test_data_path:
             raise SectionError(("evaluate_on_test",), "needs a test_data_path.")
-        if trainer.cuda_device is not None and self.distributed and self.distributed.processes_per_node > 1:
-            raise SectionError(
-                ("trainer", "cuda_device"), "is for one process; use distributed.device or cuda_devices."
-            )
+        index, cluster = trainer.cuda_device, self.distributed or DistributedSettings()
+        if index not in (None, -1) and not cluster.cuda_devices and cluster.processes_per_node > 1:
+            raise SectionError(("trainer", "cuda_device"), "names one GPU for all; use distributed.cuda_devices.")
 
     @property
     def cluster(self) -> DistributedSettings:
@@ -110,13 +109,13 @@ class Experiment(Configurable):
     def accelerator(self) -> Blueprint[DdpAccelerator]:
         return self.cluster.ddp_accelerator or Blueprint.parse(DdpAccelerator, {})
 
-    def check_paths(self, doomed: Path | None = None) -> None:
+    def check_paths(self, doomed: Path | None = None, is_resumed: bool = False) -> None:
         """Fetches what is remote, so that the workers find it in the cache. `doomed` is about to be deleted."""
         paths = {
             ("train_data_path",): self.train_data_path,
             ("validation_data_path",): self.validation_data_path,
             ("test_data_path",): self.test_data_path if self.evaluate_on_test else None,
-            ("trainer", "initial_weights"): self.trainer.initial_weights,
+            ("trainer", "initial_weights"): None if is_resumed else self.trainer.initial_weights,
         }
         for place, location in paths.items():
             try:
@@ -175,6 +174,11 @@ class Experiment(Configurable):
             model = self.model.build(ddp_accelerator=accelerator, dataset_reader=reader)
             if not isinstance(model, Model):
                 raise ConfigurationError(f"{type(model).__name__} must be a subclass of accel.Model.")
+            if lazy := [name for name, value in model.named_parameters() if torch.nn.parameter.is_lazy(value)]:
+                raise ConfigurationError(
+                    f"'{lazy[0]}' is lazy, and a backend must know every shape before the first batch. "
+                    "Give the layer its sizes, or call it once in the constructor."
+                )
         return model
 
 

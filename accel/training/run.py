@@ -63,7 +63,8 @@ def train(
     experiment = request.config.parse()
     folder = RunFolder(serialization_dir)
     with request.config.naming_errors():
-        experiment.check_paths(doomed=folder.path if force and folder.record.exists() else None)
+        doomed = folder.path if force and folder.record.exists() else None
+        experiment.check_paths(doomed, is_resumed=recover and folder.has_checkpoint())
     if detect_layout() is None and experiment.cluster.num_nodes == 1 and not folder.record.exists():
         folder.check(recover, force)  # the rest needs the folder's lock, which rank 0 takes
     job_id = hashlib.sha256(json.dumps([request.config.data, folder.path.name]).encode()).hexdigest()[:16]

@@ -15,6 +15,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from accel.checkpoint.reader import list_checkpoints
 from accel.common.errors import ConfigurationError, TrainingError, some_of
 from accel.common.files import parse_record, read_json, to_json, write_json, writing_to
 
@@ -51,6 +52,9 @@ class RunFolder:
     def contents(self) -> list[Path]:
         found = sorted(self.path.iterdir()) if self.path.is_dir() else []
         return [path for path in found if path.name != _LOCK_NAME and not path.name.endswith(".partial")]
+
+    def has_checkpoint(self) -> bool:
+        return bool(list_checkpoints(self.checkpoints))
 
     def read_record(self) -> RunRecord:
         if not self.record.is_file():

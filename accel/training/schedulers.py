@@ -18,11 +18,13 @@ class LearningRateScheduler(Registrable):
     """A subclass overrides `rate`, or else `step` and the state methods."""
 
     builtin_modules = ("accel.training.schedulers",)
-    refused_types = {
-        "slanted_triangular": (
-            "'linear_with_warmup' has the same shape; give layers their rates with `parameter_groups`."
+    refused_types = {"combined": "register a LearningRateScheduler of your own."}
+    refused_keys = {
+        **dict.fromkeys(["num_epochs", "num_steps_per_epoch"], "the trainer knows the run's length; remove it."),
+        **dict.fromkeys(
+            ["discriminative_fine_tuning", "decay_factor"], "give layers their `lr` in `parameter_groups`."
         ),
-        "combined": "register a LearningRateScheduler of your own.",
+        "gradual_unfreezing": "what is frozen is fixed for a run. Chain runs with `no_grad` and `initial_weights`.",
     }
     needs_total_steps = False
 
@@ -135,6 +137,21 @@ class PolynomialDecay(LinearWithWarmup):
 
     def _decayed(self, base: float, remaining: float) -> float:
         return float((base - self.end_learning_rate) * remaining**self.power + self.end_learning_rate)
+
+
+@LearningRateScheduler.register("slanted_triangular")
+@dataclass(kw_only=True)
+class SlantedTriangular(LearningRateScheduler):
+    """Rises linearly from 1 / `ratio` of the rate over the first `cut_frac` of the run, then falls back to that."""
+
+    needs_total_steps = True
+    cut_frac: Annotated[float, Field(ge=0, lt=1)] = 0.1
+    ratio: Annotated[float, Field(ge=1)] = 32
+
+    def rate(self, base: float, step: int) -> float:
+        peak = int(self.total_steps * self.cut_frac)
+        height = step / peak if step < peak else max(0, self.total_steps - step) / (self.total_steps - peak)
+        return base * (1 + height * (self.ratio - 1)) / self.ratio
 
 
 @LearningRateScheduler.register("noam")

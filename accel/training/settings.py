@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 import torch
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, StringConstraints
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from accel.common.blueprint import Blueprint
 from accel.common.registrable import Configurable
@@ -12,12 +12,24 @@ from accel.training.callbacks import TrainerCallback
 from accel.training.optimizers import Adam, Optimizer, Pattern
 from accel.training.schedulers import LearningRateScheduler
 
-SignedMetric = Annotated[str, StringConstraints(pattern=r"^[+-].+")]
+
+def _check_sign(metric: str) -> str:
+    if len(metric) < 2 or metric[0] not in "+-":
+        raise ValueError("needs + (higher is better) or - before the metric's name")
+    return metric
+
+
+SignedMetric = Annotated[str, AfterValidator(_check_sign)]
 
 
 @dataclass(frozen=True, kw_only=True)
 class CheckpointerSettings(Configurable):
     """When checkpoints are saved, and how many stay. One is always saved at the end of a run."""
+
+    key_aliases = {
+        "num_serialized_models_to_keep": "keep_most_recent_by_count",
+        "model_save_interval": "save_every_num_seconds",
+    }
 
     type: Literal["default"] = "default"
     """AllenNLP's name."""
@@ -52,6 +64,7 @@ class TrainerSettings(Configurable):
     refused_keys = {
         "momentum_scheduler": "set the optimizer's momentum from a callback's on_batch.",
         "moving_average": "average the weights of several checkpoints after `accel consolidate`.",
+        "run_confidence_checks": "there are no confidence checks; remove it.",
         "distributed": "the `distributed` section stands at the top level.",
     }
 
@@ -88,7 +101,7 @@ class TrainerSettings(Configurable):
     compile: bool = False
     """Run each block through `torch.compile`."""
     initial_weights: str | None = None
-    """A weights file, checkpoint or run folder to start from. Missing and unexpected keys are reported."""
+    """A weights file, checkpoint or run folder to start from. A resumed run does not read it."""
     checkpointer: CheckpointerSettings | None = CheckpointerSettings()
     """Null saves only when a signal stops the run."""
     callbacks: list[Blueprint[TrainerCallback]] | None = None
@@ -98,9 +111,7 @@ class TrainerSettings(Configurable):
     profile: bool | ProfileSettings = False
     """Write a torch profiler trace of a few steps."""
     cuda_device: Annotated[int, Field(ge=-1)] | None = None
-    """AllenNLP's key for the device of a one-process run; -1 is the CPU."""
-    run_confidence_checks: Literal[False] = False
-    """AllenNLP's key; there are no such checks."""
+    """AllenNLP's key for the device of a one-process run; -1 is the CPU. `distributed.cuda_devices` wins."""
 
     @property
     def epoch_limit(self) -> int | None:

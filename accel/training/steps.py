@@ -1,5 +1,6 @@
 """Running one step's microbatches so that all ranks together get one process's loss and gradient."""
 
+import inspect
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 
 from accel.common import devices
-from accel.common.errors import ConfigurationError, DataError
+from accel.common.errors import ConfigurationError, DataError, some_of
 from accel.common.ranks import Ranks
 from accel.data.loader import DataLoader, Step
 from accel.models.model import Model
@@ -29,9 +30,22 @@ class Outcome:
 def find_example(model: Model, loader: DataLoader) -> dict[str, Any]:
     """The first batch that has targets. It is the same on every rank."""
     for batch in loader.samples():
+        check_fields(model, loader, batch)
         if model.loss_weight(batch) > 0:
             return batch
     raise DataError(f"{loader.path}: holds no example with a target.")
+
+
+def check_fields(model: Model, loader: DataLoader, batch: dict[str, Any]) -> None:
+    """A reader and a model that don't fit each other are a fault of the config."""
+    signature = inspect.signature(model.forward)
+    try:
+        signature.bind(**batch)
+    except TypeError as error:
+        raise ConfigurationError(
+            f"{type(loader.reader).__name__} gives the fields {some_of(batch)}, but {type(model).__name__}.forward "
+            f"takes {some_of(signature.parameters)} ({error}). The model is called as model(**batch)."
+        ) from None
 
 
 class StepRunner:

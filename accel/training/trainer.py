@@ -27,7 +27,7 @@ from accel.training.settings import TrainerSettings
 from accel.training.steps import Outcome, StepRunner, find_example
 from accel.training.tally import Tally
 from accel.training.timing import StepProfiler, Stopwatch
-from accel.training.wrapping import wrap_for_training
+from accel.training.wrapping import load_initial_weights, wrap_for_training
 
 logger = logging.getLogger(__name__)
 
@@ -54,6 +54,8 @@ class GradientDescentTrainer:
         self.accelerator = ddp_accelerator or DdpAccelerator.from_config({})
         example = find_example(model, data_loader)
         self.model, self.wrapped = wrap_for_training(model, self.accelerator, settings, data_loader, example, decisions)
+        if (source := settings.initial_weights) and not self.ranks.on_first(self.folder.has_checkpoint):
+            self.ranks.together(lambda: load_initial_weights(self.wrapped, source))
         self.optimizer = self.wrapped.build_optimizer(settings.optimizer.build)
         is_scaled = self.wrapped.options.amp_dtype == torch.float16 and settings.grad_scaling
         self.scaler = self.wrapped.init_grad_scaler() if is_scaled else None

@@ -7,7 +7,6 @@ from typing import Any
 from accel.checkpoint.sources import open_saved
 from accel.common import devices
 from accel.common.errors import ConfigurationError, some_of
-from accel.common.ranks import Ranks
 from accel.data.loader import DataLoader
 from accel.models.model import Model
 from accel.parallel.accelerator import DdpAccelerator
@@ -19,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 
 def training_options(
-    settings: TrainerSettings, loader: DataLoader, decisions: dict[str, Any] | None = None
+    settings: TrainerSettings, loader: DataLoader, example: dict[str, Any], decisions: dict[str, Any] | None = None
 ) -> TrainingOptions:
     return TrainingOptions(
         amp_dtype=settings.half_dtype if settings.use_amp else None,
@@ -30,6 +29,7 @@ def training_options(
         optimizer_states=settings.optimizer.states,
         global_batch_size=loader.settings.global_batch_size,
         batch_size=loader.settings.batch_size,
+        example_batch=example,
         decisions={} if decisions is None else decisions,
     )
 
@@ -63,18 +63,16 @@ def wrap_for_training(
     logger.info("%s has %s parameters, %s of them trainable.", type(model).__name__, f"{total:,}", f"{trainable:,}")
     if hasattr(model, "get_metrics"):
         logger.warning("%s.get_metrics is not called: return `counts`, and define `summarize`.", type(model).__name__)
-    accelerator.configure(model.train(), training_options(settings, loader, decisions))
+    accelerator.configure(model.train(), training_options(settings, loader, example, decisions))
     model, wrapped = accelerator.wrap_model(model)
     wrapped.options = accelerator.options
     if (dtype := wrapped.options.amp_dtype) and devices.is_emulated(wrapped.device, dtype):
         logger.warning("This CPU emulates %s, so mixed precision will be much slower than float32.", dtype)
     wrapped.prepare(example)
-    if settings.initial_weights:
-        Ranks().together(lambda: _load_initial_weights(wrapped, str(settings.initial_weights)))
     return model, wrapped
 
 
-def _load_initial_weights(wrapped: DdpWrappedModel, location: str) -> None:
+def load_initial_weights(wrapped: DdpWrappedModel, location: str) -> None:
     saved = open_saved([location])
     missing, unexpected = wrapped.load_weights(saved.weights, strict=False)
     if len(missing) == len(wrapped.catalog().names()):

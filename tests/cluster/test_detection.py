@@ -150,18 +150,21 @@ def test_two_jobs_that_want_the_same_port_each_find_their_own_ranks(monkeypatch)
             rendezvous.serve_store("127.0.0.1", ports[0], 1)
 
 
-@pytest.mark.parametrize(("count", "bound", "index"), [(1, True, 0), (4, False, 2), (1, False, None), (2, True, None)])
-def test_each_task_finds_its_device(monkeypatch, count, bound, index):  # L4
+@pytest.mark.parametrize(
+    ("count", "mask", "is_launched", "index"),
+    [(1, "2", True, 0), (4, "", True, 2), (1, "", True, None), (2, "2,3", True, None), (1, "2", False, None)],
+)
+def test_each_task_finds_its_device(monkeypatch, count, mask, is_launched, index):  # L4
     monkeypatch.setattr(devices, "accelerator_type", lambda: "cuda")
     monkeypatch.setattr(devices, "device_count", lambda: count)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2") if bound else monkeypatch.delenv(
-        "CUDA_VISIBLE_DEVICES", raising=False
-    )
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", mask)
+    if not mask:
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     if index is None:
         with pytest.raises(ConfigurationError, match="4 processes on this node need a device each"):
-            devices.choose_device("auto", 2, 4)
+            devices.choose_device("auto", 2, 4, is_launched)
     else:
-        assert devices.choose_device("auto", 2, 4) == torch.device("cuda", index)
+        assert devices.choose_device("auto", 2, 4, is_launched) == torch.device("cuda", index)
 
 
 def test_mpi4py_is_never_imported_outside_mpi(tmp_path):  # L7

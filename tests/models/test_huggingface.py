@@ -35,7 +35,7 @@ TASKS = {
         "bert",
         "AutoModelForTokenClassification",
         "\n".join(
-            json.dumps({"words": text.split(), "tags": ["W" if len(word) > 3 else "O" for word in text.split()]})
+            json.dumps({"words": text.split(), "tags": ["B-W" if len(word) > 3 else "O" for word in text.split()]})
             for text in TEXTS
         ),
     ),
@@ -76,7 +76,7 @@ def train(run, task, model_name, data, backend="torch", processes=1, **overrides
 
 @pytest.mark.parametrize(
     ("task", "backend"),
-    list(zip(TASKS, ["pipeline", "fairscale_fsdp", "torch_fsdp", "pipeline", "torch"], strict=True)),
+    list(zip(TASKS, ["pipeline", "fairscale_fsdp", "torch_fsdp", "torch", "pipeline"], strict=True)),
 )
 def test_task_trains_as_one_process_and_exports(tmp_path, cli, hub, task, backend):
     name, auto, text = TASKS[task]
@@ -100,7 +100,7 @@ def test_task_trains_as_one_process_and_exports(tmp_path, cli, hub, task, backen
     assert not any(report.values()) and exported.dtype == torch.float32
     assert hf.AutoTokenizer.from_pretrained(tmp_path / "out").tokenize("plots") == ["plot", "##s"]
     if task == "token_classification":
-        assert exported.config.id2label == {0: "O", 1: "W"}
+        assert exported.config.id2label == {0: "B-W", 1: "O"} and metrics["validation_entity_f1"] > 0
     trained = accel.DdpWrappedModel.consolidate_sharded_state([tmp_path / "run"])
     torch.testing.assert_close(
         {f"pretrained.{key}": value for key, value in exported.state_dict().items()}, trained, atol=0, rtol=0

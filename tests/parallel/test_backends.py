@@ -157,14 +157,21 @@ def test_impossible_options_are_refused(tmp_path, backend, trainer, message):
         accel.train(make_config(tmp_path, backend, 2, **trainer), tmp_path / "run")
 
 
-@torch.compiler.set_stance(force_backend="aot_eager")  # generating C++ would take a minute
-def test_compiled_model_trains_the_same_under_plain_names(tmp_path):  # C4
-    rows = make_rows(0, lengths=[6] * 8)
-    accel.train(
-        make_config(tmp_path, rows=rows, loader={"global_batch_size": 4, "batch_size": 4}, compile=True, num_epochs=1),
-        tmp_path / "run",
-    )
-    assert_as_one_process(tmp_path / "run", Reference().train(rows, 4))
+def train_compiled(config, folder, job):
+    from torch._dynamo.utils import counters
+
+    with torch.compiler.set_stance(force_backend="aot_eager"):  # generating C++ would take a minute
+        accel.train(config, folder)
+    return counters["stats"]["unique_graphs"]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_compiled_model_trains_the_same_under_plain_names(tmp_path, backend):  # C4
+    rows = make_rows(0, lengths=[6] * 16)
+    backend = {"type": backend, "num_microbatches": 4} if backend == "pipeline" else backend
+    config = make_config(tmp_path, backend, 2, rows=rows, loader={"global_batch_size": 8}, compile=True, num_epochs=1)
+    assert all(on_ranks(partial(train_compiled, config, tmp_path / "run")))
+    assert_as_one_process(tmp_path / "run", Reference().train(rows, 8))
     model = build_model()
     model.blocks[0] = torch.compile(model.blocks[0])
     wrapped = accel.DdpWrappedModel(torch.compile(model))

@@ -181,12 +181,11 @@ class Uncapturable(nn.Linear):
 
 
 @pytest.mark.parametrize(
-    ("how", "line"), [("branch", r"if how == .branch. and hidden.sum\(\) > 0"), ("function", "Reversal.apply")]
+    ("how", "line"),
+    [("branch", r"if how == .branch. and hidden.sum\(\) > 0.*torch.where"), ("function", "Reversal.apply")],
 )
 def test_uncapturable_model_gets_its_line_and_a_way_out(how, line):  # P6
-    with pytest.raises(
-        accel.ConfigurationError, match=rf"(?s)test_execution.py:\d+: `.*{line}.*torch.where.*torch_fsdp"
-    ):
+    with pytest.raises(accel.ConfigurationError, match=rf"(?s)test_execution.py:\d+: `.*{line}.*torch_fsdp"):
         PipelineAccelerator(example_batch={"x": torch.ones(2, 2), "how": how}).wrap_model(Uncapturable(2, 2))
 
 

@@ -122,6 +122,7 @@ def test_schedule_by_step_equals_transformers(config, theirs):
         ({"type": "exponential", "gamma": 0.5}, [2, 1, 0.5, 0.25, 0.125]),
         ({"type": "cosine", "t_initial": 2, "t_mul": 2, "eta_mul": 0.5}, [2, 1, 1, (1 + math.sqrt(0.5)) / 2, 0.5]),
         ({"type": "noam", "model_size": 4, "warmup_steps": 4}, [1 / 16, 2 / 16, 3 / 16, 1 / 4, 0.5 / math.sqrt(5)]),
+        ({"type": "slanted_triangular", "cut_frac": 0.4, "ratio": 4}, [1.25, 2, 1.5, 1, 0.5]),
         ({"type": "reduce_on_plateau", "patience": 1, "factor": 0.5}, [2, 2, 2, 2, 1]),
     ],
 )

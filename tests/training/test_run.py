@@ -193,6 +193,10 @@ def test_initial_weights_report_odd_keys(tmp_path, cli):
     )
     assert status == 0 and "left as initialised: head.bias." in log and "ignored: stray." in log
     assert_as_one_process(tmp_path / "run", reference.train(ROWS, 7, epochs=2))
+    path.unlink()
+    more = write_config(tmp_path, initial_weights=str(path), num_epochs=3)
+    assert cli("train", more, "-s", tmp_path / "run", "--recover")[0] == 0
+    assert_as_one_process(tmp_path / "run", reference.train(ROWS, 7))
     save_file({"stray": torch.ones(1)}, path)
     assert (
         "none of the model's tensors"
