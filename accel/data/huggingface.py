@@ -4,13 +4,14 @@ import hashlib
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import Field, PositiveInt
 
 from accel.common.errors import ConfigurationError, DataError
 from accel.data.collation import IGNORED_LABEL, Instance
+from accel.data.conll import looks_like_conll, read_conll
 from accel.data.labelled_text import LabelledReader, as_text
 from accel.data.labels import Labels
 from accel.data.reader import DatasetReader
@@ -148,7 +149,8 @@ class TextPairsReader(DatasetReader):
 class TaggedWordsReader(LabelledReader):
     """JSON Lines, CSV or TSV with words and a tag for each, as lists or separated by spaces.
 
-    A word's first token gets its tag.
+    Or CoNLL's layout of a word a line, which `auto` knows by the file's suffix or a `-DOCSTART-` line. A word's first
+    token gets its tag.
     """
 
     def __init__(
@@ -156,6 +158,7 @@ class TaggedWordsReader(LabelledReader):
         tokenizer: Tokenizer,
         words_field: str = "words",
         tags_field: str = "tags",
+        format: Literal["auto", "conll"] = "auto",
         labels: list[str | int] | None = None,
         sequence_length: Length = 256,
         encoding: str | None = None,
@@ -164,7 +167,7 @@ class TaggedWordsReader(LabelledReader):
         super().__init__(max_instances)
         self.tokenizer, self._inner = tokenizer, _inner(tokenizer)
         self.fields, self.encoding, self.sequence_length = [words_field, tags_field], encoding, sequence_length
-        self.labels = Labels(labels) if labels else None
+        self.labels, self._format = Labels(labels) if labels else None, format
 
     def label_values(self, path: str) -> Iterator[tuple[str, Any]]:
         return ((place, tag) for place, _, tags in self._sentences(path) for tag in tags)
@@ -181,7 +184,8 @@ class TaggedWordsReader(LabelledReader):
             yield {"tokens": encoded["input_ids"], "mask": [1] * len(labels), "labels": labels}
 
     def _sentences(self, path: str) -> Iterator[tuple[str, list[str], list[Any]]]:
-        for record in read_records(path, self.fields, self.encoding):
+        is_conll = self._format == "conll" or looks_like_conll(path, self.encoding)
+        for record in read_conll(path, self.encoding) if is_conll else read_records(path, self.fields, self.encoding):
             words, tags = (
                 value if isinstance(value, list) else as_text(value, field, record.place).split()
                 for value, field in zip(record.values, self.fields, strict=True)

@@ -149,7 +149,7 @@ def _find_header(path: str, fields: Sequence[str], head: list[str]) -> tuple[int
                 found = sum(bool(_find(names, field)) for field in fields)
                 if found == len(fields):
                     return above, separator, names
-                candidates.append((found, len(names) > 1, -above, len(names), separator, names))
+                candidates.append((found, sum(map(bool, names)) > 1, -above, len(names), separator, names))
     _, _, line_index, _, separator, names = max(candidates)
     _columns(names, fields, f"{path}: the header (line {1 - line_index})")
     raise AssertionError("a header that lacks a field has been refused")

@@ -1,5 +1,6 @@
 """Models from the transformers library."""
 
+import logging
 import os
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -9,7 +10,7 @@ import torch.nn.functional as F
 from pydantic import Field
 
 from accel.checkpoint.sources import HUGGINGFACE_FILES
-from accel.common.errors import ConfigurationError, did_you_mean
+from accel.common.errors import ConfigurationError, did_you_mean, some_of
 from accel.data.collation import IGNORED_LABEL
 from accel.data.huggingface import loading
 from accel.data.reader import DatasetReader
@@ -18,6 +19,8 @@ from accel.models.entities import EntityCounter, entity_metrics
 from accel.models.model import Model
 from accel.models.transformer_lm import perplexity
 from accel.parallel.accelerator import DdpAccelerator
+
+logger = logging.getLogger(__name__)
 
 Task = Literal["causal_lm", "masked_lm", "seq2seq", "sequence_classification", "token_classification"]
 
@@ -58,10 +61,7 @@ class HuggingfaceModel(Model):
             self._check_reader(dataset_reader, model_name, pretrained)
             auto = getattr(transformers, _TASKS[task][0])
             if pretrained and not torch.empty(0).is_meta:
-                # In the file's own type, the weights stay mapped and unread until the backend takes its part.
-                loaded = auto.from_pretrained(
-                    name, config=self._config, dtype="auto", ignore_mismatched_sizes=self._is_classifier
-                )
+                loaded = self._load(transformers, auto, name)
                 self.pretrained = (ddp_accelerator or DdpAccelerator()).adopt_pretrained(loaded).train()
             else:
                 self.pretrained = auto.from_config(self._config, dtype=torch.float32)
@@ -115,6 +115,29 @@ class HuggingfaceModel(Model):
         for part in (self.pretrained.config, self._tokenizer, generation):
             if part is not None:
                 part.save_pretrained(folder)
+
+    def _load(self, transformers: Any, auto: Any, name: str) -> Any:
+        """In the file's own type, the weights stay mapped and unread until the backend takes its part."""
+        verbosity = transformers.logging.get_verbosity()
+        transformers.logging.set_verbosity_error()  # or every rank prints its table of odd keys
+        try:
+            model, report = auto.from_pretrained(
+                name, config=self._config, dtype="auto", ignore_mismatched_sizes=True, output_loading_info=True
+            )
+        finally:
+            transformers.logging.set_verbosity(verbosity)
+        resized = sorted(key for key, *_ in report["mismatched_keys"])
+        in_body = [key for key in resized if key.startswith(f"{model.base_model_prefix}.") or not self._is_classifier]
+        if in_body:
+            raise ConfigurationError(
+                f"config: changes the shape of {some_of(in_body, 3)}, so the weights of {name} don't fit. "
+                "Set `pretrained` to false to start at random."
+            )
+        if fresh := sorted([*report["missing_keys"], *resized]):
+            logger.info("%s has no weights that fit %s, which are initialised anew.", name, some_of(fresh))
+        if unused := sorted(report["unexpected_keys"]):
+            logger.info("This task does not use its %s.", some_of(unused))
+        return model
 
     def _configure(self, dropout: float | None, changes: dict[str, Any], reader: DatasetReader | None) -> None:
         config, known = self._config, self._config.to_dict()

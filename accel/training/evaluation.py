@@ -1,6 +1,7 @@
 """`accel evaluate`: a finished run's best weights on other data, in one process."""
 
 import itertools
+import logging
 import os
 from dataclasses import replace
 from typing import Any
@@ -16,6 +17,8 @@ from accel.training.run_folder import RunFolder
 from accel.training.steps import StepRunner, check_fields
 from accel.training.tally import Tally
 from accel.training.timing import Stopwatch
+
+logger = logging.getLogger(__name__)
 
 
 def evaluate(
@@ -40,6 +43,7 @@ def evaluate(
     if experiment.trainer.use_amp:
         wrapped.options = replace(wrapped.options, amp_dtype=experiment.trainer.half_dtype)
     wrapped.load_weights(open_saved([folder.best]).weights)
+    logger.info("Evaluating the weights in %s.", folder.best)
     runner, tally = StepRunner(model, wrapped, {}, Stopwatch()), Tally()
     try:
         for step in loader.steps():

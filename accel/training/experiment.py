@@ -136,7 +136,13 @@ class Experiment(Configurable):
     ) -> DdpAccelerator:
         with located("distributed", "ddp_accelerator"):
             index = -1 if devices.is_host(device) else device.index
-            return self.accelerator.build(local_rank=local_rank, world_size=world_size, cuda_device=index)
+            accelerator = self.accelerator.build(local_rank=local_rank, world_size=world_size, cuda_device=index)
+            if getattr(accelerator, "device", None) != device:
+                raise ConfigurationError(
+                    f"{type(accelerator).__name__} has not taken its device, {device}. "
+                    "Its constructor must take **kwargs and pass them to super().__init__."
+                )
+        return accelerator
 
     def build_reader(self, state: dict[str, Any] | None = None) -> DatasetReader:
         """With what it learnt when the run began, or else fitted to the training file."""

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from accel import DataError, DatasetReader
+from accel.data.conll import looks_like_conll, read_conll
 from accel.data.records import read_records
 
 PROSE = "Première ligne\nsecond line\n\nA much longer paragraph, which needs rows.\n"
@@ -101,6 +102,7 @@ def test_other_scripts_are_refused_until_the_encoding_is_given(tmp_path):
         (b"", "is empty"),
         (b"text,label\n", "no examples"),
         (b"texts,label\na,b\n", "no field 'text'.*Did you mean 'texts'"),
+        (b"Export;;\n\nid;review;mood\n1;a;b\n", r"line 3\): has no field 'label', only 'id', 'review', 'mood'"),
         (b"text,label\nfine,pos\nwell, fine,pos\n", "line 3: has 3 fields"),
         (b'text,label\n"open,pos\nfine,pos\n', "line 2: a quoted value is not closed"),
         (b"text,label\nfine,\n", "line 2: the label is missing"),
@@ -113,7 +115,7 @@ def test_other_scripts_are_refused_until_the_encoding_is_given(tmp_path):
         (b"PK\x03\x04....", "workbook"),
         (b"text,label\n" + b"a" * 99 + b"\0,b\n", "line 2 holds a NUL"),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_bad_labelled_file_names_the_line(tmp_path, content, message):
     (path := tmp_path / "data").write_bytes(content)
@@ -141,3 +143,18 @@ def test_whatever_a_csv_writer_wrote_is_read_back(tmp_path_factory, texts, separ
     )
     (path := tmp_path_factory.getbasetemp() / "table.csv").write_text(buffer.getvalue(), newline="")
     assert [record.values[0] for record in read_records(str(path), ["text", "label"])] == texts
+
+
+@pytest.mark.parametrize("gap", [" ", "\t", "   "])
+def test_conll_columns_are_read_and_a_short_line_is_named(tmp_path, gap):
+    text = "-DOCSTART- -X- O\n\nAnn NNP B-PER\n# # O \n\n\n# id = 2\nHi UH O".replace("NNP ", "NNP" + gap)
+    text = text.replace("Ann ", "Ann" + gap)
+    (path := tmp_path / "train.txt").write_bytes(text.replace("\n", "\r\n").encode("utf-16"))
+    assert looks_like_conll(str(path), None)
+    assert [record.values for record in read_conll(str(path), None)] == [
+        (["Ann", "#"], ["B-PER", "O"]),
+        (["Hi"], ["O"]),
+    ]
+    path.write_text(text + "\nthere O")
+    with pytest.raises(DataError, match="line 9: has 2 columns, and should have 3"):
+        list(read_conll(str(path), None))

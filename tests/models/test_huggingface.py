@@ -164,6 +164,7 @@ def test_masks_differ_by_epoch_and_follow_berts_recipe(hub):
         ({"dataset_reader": "text"}, "needs its own tokens"),
         ({"dataset_reader.sequence_length": 5000}, "takes at most 1024 tokens"),
         ({"model.config": {"n_layers": 1}}, "Did you mean 'n_layer'"),
+        ({"model.config": {"n_inner": 8}}, "changes the shape of transformer.h.0.mlp"),
         ({"model.model_name": "./absent"}, "no folder './absent'"),
     ],
 )

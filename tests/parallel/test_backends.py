@@ -45,6 +45,11 @@ class Odd(TiedModel):
         self.note = state
 
 
+class Placeless(accel.DdpAccelerator):
+    def __init__(self):
+        pass
+
+
 def test_one_run_goes_through_every_backend_and_process_count(tmp_path):  # C3
     options = {"lr": 0.01, "eps": 1e-3, "weight_decay": 0.05}
     chain = [
@@ -149,6 +154,7 @@ def test_fairscale_agrees_with_itself_and_torch_stays_unpatched():
         ),
         ({"type": "torch_fsdp", "shard_size": 3}, {}, "must divide the number of processes"),
         ({"type": "pipeline", "num_stages": 3}, {}, "must divide the number of processes"),
+        (f"{__name__}.Placeless", {}, r"pass them to super\(\)"),
         ("torch", {"no_grad": ["."]}, "all are frozen"),
     ],
 )
