@@ -48,7 +48,22 @@ class HostGroup:
         return 2 * size * size * max(4096, min(_SLICE_BYTES, _MAX_BYTES // (2 * size * size) // 4096 * 4096))
 
     def all_reduce(self, tensor: torch.Tensor, scale: float) -> None:
-        """Replace a flat tensor by `scale` times its sum over the host. Each rank sums one slice of each chunk."""
+        """Replace a flat tensor by `scale` times its sum over the host."""
+        (self._swap_and_add if self.size == 2 else self._sum_by_slices)(tensor, scale)
+
+    def _swap_and_add(self, tensor: torch.Tensor, scale: float) -> None:
+        """For two ranks this moves no more bytes than summing by slices, in half the operations."""
+        areas = [list(turn) for turn in self._slots.flatten(2).view(tensor.dtype)]
+        for chunk in tensor.split(len(areas[0][0])):
+            pair, self._turn = areas[self._turn], 1 - self._turn
+            if len(chunk) < len(pair[0]):
+                pair = [area[: len(chunk)] for area in pair]
+            torch.mul(chunk, scale, out=pair[self.index])
+            self.barrier()
+            torch.add(pair[0], pair[1], out=chunk)
+
+    def _sum_by_slices(self, tensor: torch.Tensor, scale: float) -> None:
+        """Each rank sums one slice of each chunk."""
         slots = [[list(row) for row in turn] for turn in self._slots.view(tensor.dtype)]
         others = [rank for rank in range(self.size) if rank != self.index]
         chunks = tensor.split(self.size * len(slots[0][0][0]))

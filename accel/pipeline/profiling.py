@@ -2,13 +2,15 @@
 
 import math
 import time
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from statistics import median
 from typing import Any
 
 import torch
-from torch import nn
+from torch import fx, nn
 
 from accel.common import devices
 from accel.pipeline.capture import FlatBatch
@@ -43,11 +45,22 @@ class Profiler:
     ) -> None:
         self._graph, self._device, self._amp_dtype = graph, device, amp_dtype
         self._parts = [Subgraph(graph, layer.start, layer.stop) for layer in layers]
+        self._works = [_describe_work(graph.nodes[layer.start : layer.stop]) for layer in layers]
         self._state: Mapping[str, torch.Tensor] = dict(model.named_parameters()) | dict(model.named_buffers())
         self._rates = _HOST_RATES if devices.is_host(device) else _ACCELERATOR_RATES
 
     def measure(self, batch: FlatBatch) -> list[LayerCost]:
-        return self._walk(batch, self._time)
+        """Layers that do the same work share one median, so that a slow moment doesn't move a cut between them."""
+        costs, alike = self._walk(batch, self._time), defaultdict(list)
+        # What a layer keeps for the backward pass tells whether a gradient goes through it.
+        works = [(work, cost.activation_bytes) for work, cost in zip(self._works, costs, strict=True)]
+        for work, cost in zip(works, costs, strict=True):
+            alike[work].append(cost)
+        medians = {
+            work: {side: median(getattr(cost, side) for cost in group) for side in ("forward", "backward")}
+            for work, group in alike.items()
+        }
+        return [replace(cost, **medians[work]) for work, cost in zip(works, costs, strict=True)]
 
     def estimate(self, batch: FlatBatch) -> list[LayerCost]:
         """From operation counts, with nothing allocated."""
@@ -101,7 +114,7 @@ class Profiler:
             gradients = [torch.full_like(root, 1e-3) for root in roots]
             forwards.append(seconds)
             backwards.append(self._seconds(lambda: torch.autograd.backward(roots, gradients))[1])  # noqa: B023
-        return min(forwards), min(backwards[1:])
+        return median(forwards), median(backwards[1:])
 
     def _count(self, forward: Callable[[], Any], moved_bytes: int) -> tuple[float, float]:
         from torch.utils.flop_counter import FlopCounterMode
@@ -121,6 +134,16 @@ class Profiler:
         result = action()
         devices.synchronize(self._device)
         return result, time.perf_counter() - start
+
+
+def _describe_work(nodes: Sequence[fx.Node]) -> str:
+    """The same for runs of the same operations on tensors of the same shapes."""
+
+    def describe(source: fx.Node) -> Any:
+        value = source.meta.get("val")
+        return (value.shape, value.dtype, value.requires_grad) if torch.is_tensor(value) else source.target
+
+    return repr([(node.target, fx.node.map_arg((node.args, node.kwargs), describe)) for node in nodes])
 
 
 def _with_saved_bytes(forward: Callable[[], Any], weights: list[torch.Tensor]) -> tuple[Any, int]:
