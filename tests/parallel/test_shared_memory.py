@@ -1,6 +1,7 @@
 import os
 import signal
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,15 +13,14 @@ from accel.parallel import shared_memory
 from accel.parallel.shared_memory import SharedMemoryReducer
 from accel.testing import run_distributed
 from accel.testing.task import build_model, make_rows, pad
+from tests.support import is_running
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="shared-memory reduction needs Linux")
 
 
 def averages(hosts, job):
     shared_memory.host_identity = lambda: hosts[job.rank]
-    before, crossing, all_reduce = set(os.listdir("/dev/shm")), [], dist.all_reduce
-    reducer = SharedMemoryReducer.connect()
-    assert set(os.listdir("/dev/shm")) == before
+    reducer, crossing, all_reduce = SharedMemoryReducer.connect(), [], dist.all_reduce
     dist.all_reduce = lambda tensor, **options: crossing.append(tensor.numel()) or all_reduce(tensor, **options)
     sizes = [1, 2, 1000, 1_000_003, 5]
     for size, dtype in zip(
@@ -44,8 +44,17 @@ def test_average_is_right_and_one_copy_leaves_each_host(hosts, copies):
     assert all(values == results[0][0] for values, _ in results) and [crossed for _, crossed in results] == copies
 
 
-def lose_a_peer(number, job):
+def shared_files():
+    """What this process has mapped as shared. A listing of /dev/shm would also show other programs' files."""
+    maps = [line.split(maxsplit=5) for line in Path("/proc/self/maps").read_text().splitlines()]
+    return {fields[5] for fields in maps if fields[1].endswith("s")}
+
+
+def lose_a_peer(number, folder, job):
+    before = shared_files()
     reducer = SharedMemoryReducer.connect()
+    (folder / str(os.getpid())).write_text("\n".join(shared_files() - before))
+    dist.barrier()
     if job.rank == 1:
         os.kill(os.getpid(), number)
     reducer.average(torch.ones(9))
@@ -54,11 +63,13 @@ def lose_a_peer(number, job):
 @pytest.mark.parametrize(
     ("number", "message"), [(signal.SIGKILL, "rank 1 was killed"), (signal.SIGSTOP, "rank 1 .* froze")]
 )
-def test_lost_peer_ends_the_wait_and_leaves_nothing_behind(number, message):
-    before = set(os.listdir("/dev/shm"))
+def test_lost_peer_ends_the_wait_and_leaves_nothing_behind(number, message, tmp_path):
     with pytest.raises(accel.TrainingError, match=message):
-        run_distributed(partial(lose_a_peer, number), 3, device="cpu", timeout=3)
-    assert set(os.listdir("/dev/shm")) == before
+        run_distributed(partial(lose_a_peer, number, tmp_path), 3, device="cpu", timeout=3)
+    # The memory has no name in any file system, so it is gone with the last process that mapped it.
+    ranks = list(tmp_path.iterdir())
+    assert [rank.read_text() for rank in ranks] == ["/memfd:accel-gradients (deleted)"] * 3
+    assert not any(is_running(int(rank.name)) for rank in ranks)
 
 
 def which_reduces(job):
