@@ -4,8 +4,11 @@ Starts its own workers, unless torchrun, srun or mpirun already did.
 """
 
 import argparse
+import gc
 import os
+import sys
 from contextlib import suppress
+from importlib import import_module
 
 from accel.commands.arguments import add_config_arguments, natural_int
 from accel.common.errors import ConfigurationError
@@ -32,7 +35,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.file_friendly_logging:
         os.environ["FILE_FRIENDLY_LOGGING"] = "true"
     with stop_requests():  # from before torch loads, so that an early signal is not a plain kill
-        _warm_up_workers(arguments)
+        _load_torch(will_train_here=not _warm_up_workers(arguments))
         from accel.training.run import train
 
         train(
@@ -46,8 +49,22 @@ def run(arguments: argparse.Namespace) -> None:
         )
 
 
-def _warm_up_workers(arguments: argparse.Namespace) -> None:
-    """If there will be workers, let their server import torch while this process does."""
+def _load_torch(will_train_here: bool) -> None:
+    """Keep the garbage collector off torch's modules: scanning them again and again is a third of the start-up."""
+    if "torch" in sys.modules or not gc.isenabled():
+        return
+    gc.disable()
+    try:
+        import_module("accel.training.run")
+        if will_train_here:
+            import_module("torch._dynamo")  # every optimizer needs it
+        gc.freeze()
+    finally:
+        gc.enable()
+
+
+def _warm_up_workers(arguments: argparse.Namespace) -> bool:
+    """Whether there will be workers. If so, let their server import torch while this process does."""
     from accel.cluster.layout import detect_layout
     from accel.cluster.workers import warm_up
     from accel.common.config import load_config
@@ -57,6 +74,8 @@ def _warm_up_workers(arguments: argparse.Namespace) -> None:
             section = load_config(arguments.config, arguments.overrides).get("distributed") or {}
             if int(section.get("num_processes") or len(section.get("cuda_devices") or [])) > 1:
                 warm_up()
+                return True
+    return False
 
 
 def _print_plan(arguments: argparse.Namespace) -> None:
