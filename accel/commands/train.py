@@ -72,7 +72,8 @@ def _warm_up_workers(arguments: argparse.Namespace) -> bool:
     with suppress(ConfigurationError, AttributeError, TypeError, ValueError):  # `train` reports these properly
         if os.path.isfile(arguments.config) and detect_layout() is None:
             section = load_config(arguments.config, arguments.overrides).get("distributed") or {}
-            if int(section.get("num_processes") or len(section.get("cuda_devices") or [])) > 1:
+            processes = section.get("num_processes") or len(section.get("cuda_devices") or [])
+            if max(int(processes), int(section.get("num_nodes") or 1)) > 1:
                 warm_up()
                 return True
     return False

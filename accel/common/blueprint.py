@@ -142,10 +142,10 @@ def section_schema(base: type, deferred: bool) -> core_schema.CoreSchema:
 def options_of(constructor: Callable[..., Any], without: frozenset[str] = frozenset()) -> dict[str, inspect.Parameter]:
     """The named arguments, with annotations resolved. `**kwargs` stands for the arguments of the base class."""
     options: dict[str, inspect.Parameter] = {}
-    for function in _chain(constructor):
+    for depth, function in enumerate(_chain(constructor)):
         for name, parameter in _parameters(function).items():
             if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY) and name not in without:
-                inherited = function is not _chain(constructor)[0] and parameter.default is parameter.empty
+                inherited = depth > 0 and parameter.default is parameter.empty
                 parameter = parameter.replace(default=None) if inherited else parameter  # the subclass may pass it
                 options.setdefault(name, parameter.replace(annotation=_resolve(parameter.annotation, function)))
     return options
