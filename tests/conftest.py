@@ -10,10 +10,14 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
+# Markers whose tests run only with the option of the same name. CI runs them all.
+ON_REQUEST = {"pretrained": "downloads models", "slow": "takes long"}
+
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="the device type that the distributed tests run on, such as cuda")
-    parser.addoption("--pretrained", action="store_true", help="also run the tests that download models")
+    for marker, reason in ON_REQUEST.items():
+        parser.addoption(f"--{marker}", action="store_true", help=f"also run each test that {reason}")
 
 
 def pytest_configure(config):
@@ -21,13 +25,16 @@ def pytest_configure(config):
     # Hundreds of workers are forked from one server, which spares each of them these imports.
     workers._PRELOADED += ["torch.distributed.fsdp", "torch.distributed.pipelining", "torch.export._trace", "fairscale"]
     workers._PRELOADED += ["transformers.modeling_utils", "transformers.models.auto.tokenization_auto", "tests.support"]
-    config.addinivalue_line("markers", "pretrained: downloads a model from the Hugging Face hub")
+    workers._PRELOADED += ["sympy.sets.setexpr", "sympy.tensor.tensor", "torch._inductor.sizevars"]  # for a capture
+    for marker, reason in ON_REQUEST.items():
+        config.addinivalue_line("markers", f"{marker}: {reason}")
 
 
 def pytest_collection_modifyitems(config, items):
-    for item in items:
-        if "pretrained" in item.keywords and not config.getoption("--pretrained"):
-            item.add_marker(pytest.mark.skip(reason="downloads models; pass --pretrained"))
+    for marker, reason in ON_REQUEST.items():
+        for item in items:
+            if item.get_closest_marker(marker) and not config.getoption(marker):
+                item.add_marker(pytest.mark.skip(reason=f"{reason}; pass --{marker}"))
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -12,7 +12,7 @@ from tests.support import ACCEL, ROOT, environment
 
 PAGES = sorted([ROOT / "README.md", ROOT / "CONTRIBUTING.md", *ROOT.glob("docs/*.md")])
 RUNNABLE = [
-    pytest.param(page, id=page.stem, marks=[pytest.mark.pretrained] * (page.stem == "huggingface"))
+    pytest.param(page, id=page.stem, marks=pytest.mark.pretrained if page.stem == "huggingface" else pytest.mark.slow)
     for page in PAGES
     if "```console" in page.read_text()
 ]
