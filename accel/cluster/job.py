@@ -18,7 +18,7 @@ from accel.cluster.rendezvous import Member, meet
 from accel.cluster.settings import ClusterSettings
 from accel.common import devices
 from accel.common.errors import ConfigurationError
-from accel.common.ranks import Ranks
+from accel.common.ranks import Ranks, open_host_group
 
 logger = logging.getLogger(__name__)
 
@@ -95,6 +95,7 @@ def join(layout: Layout, settings: ClusterSettings) -> Job:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # whatever the machine's own name resolves to
         meeting = {} if backend == "mpi" else {"store": store, "rank": layout.rank, "world_size": layout.world_size}
         dist.init_process_group(backend, timeout=timedelta(seconds=settings.timeout), **meeting)  # type: ignore[arg-type]
+    open_host_group(timedelta(seconds=settings.timeout))
     _current = Job(
         launcher=layout.launcher,
         rank=layout.rank,

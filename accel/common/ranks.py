@@ -2,7 +2,9 @@
 
 import json
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -12,13 +14,26 @@ from accel.common.errors import AccelError, error_for_status
 
 T = TypeVar("T")
 
+_host_groups: WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = WeakKeyDictionary()
+"""For a job whose own group sends only a device's tensors, a group of the same ranks that sends the host's."""
+
+
+def open_host_group(timeout: timedelta) -> None:
+    """Collective. From now on the job's ranks agree on the host, and so don't wait for their devices' queues."""
+    job_group = dist.group.WORLD
+    assert job_group is not None
+    if dist.get_world_size() > 1 and not devices.is_host(devices.collective_device()):
+        _host_groups[job_group] = dist.new_group(backend=devices.HOST_BACKEND, timeout=timeout)
+
 
 class Ranks:
     """A process group, or this process alone if there is none. Every method is collective."""
 
     def __init__(self, group: dist.ProcessGroup | None = None) -> None:
-        self.group = group
         joined = dist.is_initialized()
+        if group is None and dist.group.WORLD is not None:
+            group = _host_groups.get(dist.group.WORLD)
+        self.group = group
         self.rank = dist.get_rank(group) if joined else 0
         self.size = dist.get_world_size(group) if joined else 1
         self._device = devices.collective_device(group) if joined else devices.HOST
