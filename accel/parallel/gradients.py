@@ -41,6 +41,11 @@ def clip_(gradients: Sequence[torch.Tensor], norm: torch.Tensor, max_norm: float
         torch._foreach_mul_(list(gradients), factor)
 
 
+def clamp_(gradients: Sequence[torch.Tensor], limit: float) -> None:
+    for gradient in gradients:
+        gradient.clamp_(-limit, limit)
+
+
 def all_reduce_gradients(
     parameters: Iterable[torch.Tensor], group: dist.ProcessGroup | None = None, divisor: int | None = None
 ) -> None:

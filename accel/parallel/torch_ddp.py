@@ -12,7 +12,8 @@ from accel.checkpoint.state import CheckpointState, StateReader
 from accel.common import devices
 from accel.common.errors import ConfigurationError, some_of
 from accel.common.ranks import Ranks
-from accel.parallel import optimizer_state
+from accel.common.torch_versions import ddp_options_to_leave_buffers
+from accel.parallel import gradients, optimizer_state
 from accel.parallel.accelerator import DdpAccelerator, M, ModelSize
 from accel.parallel.microbatches import to_device
 from accel.parallel.options import TrainingOptions
@@ -78,7 +79,7 @@ class LateBucketsDataParallel(DistributedDataParallel):
     """DDP that decides on its buckets and its communication hook at the first training pass, when it has a batch."""
 
     def __init__(self, module: nn.Module, settle: Callable[..., None], **options: Any) -> None:
-        options = {"gradient_as_bucket_view": True, "forward_sync_buffers": False, **options}
+        options = {"gradient_as_bucket_view": True, **ddp_options_to_leave_buffers(), **options}
         super().__init__(module, **options)
         self._options, self._settle = options, settle
         self.requested_hook: Callable[[], None] | None = None
@@ -125,6 +126,7 @@ class TorchDdpWrappedModel(DdpWrappedModel):
         self.lockstep = any(isinstance(module, nn.SyncBatchNorm) for module in model.modules())
         self._reducer: SharedMemoryReducer | None = None
         if torch.distributed.is_initialized() and any(parameter.requires_grad for parameter in model.parameters()):
+            gradients.broadcast_from_first(model.buffers())  # not every release of DDP does
             self.model = LateBucketsDataParallel(
                 model,
                 self._settle,

@@ -12,6 +12,7 @@ from torch import nn
 
 from accel.checkpoint.regions import FlatRange, even_share
 from accel.common.errors import ConfigurationError
+from accel.common.torch_versions import allow_fsdp_to_finish_backward, fsdp_parameter_groups
 from accel.parallel.accelerator import DdpAccelerator, M
 from accel.parallel.sharded_model import ShardedWrappedModel
 from accel.parallel.sharding import ShardingAccelerator, autocast_forward, keeps_float32
@@ -130,10 +131,9 @@ class TorchFsdpWrappedModel(ShardedWrappedModel):
         # There is no public call for this; it is what torch's own pipeline stages do after their last microbatch.
         self._units[0].set_requires_gradient_sync(True)
         state = self._units[0]._get_fsdp_state()
-        if hasattr(state._state_ctx, "manual_backward_finalization_active"):  # newer torch sets this in a backward pass
-            state._state_ctx.manual_backward_finalization_active = False
+        allow_fsdp_to_finish_backward(state)
         for unit in state._state_ctx.all_states:
-            for group in unit._fsdp_param_groups:
+            for group in fsdp_parameter_groups(unit):
                 group.post_backward()
         state._root_post_backward_final_callback()
         self._units[0].set_requires_gradient_sync(self._is_syncing)

@@ -54,6 +54,8 @@ class DdpWrappedModel:
         self.rank = dist.get_rank() if dist.is_initialized() else 0
         self.local_rank = self.rank if local_rank is None else local_rank
         self.world_size = world_size or (dist.get_world_size() if dist.is_initialized() else 1)
+        self.is_primary = self.rank == 0
+        """True on one rank of the whole job."""
         self.options = TrainingOptions()
 
     # Where things are.
@@ -177,6 +179,10 @@ class DdpWrappedModel:
         norm = self.grad_norm()
         gradients.clip_(self.local_gradients(), norm, float(max_norm))
         return norm
+
+    def clip_grad_value_(self, limit: float) -> None:
+        """Clamp each element of the gradients to `limit` either side of zero."""
+        gradients.clamp_(self.local_gradients(), limit)
 
     def grad_norm(self) -> torch.Tensor:
         return gradients.squared_norm(self.local_gradients(), self.device).sqrt().float()
