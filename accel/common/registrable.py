@@ -118,7 +118,15 @@ class Registrable(Configurable):
         return cls._registries.setdefault(cls._kind(), {})
 
 
+_asked_for: list[str] = []
+
+
+def import_in_workers(module: str) -> None:
+    """For a module that registers no class, but that workers need all the same: one that brings a device, say."""
+    _asked_for.append(module)
+
+
 def registering_modules() -> list[str]:
     """The modules that have registered a class, which a worker must import to find the same names."""
     classes = (subclass for registry in Registrable._registries.values() for subclass, _ in registry.values())
-    return list(dict.fromkeys(subclass.__module__ for subclass in classes))
+    return list(dict.fromkeys([*_asked_for, *(subclass.__module__ for subclass in classes)]))
