@@ -1,6 +1,9 @@
 """The default way of making one batch of several instances."""
 
+import logging
+import re
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -8,21 +11,45 @@ import torch
 
 from accel.common.errors import DataError
 
+logger = logging.getLogger(__name__)
+
 Instance = dict[str, Any]
 Batch = dict[str, Any]
 
 IGNORED_LABEL = -100
 
+# Words in a field's name. The second kind say something about labels, as `label_mask` does, and are none themselves.
+_LABEL_WORDS = {"label", "labels"}
+_OTHER_WORDS = {
+    "mask", "masks", "weight", "weights", "length", "lengths", "count", "counts", "position", "positions", "index",
+    "indices", "offsets", "spans", "tokens", "input", "type", "types",
+}  # fmt: skip
+# These may be classes, or as well a decoder's input, in which -100 would be out of range.
+_DOUBTFUL_WORDS = {"tag", "tags", "target", "targets"}
+
 
 def collate(instances: Sequence[Instance]) -> Batch:
-    """Stack each field, padding with 0, and `labels` with -100. Text and other objects become lists."""
-    keys = instances[0].keys()
-    for instance in instances:
-        if instance.keys() != keys:
-            raise DataError(
-                f"Instances must have the same fields, but one has {list(keys)} and another {list(instance)}."
-            )
-    return {key: _collate_field(key, [instance[key] for instance in instances]) for key in keys}
+    """Stack each field, padding with 0, and fields named like `labels` with -100. Other objects become lists."""
+    batch = _collate_fields(instances, prefix="")
+    if not any("mask" in key for key in map(str, batch)):
+        for key, value in batch.items():
+            if _may_be_padded_classes(str(key), value) and len({len(instance[key]) for instance in instances}) > 1:
+                _warn_of_padding(key)
+    return batch
+
+
+def is_label_field(key: str) -> bool:
+    """Whether the name is like `labels`, `label_ids` or `chosen_labels`, or is of a field inside such a one."""
+    words = _words(key)
+    return key.rpartition(".")[2] == "labels" or bool(words & _LABEL_WORDS and not words & _OTHER_WORDS)
+
+
+def padding_for(key: str, dtype: torch.dtype) -> int:
+    """Labels are padded with the one that losses ignore, since 0 is a real class."""
+    if dtype == torch.bool or not is_label_field(key):
+        return 0
+    # Under other names, real numbers are more often scores than classes.
+    return IGNORED_LABEL if key.rpartition(".")[2] == "labels" or not dtype.is_floating_point else 0
 
 
 def instance_length(instance: Mapping[str, Any]) -> int:
@@ -36,9 +63,40 @@ def instance_length(instance: Mapping[str, Any]) -> int:
     return longest
 
 
+def _words(key: str) -> set[str]:
+    return set(re.findall(r"[a-z]+", key.lower()))
+
+
+def _may_be_padded_classes(key: str, value: Any) -> bool:
+    if not isinstance(value, torch.Tensor) or value.dim() < 2 or value.is_floating_point():
+        return False
+    words = _words(key)
+    return bool(words & _DOUBTFUL_WORDS) and not words & (_OTHER_WORDS | _LABEL_WORDS)
+
+
+@cache
+def _warn_of_padding(key: str) -> None:
+    logger.warning(
+        "The field '%s' is padded with 0, which a loss takes for a class. "
+        "If it holds labels, name it 'labels' or '%s_labels', which are padded with -100; or give a `mask`.",
+        key,
+        key,
+    )
+
+
+def _collate_fields(instances: Sequence[Instance], prefix: str) -> Batch:
+    keys = instances[0].keys()
+    for instance in instances:
+        if instance.keys() != keys:
+            raise DataError(
+                f"Instances must have the same fields, but one has {list(keys)} and another {list(instance)}."
+            )
+    return {key: _collate_field(f"{prefix}{key}", [instance[key] for instance in instances]) for key in keys}
+
+
 def _collate_field(key: str, values: list[Any]) -> Any:
     if all(isinstance(value, Mapping) for value in values):
-        return collate(values)
+        return _collate_fields(values, f"{key}.")
     if not any(map(_is_numeric, values)) or not all(_is_numeric(value) or _is_empty(value) for value in values):
         if any(map(_is_numeric, values)):
             odd = next(value for value in values if not _is_numeric(value) and not _is_empty(value))
@@ -83,9 +141,10 @@ def _stack(key: str, rows: list[torch.Tensor]) -> torch.Tensor:
     shape = [max(sizes) for sizes in zip(*(row.shape for row in filled), strict=True)]
     if all(list(row.shape) == shape for row in rows):
         return torch.stack(rows).to(dtype)
-    is_labels = key == "labels" and dtype != torch.bool
-    dtype = torch.long if is_labels and not dtype.is_signed else dtype
-    stacked = torch.full([len(rows), *shape], IGNORED_LABEL if is_labels else 0, dtype=dtype)
+    padding = padding_for(key, dtype)
+    if padding < 0 and not dtype.is_signed:
+        dtype = torch.long
+    stacked = torch.full([len(rows), *shape], padding, dtype=dtype)
     for index, row in enumerate(rows):
         if row.numel():
             stacked[index][tuple(map(slice, row.shape))] = row

@@ -21,6 +21,8 @@ class Tokenizer(Registrable):
     vocab_size: int
     end_of_text: int
     """The id that separates paragraphs."""
+    start_of_text: int | None = None
+    """The id that the model expects before each text, if there is one."""
 
     def encode(self, texts: Sequence[str]) -> Sequence[Sequence[int] | np.ndarray]:
         """The ids of each text, without special tokens."""
