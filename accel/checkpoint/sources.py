@@ -14,13 +14,14 @@ from accel.checkpoint.manifest import MANIFEST_NAME, MODEL, OPTIMIZER
 from accel.checkpoint.reader import Checkpoint, list_checkpoints
 from accel.checkpoint.safetensors_file import open_safetensors, read_metadata
 from accel.checkpoint.shard_files import check_one_save, is_shard, join_shards
-from accel.checkpoint.tensors import Catalog, StoredPiece, TensorSource, plain_names
+from accel.checkpoint.tensors import Catalog, TensorSource, plain_names
 from accel.checkpoint.torch_file import TorchFile
 from accel.common.errors import CheckpointError
 from accel.common.files import read_json
 from accel.common.paths import local_path
 
 HUGGINGFACE_INDEX = "model.safetensors.index.json"
+_HUGGINGFACE_TORCH_INDEX = "pytorch_model.bin.index.json"
 HUGGINGFACE_PREFIX = "pretrained."
 """Where the `huggingface` model keeps the library's own."""
 HUGGINGFACE_FILES = "huggingface"
@@ -60,19 +61,39 @@ def _open_folder(folder: Path) -> Saved:
     if (folder / MANIFEST_NAME).exists() or any(folder.glob("rank-*.safetensors")):
         checkpoint = Checkpoint(folder)
         extra_state = checkpoint.extra_state()
-        files = _existing(folder.resolve().parent.parent / HUGGINGFACE_FILES)
+        files = _huggingface_files(folder.resolve().parent.parent)
         return Saved("accel", checkpoint.weights, checkpoint.tensors.under(OPTIMIZER), checkpoint, extra_state, files)
     if (folder / METADATA_NAME).exists() or any(folder.glob("*.distcp")):
         tensors = open_dcp(folder)
         return Saved("torch.distributed.checkpoint", _plain(tensors.under(MODEL)), tensors.under(OPTIMIZER))
     if (folder / HUGGINGFACE_INDEX).exists():
-        index = read_json(folder / HUGGINGFACE_INDEX)
-        names = sorted(set(index.get("weight_map", {}).values())) if isinstance(index, dict) else []
-        return _open_safetensors([local_path(folder / Path(name).name) for name in names or ["model.safetensors"]])
+        return _open_safetensors(_indexed_files(folder / HUGGINGFACE_INDEX))
     for pattern in ("model_state_e*_w*.th", "best_w*.th", "model.safetensors", "best.safetensors", "best.th"):
         if files_found := sorted(folder.glob(pattern)):
             return _open_files(_newest_save(files_found))
+    if (folder / _HUGGINGFACE_TORCH_INDEX).exists():
+        parts = [TorchFile(path) for path in _indexed_files(folder / _HUGGINGFACE_TORCH_INDEX)]
+        return Saved("torch.save", _plain(_joined(str(folder), [part.source(_state_dict_in(part)) for part in parts])))
+    if (folder / "pytorch_model.bin").exists():
+        return _open_files([folder / "pytorch_model.bin"])
     raise CheckpointError(f"{folder}: holds no checkpoint. Give a run folder, a checkpoint folder, or shard files.")
+
+
+def _indexed_files(index: Path) -> list[Path]:
+    """The files over which a Hugging Face folder spreads its weights."""
+    content = read_json(index)
+    weight_map = content.get("weight_map") if isinstance(content, dict) else None
+    names = sorted(set(map(str, weight_map.values()))) if isinstance(weight_map, dict) else []
+    return [local_path(index.with_name(Path(name).name)) for name in names or [index.name.removesuffix(".index.json")]]
+
+
+def _joined(origin: str, sources: Sequence[TensorSource]) -> TensorSource:
+    joined = TensorSource(origin, Catalog(), {})
+    for source in sources:
+        if doubled := set(source.catalog.names()).intersection(joined.catalog.names()):
+            raise CheckpointError(f"{source.origin}: holds '{min(doubled)}', as another of the files does.")
+        joined |= source
+    return joined
 
 
 def _newest_save(paths: list[Path]) -> list[Path]:
@@ -111,15 +132,10 @@ def _open_files(paths: list[Path]) -> Saved:
 
 
 def _open_safetensors(paths: list[Path]) -> Saved:
-    pieces: dict[str, list[StoredPiece]] = {}
-    joined = TensorSource(str(paths[0] if len(paths) == 1 else paths[0].parent), Catalog(), pieces)
-    for source in map(open_safetensors, paths):
-        if doubled := source.catalog.tensors.keys() & pieces.keys():
-            raise CheckpointError(f"{source.origin}: holds '{min(doubled)}', as another of the files does.")
-        joined.catalog.tensors.update(source.catalog.tensors)
-        pieces.update(source.pieces)
+    origin = paths[0] if len(paths) == 1 else paths[0].parent
+    joined = _joined(str(origin), [open_safetensors(path) for path in paths])
     weights = joined.renamed(lambda name: None if name.startswith(OPTIMIZER) else name)
-    files = _existing(paths[0].parent / HUGGINGFACE_FILES)
+    files = _huggingface_files(paths[0].parent)
     return Saved("safetensors", _plain(weights), joined.under(OPTIMIZER), huggingface_files=files)
 
 
@@ -142,5 +158,6 @@ def _plain(source: TensorSource) -> TensorSource:
     return source.renamed(plain_names(source.catalog.names()).__getitem__)
 
 
-def _existing(path: Path) -> Path | None:
-    return path if path.is_dir() else None
+def _huggingface_files(run: Path) -> Path | None:
+    # Other folders have this name too, such as the library's cache.
+    return run / HUGGINGFACE_FILES if (run / HUGGINGFACE_FILES / "config.json").is_file() else None
