@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from accel.checkpoint.tensors import TensorSource
 from accel.common.registrable import Registrable
 from accel.parallel.microbatches import default_loss_weight
 
@@ -41,6 +42,10 @@ class Model(torch.nn.Module, Registrable):
     def summarize(self, counts: dict[str, Any]) -> dict[str, float]:
         """Metrics from the `counts`, summed over batches and ranks. By default, the sums themselves."""
         return {name: count for name, count in counts.items() if not isinstance(count, list)}
+
+    def translate_weights(self, weights: TensorSource) -> TensorSource:
+        """`trainer.initial_weights` under this model's names, if files of its kind have others."""
+        return weights
 
     def save_files(self, serialization_dir: Path) -> None:
         """Write into the run's folder whatever an export needs beside the weights. Called once, on the first rank."""
