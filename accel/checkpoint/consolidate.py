@@ -3,7 +3,7 @@
 import json
 import logging
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,9 @@ import torch
 
 from accel.checkpoint.export import Advance, write_huggingface, write_safetensors, write_torch
 from accel.checkpoint.manifest import OPTIMIZER
-from accel.checkpoint.sources import HUGGINGFACE_INDEX, HUGGINGFACE_PREFIX, Saved
+from accel.checkpoint.sources import HUGGINGFACE_PREFIX, Saved
 from accel.checkpoint.tensors import Catalog, TensorInfo, TensorSource
+from accel.common import outputs
 from accel.common.errors import ConfigurationError, did_you_mean, some_of
 from accel.common.files import staging_path, writing_to
 
@@ -27,10 +28,14 @@ def consolidate(
     dtype: torch.dtype | None = None,
     with_optimizer: bool = False,
     progress: Callable[[int], Advance] = lambda total: lambda size: None,
+    sources: Sequence[outputs.Location] = (),
 ) -> None:
-    """`dtype` applies to floating-point weights. `progress` is told the total bytes, and returns what to advance."""
+    """`dtype` applies to floating-point weights. `progress` is told the total bytes, and returns what to advance.
+
+    `sources` are what `saved` was opened from, none of which is ever replaced.
+    """
     suffix = output.suffix.lower()
-    _check_output(output, suffix)
+    output = _claim(output, suffix, [*sources, saved.weights.origin])
     weights = _cast(saved.weights, dtype) if dtype else saved.weights
     moments, groups = _optimizer_state(saved) if with_optimizer else (TensorSource("", Catalog(), {}), None)
     names = weights.catalog.names() if suffix == ".safetensors" else weights.catalog.tensors
@@ -43,7 +48,7 @@ def consolidate(
         )
     with writing_to(output):
         if suffix == ".safetensors":
-            write_safetensors(output, weights | moments, advance, metadata)
+            write_safetensors(output, weights | moments, advance, metadata | {outputs.WEIGHTS_MARK: "1"})
         elif suffix in _SUFFIXES:
             extra = saved.extra_state | ({f"{OPTIMIZER}param_groups": groups} if groups else {})
             write_torch(output, weights | moments, advance, extra)
@@ -55,34 +60,22 @@ def consolidate(
                 write_huggingface(staging, own, advance, saved.huggingface_files)
                 if with_optimizer:
                     write_safetensors(staging / "optimizer.safetensors", moments, advance, metadata)
-                _move_into(staging, output)
+                outputs.replace_export(output, staging)
             finally:
                 shutil.rmtree(staging, ignore_errors=True)
 
 
-def _check_output(output: Path, suffix: str) -> None:
+def _claim(output: Path, suffix: str, inputs: Sequence[outputs.Location]) -> Path:
+    """Where to write."""
     if suffix in _SUFFIXES:
-        if output.is_dir():
-            raise ConfigurationError(f"{output}: is a folder, so a file of that name can't be written.")
-    elif output.is_file() or (not output.exists() and suffix[1:].isalpha()):
+        return outputs.claim(output, outputs.WEIGHTS, inputs)
+    if not output.is_dir() and (output.exists() or suffix[1:].isalpha()):
         raise ConfigurationError(
             f"{output}: the output must end in .safetensors, .pt or .th, "
             f"or be a folder (make it first, if its name has a dot).{did_you_mean(suffix, _SUFFIXES)}"
         )
-    elif output.exists() and any(output.iterdir()) and not (output / HUGGINGFACE_INDEX).exists():
-        raise ConfigurationError(f"{output}: is not empty, and is not an earlier export. Choose another folder.")
-
-
-def _move_into(staging: Path, output: Path) -> None:
-    """Replace an earlier export's files, and keep whatever else the user has put beside them."""
-    if not output.exists():
-        staging.rename(output)
-        return
-    stale = {path.name for path in output.glob("model*.safetensors")} - {path.name for path in staging.iterdir()}
-    for path in sorted(staging.iterdir(), key=lambda path: path.name == HUGGINGFACE_INDEX):
-        shutil.move(path, output / path.name)
-    for name in stale:
-        (output / name).unlink()
+    outputs.claim_folder(output, inputs)
+    return output
 
 
 def _cast(source: TensorSource, dtype: torch.dtype) -> TensorSource:

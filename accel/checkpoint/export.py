@@ -16,6 +16,7 @@ from accel.checkpoint.sources import HUGGINGFACE_INDEX
 from accel.checkpoint.tensors import TensorInfo, TensorSource
 from accel.common.devices import HOST
 from accel.common.files import atomic_file, atomic_path, write_json
+from accel.common.outputs import WEIGHTS_MARK
 
 MAX_HUGGINGFACE_FILE_BYTES = 5 * 10**9
 _WRITE_BEHIND_BYTES = 16 << 20
@@ -68,6 +69,7 @@ def write_torch(path: Path, source: TensorSource, advance: Advance, extra: Mappi
             elif record not in ("version", ".data/serialization_id"):  # the writer adds these
                 data = reader.get_record(record)
                 writer.write_record(record, data, len(data))
+        writer.write_record(WEIGHTS_MARK, b"1", 1)
         writer.write_end_of_file()
 
 

@@ -11,6 +11,7 @@ from accel.checkpoint.manifest import FileEntry, Manifest, PieceEntry
 from accel.checkpoint.safetensors_file import read_bytes, read_metadata
 from accel.checkpoint.state import StateReader
 from accel.checkpoint.tensors import Catalog, StoredPiece, TensorInfo, TensorSource, dtype_named
+from accel.common import outputs
 from accel.common.errors import CheckpointError, DamagedCheckpoint
 
 
@@ -20,7 +21,7 @@ def checkpoint_name(step: int) -> str:
 
 def list_checkpoints(parent: Path) -> list[Path]:
     """The checkpoints in a run's `checkpoints` folder, oldest first."""
-    found = [path for path in parent.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
+    found = [path for path in outputs.checkpoint_folders(parent) if re.fullmatch(r"step-\d+", path.name)]
     return sorted(found, key=lambda path: int(path.name.removeprefix("step-")))
 
 

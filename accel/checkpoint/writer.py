@@ -14,6 +14,7 @@ from accel.checkpoint.reader import Checkpoint
 from accel.checkpoint.safetensors_file import bytes_of, plan_file
 from accel.checkpoint.state import CheckpointState
 from accel.checkpoint.tensors import TensorInfo, dtype_name
+from accel.common import outputs
 from accel.common.errors import CheckpointError, TrainingError
 from accel.common.files import staging_path, sync
 from accel.common.ranks import Ranks
@@ -62,19 +63,20 @@ def write_checkpoint(
 
 
 def remove_checkpoint(folder: Path) -> None:
-    """Renames first, so that a folder under a checkpoint's name is always whole."""
-    shutil.rmtree(folder.rename(staging_path(folder)))
+    outputs.delete_checkpoint(folder)
 
 
 def clean_up(parent: Path) -> None:
     """Undo what a killed writer left in `parent`."""
-    for aside in parent.glob(f"*{_REPLACED}"):
-        if aside.with_suffix("").exists():
-            remove_checkpoint(aside)
+    for aside in outputs.checkpoint_folders(parent):
+        if aside.suffix != _REPLACED:
+            continue
+        folder = aside.with_suffix("")
+        if folder.exists():
+            _retire(aside, folder)
         else:
-            aside.rename(aside.with_suffix(""))
-    for staged in parent.glob(".*.partial"):
-        shutil.rmtree(staged) if staged.is_dir() else staged.unlink()
+            aside.rename(folder)
+    outputs.delete_leftovers(parent)
 
 
 @contextmanager
@@ -135,4 +137,13 @@ def _replace(staging: Path, folder: Path) -> None:
     staging.rename(folder)
     sync(folder.parent)
     if aside.exists():
-        remove_checkpoint(aside)
+        _retire(aside, folder)
+
+
+def _retire(old: Path, successor: Path) -> None:
+    """Delete a checkpoint that was replaced. What the user kept in its folder stays where they put it."""
+    outputs.delete_checkpoint(old)
+    if old.is_dir():
+        for path in list(old.iterdir()):
+            path.rename(successor / path.name)
+        old.rmdir()

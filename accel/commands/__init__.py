@@ -5,10 +5,12 @@ import os
 import re
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
 
 from accel import __version__
-from accel.common.errors import AccelError
+from accel.common.errors import EXIT_FAILURE, AccelError
+from accel.common.streams import say, tolerant_streams
 
 _COMMANDS = (
     "train",
@@ -51,25 +53,43 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status."""
+    try:
+        with tolerant_streams(on_stdout_failure=_stop_printing):
+            return _run(argv)
+    except _NoOutput as failure:
+        if not isinstance(failure.__cause__, BrokenPipeError):  # under `accel list | head`, the reader has enough
+            say(f"Standard output can't be written: {failure}.")
+        return EXIT_FAILURE
+
+
+def _run(argv: Sequence[str] | None) -> int:
     words = [*(sys.argv[1:] if argv is None else argv)]  # `list` is a submodule here
     if words and re.fullmatch(r"--local[-_]rank=\d+", words[0]):  # torch.distributed.launch puts this first
         del words[0]
     arguments = build_parser().parse_args(words or ["--help"])
-    from accel.common.logs import configure_logging
-
     try:
+        from accel.common.files import reporting_full_disk
+        from accel.common.logs import configure_logging
+
         configure_logging(arguments.log_level)
-        return int(arguments.run(arguments) or 0)
+        with reporting_full_disk():
+            return int(arguments.run(arguments) or 0)
     except AccelError as error:
         if not error.announced:
-            print(error, file=sys.stderr)
+            say(str(error))
         elif argv is None:  # a rank of a failed job: an orderly exit could wait on the process group for ever
-            sys.stdout.flush()
+            with suppress(_NoOutput):
+                sys.stdout.flush()
             os._exit(error.exit_status)
         return error.exit_status
     except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
+        say("Interrupted.")
         return _EXIT_INTERRUPTED
-    except BrokenPipeError:  # as under `accel list | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 1
+
+
+class _NoOutput(BaseException):
+    """The command's result can't be printed. Not an `Exception`, so that nothing on the way takes it for its own."""
+
+
+def _stop_printing(error: OSError) -> None:
+    raise _NoOutput(error.strerror) from error

@@ -6,8 +6,6 @@ Reads accel's checkpoints, AllenNLP's and FairScale's shards, and torch.distribu
 import argparse
 from pathlib import Path
 
-from accel.common.errors import ConfigurationError
-
 _DTYPES = {name: name for name in ("float32", "bfloat16", "float16", "float64")}
 _DTYPES |= {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
@@ -27,10 +25,9 @@ def run(arguments: argparse.Namespace) -> None:
     from accel.checkpoint.tensors import dtype_named
     from accel.common.terminal import byte_progress
 
-    output, saved = arguments.output, open_saved(arguments.sources)
-    if output.exists() and any(Path(source).exists() and output.samefile(source) for source in arguments.sources):
-        raise ConfigurationError(f"{output}: is one of the sources, which would be lost. Choose another output.")
+    output = arguments.output
+    saved = open_saved(arguments.sources)
     dtype = dtype_named(_DTYPES[arguments.dtype]) if arguments.dtype else None
     with byte_progress("consolidating") as progress:
-        consolidate(saved, output, dtype, arguments.optimizer, progress)
+        consolidate(saved, output, dtype, arguments.optimizer, progress, arguments.sources)
     print(f"Wrote {len(saved.weights.catalog.names())} tensors from {saved.weights.origin} to {output}.")

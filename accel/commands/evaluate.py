@@ -15,13 +15,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from accel.common.files import to_json, write_json, writing_to
+    from accel.common import outputs
+    from accel.common.files import to_json
     from accel.common.plugins import import_plugins
     from accel.training.evaluation import evaluate
 
+    output = arguments.output and outputs.claim(arguments.output, outputs.METRICS, [arguments.data_path])
     import_plugins(arguments.include_package)
     metrics = evaluate(arguments.folder, arguments.data_path, arguments.overrides, arguments.device)
-    print(to_json(metrics, indent=2))
-    if arguments.output:
-        with writing_to(arguments.output):
-            write_json(arguments.output, metrics)
+    try:
+        if output:
+            outputs.write_metrics(output, metrics)
+    finally:  # either may fail, and the other still gives the result
+        print(to_json(metrics, indent=2))

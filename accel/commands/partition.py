@@ -19,15 +19,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from accel.common import outputs
     from accel.common.plugins import import_plugins
     from accel.offline.partition import partition
     from accel.pipeline.display import show_deployment
     from accel.training.experiment import Config
 
+    output = outputs.claim(arguments.output, outputs.DEPLOYMENT, [arguments.config])
     import_plugins(arguments.include_package)
     config = Config.load(arguments.config, arguments.overrides)
     deployment, rows = partition(
         config, arguments.world_size, arguments.estimate, arguments.bandwidth, arguments.latency
     )
-    deployment.write(arguments.output)
-    show_deployment(arguments.output, rows)
+    deployment.write(output)
+    show_deployment(output, rows)

@@ -11,7 +11,7 @@ from contextlib import suppress
 from importlib import import_module
 
 from accel.commands.arguments import add_config_arguments, natural_int
-from accel.common.errors import ConfigurationError
+from accel.common.streams import tolerant_streams
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,6 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-s", "--serialization-dir", required=True, metavar="DIR", help="the run's folder")
     parser.add_argument("-r", "--recover", action="store_true", help="go on from the folder's last checkpoint, if any")
     parser.add_argument("-f", "--force", action="store_true", help="delete the run that the folder holds")
+    parser.add_argument(
+        "--allow-changed-data", action="store_true", help="with --recover, go on although a data file was corrected"
+    )
     parser.add_argument("--dry-run", action="store_true", help="check everything, print the plan, and write nothing")
     parser.add_argument(
         "--node-rank", type=natural_int, default=0, metavar="N", help="which of distributed.num_nodes this is"
@@ -34,7 +37,8 @@ def run(arguments: argparse.Namespace) -> None:
 
     if arguments.file_friendly_logging:
         os.environ["FILE_FRIENDLY_LOGGING"] = "true"
-    with stop_requests():  # from before torch loads, so that an early signal is not a plain kill
+    # Signals are heard from before torch loads, so that an early one is not a plain kill.
+    with stop_requests(), tolerant_streams():
         _load_torch(will_train_here=not _warm_up_workers(arguments))
         from accel.training.run import train
 
@@ -46,6 +50,7 @@ def run(arguments: argparse.Namespace) -> None:
             force=arguments.force,
             include_package=arguments.include_package,
             node_rank=arguments.node_rank,
+            allow_changed_data=arguments.allow_changed_data,
         )
 
 
@@ -69,13 +74,15 @@ def _warm_up_workers(arguments: argparse.Namespace) -> bool:
     from accel.cluster.workers import warm_up
     from accel.common.config import load_config
 
-    with suppress(ConfigurationError, AttributeError, TypeError, ValueError):  # `train` reports these properly
-        if os.path.isfile(arguments.config) and detect_layout() is None:
-            section = load_config(arguments.config, arguments.overrides).get("distributed") or {}
-            processes = section.get("num_processes") or len(section.get("cuda_devices") or [])
-            if max(int(processes), int(section.get("num_nodes") or 1)) > 1:
-                warm_up()
-                return True
+    if not os.path.isfile(arguments.config) or detect_layout() is not None:
+        return False
+    config = load_config(arguments.config, arguments.overrides)
+    with suppress(AttributeError, TypeError, ValueError):  # `train` reports a wrong section properly
+        section = config.get("distributed") or {}
+        processes = section.get("num_processes") or len(section.get("cuda_devices") or [])
+        if max(int(processes), int(section.get("num_nodes") or 1)) > 1:
+            warm_up()
+            return True
     return False
 
 

@@ -1,8 +1,11 @@
 """Writing files so that a reader, or a crash, sees the old content or the new and never a part."""
 
+import errno
+import hashlib
 import json
 import math
 import os
+import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,16 +14,22 @@ from typing import Any, BinaryIO, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from accel.common.errors import ConfigurationError
+from accel.common.errors import ConfigurationError, TrainingError
 from accel.common.text_files import read_text
 
 Record = TypeVar("Record", bound=BaseModel)
 MAX_RECORD_CHARACTERS = 1 << 26
+_DIGEST_BLOCK_BYTES = 1 << 20
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 
 def staging_path(path: Path) -> Path:
     """A hidden name beside `path` that no one else uses."""
     return path.with_name(f".{path.name[:100]}.{uuid.uuid4().hex[:12]}.partial")
+
+
+def is_staging_name(name: str) -> bool:
+    return bool(re.fullmatch(r"\..+\.[0-9a-f]+\.partial", name, re.DOTALL))
 
 
 @contextmanager
@@ -52,13 +61,44 @@ def sync(path: Path) -> None:
 
 
 @contextmanager
-def writing_to(path: Path) -> Iterator[None]:
+def writing_to(path: Path, make_folder: bool = True) -> Iterator[None]:
     """For an output that the user named: makes its folder, and reports a failure as theirs to mend."""
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        if make_folder:
+            path.parent.mkdir(parents=True, exist_ok=True)
         yield
     except OSError as error:
         raise ConfigurationError(f"{path}: can't be written: {error.strerror or error}.") from None
+
+
+@contextmanager
+def reporting_full_disk() -> Iterator[None]:
+    """Whoever's write it was, a full or read-only disk is no fault in the code, so it gets no traceback."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _NO_ROOM:
+            raise
+        place = f"{error.filename}:" if error.filename else "A file"
+        raise TrainingError(
+            f"{place} can't be written: {error.strerror}. Check the disks of the output and of the cache "
+            "(ACCEL_CACHE_DIR), and run the command again; for a run, with --recover."
+        ) from None
+
+
+def sample_digest(path: Path, most_bytes: int) -> str:
+    """SHA-256 of the file. Of a file larger than `most_bytes`: of its size, and that much in evenly spaced blocks."""
+    with open(path, "rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        if size <= most_bytes:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+        count = max(most_bytes // _DIGEST_BLOCK_BYTES, 2)
+        block = min(most_bytes // count, _DIGEST_BLOCK_BYTES)
+        digest = hashlib.sha256(str(size).encode())
+        for index in range(count):
+            file.seek((size - block) * index // (count - 1))
+            digest.update(file.read(block))
+        return digest.hexdigest()
 
 
 def to_json(value: Any, indent: int | None = None) -> str:

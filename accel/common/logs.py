@@ -3,11 +3,12 @@
 import logging
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from logging.handlers import MemoryHandler
 from pathlib import Path
 
 from accel.common.errors import ConfigurationError
+from accel.common.streams import say
 
 _LIBRARY = logging.getLogger("accel")
 _FILE_FORMAT = logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s")
@@ -21,7 +22,7 @@ class _Console(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if not getattr(record, "file_only", False):
             label = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
-            print(label + self.format(record), file=sys.stderr, flush=True)
+            say(label + self.format(record))
 
 
 _CONSOLE = _Console()
@@ -54,17 +55,40 @@ def run_log() -> Iterator[None]:
     finally:
         logging.getLogger().removeHandler(log)
         if log.target:
-            log.target.close()
+            with suppress(OSError):  # the handler has said so
+                log.target.close()
         log.close()
 
 
 def write_run_log(path: Path) -> None:
     for log in logging.getLogger().handlers:
         if isinstance(log, _RunLog):
-            log.setTarget(file := logging.FileHandler(path, encoding="utf-8"))
-            file.setFormatter(_FILE_FORMAT)
+            log.setTarget(_LogFile(path))
             log.flush()
 
 
 class _RunLog(MemoryHandler):
     pass
+
+
+class _LogFile(logging.FileHandler):
+    """If the file can't be written, says so once, and goes on trying."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, encoding="utf-8", errors="backslashreplace", delay=True)
+        self.setFormatter(_FILE_FORMAT)
+        self._has_failed = False
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            super().emit(record)
+        except OSError:  # from opening the file, which the base class doesn't guard
+            self.handleError(record)
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        error = sys.exception()
+        if not isinstance(error, OSError):
+            super().handleError(record)
+        elif not self._has_failed:
+            self._has_failed = True
+            say(f"warning: {self.baseFilename}: can't be written: {error.strerror}. The run goes on without it.")

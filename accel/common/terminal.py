@@ -12,7 +12,8 @@ from rich.progress import BarColumn, DownloadColumn, Progress, ProgressColumn, T
 def is_interactive() -> bool:
     """Whether a person is watching standard error. FILE_FRIENDLY_LOGGING, as in AllenNLP, says that none is."""
     wants_lines = os.environ.get("FILE_FRIENDLY_LOGGING", "").lower() in ("1", "true")
-    return sys.stderr.isatty() and os.environ.get("TERM") != "dumb" and not wants_lines
+    is_terminal = sys.stderr is not None and sys.stderr.isatty()
+    return is_terminal and os.environ.get("TERM") != "dumb" and not wants_lines
 
 
 def progress_bar(*columns: str | ProgressColumn) -> Progress:

@@ -5,21 +5,20 @@ import time
 import uuid
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from accel.checkpoint.export import write_safetensors
 from accel.checkpoint.manifest import MANIFEST_NAME
 from accel.checkpoint.reader import Checkpoint, checkpoint_name, list_checkpoints
 from accel.checkpoint.state import CheckpointState
 from accel.checkpoint.writer import clean_up, remove_checkpoint, write_checkpoint
-from accel.common import devices
+from accel.common import devices, outputs
 from accel.common.errors import CheckpointError, DamagedCheckpoint
-from accel.common.files import sync
 from accel.common.ranks import Ranks
+from accel.common.shared_folders import wait_until_all_see
 from accel.parallel.groups import subgroup
-from accel.training.run_folder import RunFolder
+from accel.training.best_weights import Standing, offer_best
+from accel.training.run_folder import RunFolder, reporting_failure
 from accel.training.settings import CheckpointerSettings
 
 logger = logging.getLogger(__name__)
@@ -30,7 +29,8 @@ class Checkpointer:
         """Collective."""
         self.is_enabled = settings is not None
         self.settings = settings or CheckpointerSettings(save_completed_epochs=False)
-        self._folder, self._ranks = folder, Ranks()
+        self._folder = folder
+        self._ranks = Ranks()
         self._last_save = time.monotonic()
         self._pending: Future[None] | None = None
         self._snapshot: CheckpointState | None = None
@@ -44,22 +44,38 @@ class Checkpointer:
         """By this rank's clock. Raises here if a background write has failed."""
         if self._pending and self._pending.done():
             self.wait()
-        steps, seconds = self.settings.save_every_num_batches, self.settings.save_every_num_seconds
-        return bool((steps and step % steps == 0) or (seconds and time.monotonic() - self._last_save >= seconds))
+        steps = self.settings.save_every_num_batches
+        if steps and step % steps == 0:
+            return True
+        seconds = self.settings.save_every_num_seconds
+        return bool(seconds and time.monotonic() - self._last_save >= seconds)
 
-    def save(self, step: int, state: CheckpointState, export_best: bool = False, keep: bool = True) -> None:
-        """Collective. `export_best` also writes the weights as the run's best; without `keep`, only that."""
+    def save(
+        self,
+        step: int,
+        state: CheckpointState,
+        export_best: bool = False,
+        keep: bool = True,
+        score: float | None = None,
+    ) -> None:
+        """Collective. `export_best` also offers the weights as the run's best; without `keep`, only that.
+
+        `score` is the weights' validation score, where higher is better.
+        """
         self.wait()
+        best = Standing(step, score) if export_best else None
         if self._thread:
             self._snapshot = state.snapshot(reuse=self._snapshot)
-            self._pending = self._thread.submit(self._write, step, self._snapshot, export_best, keep)
+            self._pending = self._thread.submit(self._write, step, self._snapshot, best, keep)
         else:
-            self._write(step, state, export_best, keep)
-        self._last_save = time.monotonic() if keep else self._last_save
+            self._write(step, state, best, keep)
+        if keep:
+            self._last_save = time.monotonic()
 
     def wait(self) -> None:
         """Until the background write, if any, is on disk; raises if it failed."""
-        pending, self._pending = self._pending, None
+        pending = self._pending
+        self._pending = None
         if pending:
             pending.result()
 
@@ -68,6 +84,7 @@ class Checkpointer:
         names = self._ranks.on_first(self._tidy_and_list)
         damaged: dict[str, str] = {}
         for name in reversed(names):
+            self._wait_for(name)
             reports = self._ranks.gather(self._ranks.together(partial(self._try, name, load)))
             if damage := next(filter(None, reports), ""):
                 logger.warning("Skipping the damaged checkpoint %s: %s", name, damage)
@@ -77,7 +94,15 @@ class Checkpointer:
             return self._folder.checkpoints / name
         if damaged:
             raise CheckpointError(f"{damaged[names[-1]]} No earlier checkpoint is sound; pass --force to start again.")
+        if self._ranks.rank == 0 and self._folder.steps.exists():
+            logger.warning("%s has no checkpoint, so training starts from the first step.", self._folder.path)
         return None
+
+    def _wait_for(self, name: str) -> None:
+        """A checkpoint that a node doesn't see yet must not pass for damaged."""
+        manifest = self._folder.checkpoints / name / MANIFEST_NAME
+        if self._ranks.on_first(manifest.exists):
+            wait_until_all_see(self._ranks, manifest)
 
     def _try(self, name: str, load: Callable[[Checkpoint], None]) -> str:
         try:
@@ -87,8 +112,9 @@ class Checkpointer:
         return ""
 
     def _tidy_and_list(self) -> list[str]:
-        clean_up(self._folder.checkpoints)
-        clean_up(self._folder.path)
+        with reporting_failure(self._folder.path):
+            clean_up(self._folder.checkpoints)
+            outputs.delete_leftovers(self._folder.path)
         return [path.name for path in list_checkpoints(self._folder.checkpoints)]
 
     def _set_aside(self, names: list[str]) -> None:
@@ -96,13 +122,12 @@ class Checkpointer:
         for path in (self._folder.checkpoints / name for name in names):
             path.rename(path.with_name(f"{path.name}.damaged-{uuid.uuid4().hex[:6]}"))
 
-    def _write(self, step: int, state: CheckpointState, export_best: bool, keep: bool) -> None:
+    def _write(self, step: int, state: CheckpointState, best: Standing | None, keep: bool) -> None:
         def before_commit(checkpoint: Checkpoint) -> None:
             """What the checkpoint takes for granted must be on disk before it is."""
-            if export_best:
-                write_safetensors(self._folder.best, checkpoint.weights)
-            with suppress(FileNotFoundError):
-                sync(self._folder.steps)
+            if best:
+                offer_best(self._folder, checkpoint.weights, best)
+            self._folder.sync_steps()
 
         path = self._folder.checkpoints / checkpoint_name(step)
         write_checkpoint(path, state, self._writers, before_commit, keep)
@@ -111,10 +136,13 @@ class Checkpointer:
             self._prune()
 
     def _prune(self) -> None:
-        count, age = self.settings.keep_most_recent_by_count, self.settings.keep_most_recent_by_age
+        count = self.settings.keep_most_recent_by_count
+        age = self.settings.keep_most_recent_by_age
         if count is None and age is None:
             return
-        for path in list_checkpoints(self._folder.checkpoints)[: -max(count or 0, 1)]:
+        # A link is the user's, and so is what it points to.
+        own = [path for path in list_checkpoints(self._folder.checkpoints) if not path.is_symlink()]
+        for path in own[: -max(count or 0, 1)]:
             try:
                 manifest = path / MANIFEST_NAME
                 if age is None or not manifest.exists() or time.time() - manifest.stat().st_mtime > age:

@@ -5,7 +5,6 @@ import random
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
@@ -109,8 +108,8 @@ class Experiment(Configurable):
     def accelerator(self) -> Blueprint[DdpAccelerator]:
         return self.cluster.ddp_accelerator or Blueprint.parse(DdpAccelerator, {})
 
-    def check_paths(self, doomed: Path | None = None, is_resumed: bool = False) -> None:
-        """Fetches what is remote, so that the workers find it in the cache. `doomed` is about to be deleted."""
+    def check_paths(self, is_resumed: bool = False) -> None:
+        """Fetches what is remote, so that the workers find it in the cache."""
         paths = {
             ("train_data_path",): self.train_data_path,
             ("validation_data_path",): self.validation_data_path,
@@ -119,11 +118,8 @@ class Experiment(Configurable):
         }
         for place, location in paths.items():
             try:
-                path = None if location is None else local_path(location)
-                if path and doomed and path.resolve().is_relative_to(doomed.resolve()):
-                    raise ConfigurationError(
-                        f"{location} is in the folder that --force deletes. Choose another folder."
-                    )
+                if location is not None:
+                    local_path(location)
             except ConfigurationError as error:
                 raise SectionError(place, str(error)) from None
 

@@ -1,13 +1,16 @@
-"""Which changes to a config a resumed run accepts."""
+"""Which changes to a config a resumed run accepts, and which configs may start over in a run's folder."""
 
 import json
 from typing import Any
 
+from accel.common import outputs
+from accel.common.blueprint import SectionError
 from accel.common.config import flatten
 from accel.common.errors import ConfigurationError, some_of
 from accel.training.callbacks import TrainerCallback
 from accel.training.run_folder import RunFolder
 
+_RUN_FOLDER_KEYS = ("initial_weights", "deployment", "model_name", "_path")
 _LOADER_MECHANICS = (
     "batch_size",
     "balance",
@@ -30,8 +33,11 @@ _MAY_CHANGE = (
 
 
 def check_same_run(saved: dict[str, Any], new: dict[str, Any], global_batch_size: int, folder: RunFolder) -> None:
-    before, after = _decisive(saved), _decisive(new)
-    if not any(folder.path.glob("metrics_epoch_*.json")):  # no epoch has been judged by it yet
+    if not isinstance(saved, dict) or not isinstance(saved.get("trainer") or {}, dict):
+        raise ConfigurationError(f"{folder.config}: is not a config. Save the run's config there as JSON.")
+    before = _decisive(saved)
+    after = _decisive(new)
+    if not folder.has_been_scored():  # so a misspelt metric can still be corrected
         for key in [key for key in before | after if key.startswith("trainer.validation_metric")]:
             before[key] = after[key] = None
     if (asked := new["data_loader"].get("global_batch_size")) and float(asked) != global_batch_size:
@@ -46,6 +52,18 @@ def check_same_run(saved: dict[str, Any], new: dict[str, Any], global_batch_size
             f"{folder.path}: can't be resumed with this config, which changes {some_of(changes)}. "
             "To train on from its weights with other settings, use a new folder and trainer.initial_weights."
         )
+
+
+def check_inputs_survive(config: dict[str, Any], folder: RunFolder) -> None:
+    """Refuse a config that names, under any key, something that --force would delete."""
+    files = folder.own_files()
+    subfolders = {folder.path / parent for path in files for parent in path.relative_to(folder.path).parents[:-1]}
+    for key, value in flatten(config):
+        # A run may well be named after its model or its reader, so the folder itself counts only where a path belongs.
+        doomed = [*files, *subfolders, *([folder.path] if key.endswith(_RUN_FOLDER_KEYS) else [])]
+        if isinstance(value, str) and outputs.input_among(doomed, [value.removeprefix("file://")]):
+            cause = f"{value} is in the folder that --force deletes. Copy it elsewhere, or choose another folder."
+            raise SectionError(tuple(key.split(".")), cause)
 
 
 def _decisive(config: dict[str, Any]) -> dict[str, Any]:

@@ -4,7 +4,6 @@ import hashlib
 import json
 import logging
 import os
-import time
 import uuid
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
@@ -18,18 +17,22 @@ from accel.cluster.layout import detect_layout
 from accel.cluster.start import run_job
 from accel.common.config import Overrides
 from accel.common.errors import ConfigurationError, some_of
-from accel.common.files import read_json, write_json, writing_to
+from accel.common.files import read_json, reporting_full_disk, write_json, writing_to
 from accel.common.logs import configure_logging, write_run_log
 from accel.common.plugins import import_plugins
 from accel.common.ranks import Ranks
+from accel.common.shared_folders import wait_until_all_see
+from accel.common.streams import tolerant_streams
+from accel.training.data_marks import DataMark, check_unchanged, digest_on_all_nodes
 from accel.training.experiment import Config, ConfigSource, Experiment
-from accel.training.recovery import check_same_run
+from accel.training.recovery import check_inputs_survive, check_same_run
 from accel.training.run_folder import RunFolder, RunRecord
 from accel.training.trainer import GradientDescentTrainer
 
 logger = logging.getLogger(__name__)
 
-_SECONDS_TO_SEE_FOLDER = 70  # NFS may remember for a minute that a file was absent
+_TRAINING = "train_data_path"
+_VALIDATION = "validation_data_path"
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,7 @@ class _Request:
     recover: bool
     force: bool
     packages: tuple[str, ...]
+    allow_changed_data: bool
 
 
 def train(
@@ -50,6 +54,7 @@ def train(
     *,
     include_package: Sequence[str] = (),
     node_rank: int = 0,
+    allow_changed_data: bool = False,
 ) -> dict[str, Any]:
     """The `train` command as a function: returns the metrics. `config` is a path or a dict.
 
@@ -58,13 +63,17 @@ def train(
     configure_logging()
     import_plugins(include_package)
     request = _Request(
-        Config.load(config, overrides), os.fspath(serialization_dir), recover, force, tuple(include_package)
+        config=Config.load(config, overrides),
+        folder=os.fspath(serialization_dir),
+        recover=recover,
+        force=force,
+        packages=tuple(include_package),
+        allow_changed_data=allow_changed_data,
     )
     experiment = request.config.parse()
     folder = RunFolder(serialization_dir)
     with request.config.naming_errors():
-        doomed = folder.path if force and folder.record.exists() else None
-        experiment.check_paths(doomed, is_resumed=recover and folder.has_checkpoint())
+        experiment.check_paths(is_resumed=recover and folder.has_checkpoint())
     if detect_layout() is None and experiment.cluster.num_nodes == 1 and not folder.record.exists():
         folder.check(recover, force)  # the rest needs the folder's lock, which rank 0 takes
     job_id = hashlib.sha256(json.dumps([request.config.data, folder.path.name]).encode()).hexdigest()[:16]
@@ -72,50 +81,69 @@ def train(
 
 
 def _train_rank(request: _Request, job: Job) -> dict[str, Any]:
-    import_plugins(request.packages)
-    experiment, folder, ranks = request.config.parse(), RunFolder(request.folder), Ranks()
-    with request.config.naming_errors(), ExitStack() as held:
-        accelerator = experiment.build_accelerator(job.world_size, job.local_rank, job.device)
-        opened = ranks.on_first(lambda: _open_folder(request, experiment, job, held))
-        record, is_resumed = RunRecord.model_validate(opened["record"]), opened["is_resumed"]
-        reader = experiment.build_reader(record.reader_state)
-        loader = experiment.training_loader(reader, record.global_batch_size)
-        evaluation_loader = partial(
-            experiment.evaluation_loader, reader, world_size=job.world_size, global_batch_size=record.global_batch_size
-        )
-        validation = evaluation_loader(experiment.validation_data_path) if experiment.validation_data_path else None
-        test = evaluation_loader(str(experiment.test_data_path)) if experiment.evaluate_on_test else None
-        model = experiment.build_model(reader, accelerator)
-        # Only now, when the data and the model have proved sound, does --force delete anything.
-        record.reader_state = reader.state_dict()
-        ranks.on_first(lambda: _begin(folder, request.config, record, is_resumed))
-        _check_shared(folder, record, job)
-        write_run_log(folder.path / (f"out_worker{job.rank}.log" if job.rank else "out.log"))
-        if job.rank == 0:
-            model.save_files(folder.path)
-        trainer = GradientDescentTrainer(
-            model,
-            loader,
-            folder.path,
-            experiment.trainer,
-            ddp_accelerator=accelerator,
-            validation_data_loader=validation,
-            seed=experiment.random_seed,
-            decisions=record.decisions,
-        )
-        if job.rank == 0:
-            folder.write_record(record)
-        metrics = trainer.train()
-        if test:
-            ranks.barrier()
-            trainer.wrapped.load_weights(open_saved([folder.best]).weights)
-            metrics |= {f"test_{name}": value for name, value in trainer.evaluate(test).items()}
-            test.close()
-            ranks.on_first(lambda: folder.write_metrics(metrics))
-        return metrics
+    with tolerant_streams(), reporting_full_disk(), ExitStack() as held:
+        import_plugins(request.packages)
+        experiment = request.config.parse()
+        with request.config.naming_errors():
+            return _train(request, experiment, job, held)
 
 
-def _open_folder(request: _Request, experiment: Experiment, job: Job, held: ExitStack) -> dict[str, Any]:
+def _train(request: _Request, experiment: Experiment, job: Job, held: ExitStack) -> dict[str, Any]:
+    folder = RunFolder(request.folder)
+    ranks = Ranks()
+    accelerator = experiment.build_accelerator(job.world_size, job.local_rank, job.device)
+    locations = {key: location for key in (_TRAINING, _VALIDATION) if (location := getattr(experiment, key))}
+    digests = digest_on_all_nodes(locations, job, folder.path)
+    opened = ranks.on_first(lambda: _open_folder(request, experiment, job, held, digests))
+    record = RunRecord.model_validate(opened["record"])
+
+    reader = experiment.build_reader(record.reader_state)
+    loader = experiment.training_loader(reader, record.global_batch_size)
+    marks = {key: DataMark(digest=digest) for key, digest in digests.items()}
+    marks[_TRAINING].examples = loader.order.size
+    for key, location in locations.items():
+        check_unchanged(location, record.data.get(key), marks[key], request.allow_changed_data)
+    evaluation_loader = partial(
+        experiment.evaluation_loader, reader, world_size=job.world_size, global_batch_size=record.global_batch_size
+    )
+    validation = evaluation_loader(experiment.validation_data_path) if experiment.validation_data_path else None
+    test = evaluation_loader(str(experiment.test_data_path)) if experiment.evaluate_on_test else None
+    model = experiment.build_model(reader, accelerator)
+    record.reader_state = reader.state_dict()
+    record.data = marks
+
+    # Only now, when the data and the model have proved sound on every rank, does --force delete anything.
+    ranks.barrier()
+    ranks.on_first(lambda: _begin(folder, request.config, record, opened["is_resumed"]))
+    _check_shared(folder, record, job)
+    write_run_log(folder.path / (f"out_worker{job.rank}.log" if job.rank else "out.log"))
+    ranks.on_first(lambda: folder.add_model_files(record, model.save_files))
+    trainer = GradientDescentTrainer(
+        model,
+        loader,
+        folder.path,
+        experiment.trainer,
+        ddp_accelerator=accelerator,
+        validation_data_loader=validation,
+        seed=experiment.random_seed,
+        decisions=record.decisions,
+    )
+    if job.rank == 0:
+        folder.write_record(record)  # with what the backend has decided
+
+    metrics = trainer.train()
+    if test:
+        wait_until_all_see(ranks, folder.best)
+        trainer.wrapped.load_weights(open_saved([folder.best]).weights)
+        metrics |= {f"test_{name}": value for name, value in trainer.evaluate(test).items()}
+        test.close()
+        ranks.on_first(lambda: folder.write_metrics(metrics))
+    return metrics
+
+
+def _open_folder(
+    request: _Request, experiment: Experiment, job: Job, held: ExitStack, digests: dict[str, str]
+) -> dict[str, Any]:
     """Take the folder's lock for as long as `held` is open, and decide whether a run goes on or starts."""
     folder = RunFolder(request.folder)
     if not folder.record.exists():  # nothing is put into a folder that isn't ours, not even a lock
@@ -127,10 +155,15 @@ def _open_folder(request: _Request, experiment: Experiment, job: Job, held: Exit
         is_own_restart = job.restart_count > 0 and folder.read_record().job_id == job.job_id
     folder.check(request.recover or is_own_restart, request.force and not is_own_restart)
     is_resumed = (request.recover or is_own_restart) and folder.config.exists()
-    record = RunRecord(global_batch_size=experiment.global_batch_size(job.world_size))
     if is_resumed:
         record = folder.read_record()
         check_same_run(read_json(folder.config), request.config.data, record.global_batch_size, folder)
+        _forget_unused_data(record, folder, digests)
+    else:
+        record = RunRecord(global_batch_size=experiment.global_batch_size(job.world_size), model_files=[])
+        if folder.record.exists():
+            with request.config.naming_errors():
+                check_inputs_survive(request.config.data, folder)
     accelerator = experiment.accelerator
     layout = json.dumps(
         [accelerator.name, accelerator.arguments, job.world_size, experiment.data_loader.batch_size], default=str
@@ -140,10 +173,19 @@ def _open_folder(request: _Request, experiment: Experiment, job: Job, held: Exit
     return {"record": record.model_dump(mode="json"), "is_resumed": is_resumed}
 
 
+def _forget_unused_data(record: RunRecord, folder: RunFolder, digests: dict[str, str]) -> None:
+    """Data may change freely until something that the run keeps has come of it."""
+    if not folder.has_been_scored():
+        record.data.pop(_VALIDATION, None)
+    if not folder.has_checkpoint() and not folder.best.exists():
+        mark = record.data.pop(_TRAINING, None)
+        if mark and mark.digest != digests[_TRAINING]:
+            record.reader_state = None  # such as the labels of the earlier file
+
+
 def _begin(folder: RunFolder, config: Config, record: RunRecord, is_resumed: bool) -> None:
     with writing_to(folder.record):
         if not is_resumed:
-            folder.config.unlink(missing_ok=True)  # first, so that a half-deleted run is never resumed
             folder.clear()
         folder.write_record(record)
         write_json(folder.config, config.data)
@@ -151,19 +193,7 @@ def _begin(folder: RunFolder, config: Config, record: RunRecord, is_resumed: boo
 
 def _check_shared(folder: RunFolder, record: RunRecord, job: Job) -> None:
     """Every rank writes into the folder, and may have to read what another wrote."""
-    deadline = time.monotonic() + min(job.timeout / 2, _SECONDS_TO_SEE_FOLDER)
-    started = time.monotonic()
-
-    def sees_it() -> bool:
-        with suppress(OSError, ConfigurationError):
-            for parent in (folder.path.parent, folder.path):  # listing a folder makes NFS look again
-                os.listdir(parent)
-            return folder.read_record().visit == record.visit
-        return False
-
-    while not sees_it() and time.monotonic() < (deadline if folder.path.is_dir() else min(deadline, started + 5)):
-        time.sleep(0.2)
-    if blind := [rank for rank, seen in enumerate(Ranks().gather(sees_it())) if not seen]:
+    if blind := wait_until_all_see(Ranks(), folder.record, lambda: folder.read_record().visit == record.visit):
         hosts = dict.fromkeys(job.members[rank].host for rank in blind)
         raise ConfigurationError(
             f"{folder.path}: "

@@ -2,13 +2,11 @@
 
 import errno
 import fcntl
-import json
 import logging
 import os
-import shutil
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -16,13 +14,17 @@ from typing import Any
 from pydantic import BaseModel
 
 from accel.checkpoint.reader import list_checkpoints
+from accel.common import outputs
 from accel.common.errors import ConfigurationError, TrainingError, some_of
-from accel.common.files import parse_record, read_json, to_json, write_json, writing_to
+from accel.common.files import is_staging_name, parse_record, read_json, sync, write_json, writing_to
+from accel.training.data_marks import DataMark
+from accel.training.step_log import StepLog
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _LOCK_NAME = ".lock"
+_MOST_LOCK_BYTES = 300
 
 
 class RunRecord(BaseModel):
@@ -37,6 +39,10 @@ class RunRecord(BaseModel):
     layout: str = ""
     decisions: dict[str, Any] = {}
     """What the backend chose by timing, on that layout."""
+    data: dict[str, DataMark] = {}
+    """By the config's key. Version 1 has none."""
+    model_files: list[str] | None = None
+    """What `Model.save_files` made. Version 1 doesn't say."""
 
 
 class RunFolder:
@@ -48,10 +54,22 @@ class RunFolder:
         self.steps = self.path / "steps.jsonl"
         self.best = self.path / "best.safetensors"
         self.checkpoints = self.path / "checkpoints"
+        self._step_log = StepLog(self.steps)
 
     def contents(self) -> list[Path]:
+        """Without what a job leaves that was killed as it started."""
         found = sorted(self.path.iterdir()) if self.path.is_dir() else []
-        return [path for path in found if path.name != _LOCK_NAME and not path.name.endswith(".partial")]
+        return [path for path in found if not _is_lock(path) and not is_staging_name(path.name)]
+
+    def own_files(self) -> list[Path]:
+        """All that the run has written, but for its record."""
+        folders = outputs.checkpoint_folders(self.checkpoints)
+        saved = [path for folder in folders for path in outputs.checkpoint_files(folder)]
+        return outputs.run_files(self.path, self.read_record().model_files) + saved
+
+    def has_been_scored(self) -> bool:
+        """Whether an epoch has ended, and so may have been judged by its validation."""
+        return any(self.path.glob("metrics_epoch_*.json"))
 
     def has_checkpoint(self) -> bool:
         return bool(list_checkpoints(self.checkpoints))
@@ -62,7 +80,18 @@ class RunFolder:
         return parse_record(RunRecord, read_json(self.record), self.record, "run record", FORMAT_VERSION)
 
     def write_record(self, record: RunRecord) -> None:
-        write_json(self.record, record.model_dump(mode="json"))
+        with writing_to(self.record):
+            write_json(self.record, record.model_dump(mode="json") | {"format_version": FORMAT_VERSION})
+
+    def add_model_files(self, record: RunRecord, save: Callable[[Path], None]) -> None:
+        """Let the model write its files, and note in the record which they are."""
+        before = set(outputs.files_under(self.path))
+        with reporting_failure(self.path):
+            save(self.path)
+        made = set(outputs.files_under(self.path)) - before
+        earlier = outputs.model_files(self.path, record.model_files)
+        record.model_files = sorted(path.relative_to(self.path).as_posix() for path in made.union(earlier))
+        self.write_record(record)
 
     def check(self, recover: bool, force: bool) -> None:
         """Refuse a folder that a run started this way must not use."""
@@ -85,10 +114,27 @@ class RunFolder:
             raise ConfigurationError(
                 f"{self.path}: already holds a run. Pass --recover to go on, or --force to start again."
             )
+        if recover and not self.config.exists() and self.own_files():
+            raise ConfigurationError(
+                f"{self.path}: has no {self.config.name}, so there is no telling whether this config is the run's. "
+                "Save the run's config there as JSON, or pass --force to delete the run and start again."
+            )
 
     def clear(self) -> None:
-        for path in sorted(self.contents(), key=lambda path: path == self.record):  # if cut short, it is still ours
-            shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+        """Delete the run, and nothing else. Its record stays, so if this is cut short the folder is still ours."""
+        if not self.record.exists():
+            return
+        files = outputs.run_files(self.path, self.read_record().model_files)
+        # The config goes first, so that a half-deleted run is never resumed.
+        outputs.delete(sorted(files, key=lambda path: path != self.config), within=self.path)
+        for folder in outputs.checkpoint_folders(self.checkpoints):
+            outputs.delete_checkpoint(folder)
+        outputs.delete_leftovers(self.checkpoints)
+        outputs.delete_leftovers(self.path)
+        with suppress(OSError):
+            self.checkpoints.rmdir()
+        if others := [path.name for path in self.contents() if path != self.record]:
+            logger.warning("--force leaves what accel did not write in %s: %s.", self.path, some_of(others))
 
     @contextmanager
     def locked(self, patience: float) -> Iterator[None]:
@@ -97,32 +143,40 @@ class RunFolder:
             descriptor = os.open(self.path / _LOCK_NAME, os.O_RDWR | os.O_CREAT, 0o666)
         try:
             self._lock(descriptor, time.monotonic() + patience)
-            os.ftruncate(descriptor, 0)
-            os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}".encode())
+            with suppress(OSError):  # on a full disk, which --force may be about to clear
+                os.ftruncate(descriptor, 0)
+                os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}".encode())
             yield
         finally:
             os.close(descriptor)
 
     def append_step(self, line: dict[str, Any]) -> None:
-        with reporting_failure(self.steps), open(self.steps, "a") as file:
-            file.write(to_json(line) + "\n")
+        self._step_log.append(line)
+
+    def sync_steps(self) -> None:
+        """Raises an `OSError` unless every step's line is on the disk."""
+        self._step_log.flush()
+        with suppress(FileNotFoundError):
+            sync(self.steps)
 
     def cut_steps(self, last: int) -> None:
-        """Drop the lines of steps after `last`, which will be run again, and a line that a crash cut short."""
-        with suppress(FileNotFoundError), open(self.steps, "r+b") as file:
-            kept = 0
-            with suppress(ValueError, LookupError, TypeError):
-                for line in file:
-                    if not line.endswith(b"\n") or (line.strip() and json.loads(line)["step"] > last):
-                        break
-                    kept += len(line)
-            file.truncate(kept)
+        """Drop the lines of steps after `last`, which will be run again."""
+        with reporting_failure(self.steps):
+            self._step_log.cut(last)
 
     def write_metrics(self, metrics: dict[str, Any], epoch: int | None = None) -> None:
-        with reporting_failure(self.metrics):
-            write_json(self.metrics, metrics)
-            if epoch is not None:
-                write_json(self.path / f"metrics_epoch_{epoch}.json", metrics)
+        """At the end of an `epoch`, a failure is not worth the training since the last checkpoint."""
+        if epoch is None:
+            with reporting_failure(self.steps):
+                self._step_log.flush()
+            with reporting_failure(self.metrics):
+                write_json(self.metrics, metrics)
+            return
+        for path in self.metrics, self.path / f"metrics_epoch_{epoch}.json":
+            try:
+                write_json(path, metrics)
+            except OSError as error:
+                logger.warning("%s: can't be written: %s. Training goes on.", path, error.strerror)
 
     def _lock(self, descriptor: int, deadline: float) -> None:
         while True:
@@ -136,7 +190,7 @@ class RunFolder:
                     )
                     return
             if time.monotonic() > deadline:
-                holder = os.pread(descriptor, 200, 0).decode(errors="replace")
+                holder = os.pread(descriptor, _MOST_LOCK_BYTES, 0).decode(errors="replace")
                 raise ConfigurationError(
                     f"{self.path}: is in use by another job ({holder}). Wait, or choose another folder."
                 )
@@ -148,4 +202,9 @@ def reporting_failure(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise TrainingError(f"{path}: can't be written: {error.strerror}.") from None
+        raise TrainingError(f"{path}: can't be written: {error.strerror or error}.") from None
+
+
+def _is_lock(path: Path) -> bool:
+    """Told without opening it, since closing any descriptor of a file drops this process's lock."""
+    return path.name == _LOCK_NAME and path.is_file() and path.stat().st_size <= _MOST_LOCK_BYTES

@@ -1,0 +1,291 @@
+"""What may be deleted or overwritten: only what accel wrote, and never an input. This module alone decides it.
+
+A file that the user names must prove that it is an earlier output of the same kind. Weights and deployments carry a
+mark inside. A file of metrics has no room for one, so a receipt for its content is kept in the cache. An exported
+folder has a ledger of its files. In a run's folder, which was empty when the run began, the run's files are known by
+their names. Whatever fails these tests is the user's: it is left alone, refused, or kept under another name.
+"""
+
+import logging
+import os
+import re
+import shutil
+import uuid
+import zipfile
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from accel.common.errors import ConfigurationError, some_of
+from accel.common.files import is_staging_name, read_json, sample_digest, staging_path, write_json, writing_to
+from accel.common.paths import cache_root
+
+logger = logging.getLogger(__name__)
+
+Location = str | os.PathLike[str]
+
+WEIGHTS_MARK = "accel_export"
+"""A key of a safetensors file's metadata, or the name of a record in a `torch.save` archive."""
+LEDGER_NAME = ".accel-export.json"
+LEDGER_VERSION = 1
+_SIGNED_BYTES = 16 << 20
+
+_RUN_FILE = re.compile(
+    r"config\.json|metrics(_epoch_\d+)?\.json|steps\.jsonl|best\.safetensors|out(_worker\d+)?\.log"
+    r"|profile/rank-\d+\.json|log/(train|validation)/events\.out\.tfevents\.[^/]+"
+)
+_RUN_SUBFOLDERS = ("profile", "log/train", "log/validation")
+_CHECKPOINT_FOLDER = re.compile(r"step-\d+(\.replaced|\.damaged-[0-9a-f]+)?")
+_CHECKPOINT_FILE = re.compile(r"manifest\.json|pieces\.bin|rank-\d+\.safetensors")
+# A run record of version 1 does not list the model's files. These are the names that transformers gives them.
+_UNLISTED_MODEL_FILE = re.compile(
+    r"((generation_|tokenizer_)?config|tokenizer|special_tokens_map|added_tokens|vocab)\.json|(vocab|merges)\.txt"
+    r"|chat_template\.jinja|(tokenizer|spiece|spm|sentencepiece(\.bpe)?)\.model|(source|target)\.spm"
+)
+
+
+# Files that the user names.
+
+
+@dataclass(frozen=True)
+class Kind:
+    """A kind of output, and how to tell that a file is one."""
+
+    name: str
+    is_ours: Callable[[Path], bool]
+
+
+def _has_weights_mark(path: Path) -> bool:
+    with suppress(SafetensorError, OSError), safe_open(path, "numpy") as file:
+        return WEIGHTS_MARK in (file.metadata() or {})
+    with suppress(zipfile.BadZipFile, OSError), zipfile.ZipFile(path) as archive:
+        return any(name.endswith(f"/{WEIGHTS_MARK}") for name in archive.namelist())
+    return False
+
+
+def _is_record_with(*keys: str) -> Callable[[Path], bool]:
+    return lambda path: {"format_version", *keys} <= _read_object(path).keys()
+
+
+def _receipt(path: Path) -> Path:
+    return cache_root() / "receipts" / sample_digest(path, _SIGNED_BYTES)
+
+
+WEIGHTS = Kind("a weights file from `accel consolidate`", _has_weights_mark)
+DEPLOYMENT = Kind("a deployment", _is_record_with("parameter_shapes", "chunks"))
+BANK_ENTRY = Kind("an entry of the tuning bank", _is_record_with("link"))
+METRICS = Kind("a file from `accel evaluate`", lambda path: _receipt(path).exists())
+
+
+def claim(path: Location, kind: Kind, inputs: Iterable[Location] = ()) -> Path:
+    """Refuse an output that would lose something. Returns where to write, which for a link is its target."""
+    path = Path(path)
+    with writing_to(path, make_folder=False):
+        if path.exists():
+            _refuse_inputs(path, [path], inputs)
+            if path.is_dir():
+                raise ConfigurationError(f"{path}: is a folder, so a file of that name can't be written.")
+            if not path.is_file():
+                raise ConfigurationError(f"{path}: is a device or a pipe. Name a file.")
+            if path.stat().st_size and not kind.is_ours(path):  # an empty one is what `mktemp` makes
+                raise ConfigurationError(
+                    f"{path}: exists, and is not known to be {kind.name}, so it is left as it is. "
+                    "Choose another output, or delete it first."
+                )
+        return Path(os.path.realpath(path)) if path.is_symlink() else path
+
+
+def make_way(path: Path, kind: Kind) -> None:
+    """For an output whose name the user can't choose: another file of that name is kept under a new one."""
+    if os.path.lexists(path) and not (path.is_file() and kind.is_ours(path)):
+        logger.warning("%s is not %s. It is kept as %s.", path, kind.name, set_aside(path).name)
+
+
+def write_metrics(path: Path, metrics: Mapping[str, Any]) -> None:
+    """Write to a path that `claim` gave, so that a later claim knows the file."""
+    with writing_to(path):
+        write_json(path, metrics)
+    with suppress(OSError):  # without a receipt, the file is only safer
+        receipt = _receipt(path)
+        receipt.parent.mkdir(parents=True, exist_ok=True)
+        receipt.touch()
+
+
+def set_aside(path: Path) -> Path:
+    """Rename it to something that is never read, pruned or deleted."""
+    return path.rename(path.with_name(f"{path.stem}.kept-{uuid.uuid4().hex[:6]}{path.suffix}"))
+
+
+def input_among(paths: Iterable[Path], inputs: Iterable[Location]) -> Location | None:
+    """An input that is one of `paths`, by whatever name or link."""
+    existing = {identity: location for location in inputs if (identity := _identity(location))}
+    if not existing:
+        return None
+    return next((existing[identity] for path in paths if (identity := _identity(path)) in existing), None)
+
+
+def _refuse_inputs(output: Path, paths: Iterable[Path], inputs: Iterable[Location]) -> None:
+    if (location := input_among(paths, inputs)) is not None:
+        relation = "is" if _identity(location) == _identity(output) else f"holds {location}, which is"
+        raise ConfigurationError(f"{output}: {relation} one of the sources, and would be lost. Choose another output.")
+
+
+def _identity(location: Location) -> tuple[int, int] | None:
+    try:
+        status = os.stat(os.path.expanduser(location))
+    except (OSError, ValueError):
+        return None
+    return status.st_dev, status.st_ino
+
+
+def _read_object(path: Path) -> dict[str, Any]:
+    with suppress(ConfigurationError, OSError):
+        if isinstance(data := read_json(path), dict):
+            return data
+    return {}
+
+
+# Exported folders.
+
+
+def claim_folder(folder: Path, inputs: Iterable[Location] = ()) -> list[Path]:
+    """Refuse a folder that is neither empty nor an earlier export. Returns the files that a new export replaces."""
+    with writing_to(folder, make_folder=False):
+        if not folder.exists() or not any(folder.iterdir()):
+            return []
+        ledger = _read_ledger(folder)
+        earlier = [path for path in files_under(folder) if _name_in(folder, path) in ledger]
+        _refuse_inputs(folder, [folder, *earlier], inputs)
+        if not ledger:
+            raise ConfigurationError(
+                f"{folder}: is not empty, and is not known to be an earlier export, so it is left as it is. "
+                "Choose another folder."
+            )
+        _refuse_others(folder, [path for path in earlier if _signature(path) not in ledger[_name_in(folder, path)]])
+        return earlier
+
+
+def replace_export(folder: Path, staging: Path) -> None:
+    """Move the finished export in `staging` to `folder`, in place of an earlier one and beside the user's files."""
+    signatures = {_name_in(staging, path): [_signature(path)] for path in files_under(staging)}
+    if not folder.exists():
+        _write_ledger(staging, signatures)
+        staging.rename(os.path.realpath(folder))
+        return
+    earlier = claim_folder(folder)
+    targets = [folder / name for name in signatures]
+    _refuse_others(folder, [path for path in targets if os.path.lexists(path) and path not in earlier])
+
+    # While files are moved, the ledger vouches for the old and the new, so an interrupted export can be repeated.
+    old = _read_ledger(folder)
+    _write_ledger(folder, {name: old.get(name, []) + signatures.get(name, []) for name in old | signatures})
+    for name in sorted(signatures, key=lambda name: name.endswith(".index.json")):  # the index names the others
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.move(staging / name, folder / name)
+    for path in set(earlier) - set(targets):
+        path.unlink()
+    _write_ledger(folder, signatures)
+
+
+def _refuse_others(folder: Path, paths: list[Path]) -> None:
+    if paths:
+        raise ConfigurationError(
+            f"{folder}: a new export would replace {some_of(_name_in(folder, path) for path in paths)}, which the "
+            "earlier one did not write as it is now. Choose another folder, or move that away first."
+        )
+
+
+def _signature(path: Path) -> str:
+    return "" if path.is_symlink() else sample_digest(path, _SIGNED_BYTES)
+
+
+def _read_ledger(folder: Path) -> dict[str, list[str]]:
+    """For each file of the export, the signatures that it may have."""
+    data = _read_object(folder / LEDGER_NAME)
+    files = data.get("files")
+    if data.get("format_version") != LEDGER_VERSION or not isinstance(files, dict):
+        return {}
+    return {name: signatures for name, signatures in files.items() if isinstance(signatures, list)}
+
+
+def _write_ledger(folder: Path, signatures: dict[str, list[str]]) -> None:
+    write_json(folder / LEDGER_NAME, {"format_version": LEDGER_VERSION, "files": signatures})
+
+
+# A run's folder.
+
+
+def run_files(folder: Path, listed: Iterable[str] | None) -> list[Path]:
+    """What the run wrote, but for its record and its checkpoints. `listed` are the record's `model_files`."""
+    candidates = [path for name in ("", *_RUN_SUBFOLDERS) for path in _entries(folder / name)]
+    named = [path for path in candidates if _RUN_FILE.fullmatch(_name_in(folder, path))]
+    return sorted({*named, *model_files(folder, listed)})
+
+
+def model_files(folder: Path, listed: Iterable[str] | None) -> list[Path]:
+    """Looked for in the folder, so that a list that was tampered with reaches nothing outside it."""
+    if listed is None:
+        return [path for path in _entries(folder / "huggingface") if _UNLISTED_MODEL_FILE.fullmatch(path.name)]
+    names = set(listed)
+    return [path for path in files_under(folder) if _name_in(folder, path) in names]
+
+
+def checkpoint_folders(parent: Path) -> list[Path]:
+    """Those in a run's `checkpoints`, damaged ones too."""
+    return [path for path in _entries(parent) if _CHECKPOINT_FOLDER.fullmatch(path.name) and checkpoint_files(path)]
+
+
+def checkpoint_files(folder: Path) -> list[Path]:
+    """A checkpoint's own files, the manifest first."""
+    return [path for path in _entries(folder) if _CHECKPOINT_FILE.fullmatch(path.name)]
+
+
+def delete(paths: Iterable[Path], within: Path) -> None:
+    """Delete files that this module has listed, and the folders below `within` that this leaves empty."""
+    for path in paths:
+        if path.is_symlink() or not path.is_file():  # it has one of our names, but we write neither links nor these
+            set_aside(path)
+            continue
+        path.unlink()
+        with suppress(OSError):
+            for parent in path.relative_to(within).parents[:-1]:
+                (within / parent).rmdir()
+
+
+def delete_checkpoint(folder: Path) -> None:
+    """What the user has put into the folder stays there. Of a link, neither it nor its target is ours."""
+    own = checkpoint_files(folder)
+    if folder.is_symlink():
+        set_aside(folder)
+    elif len(own) == len(_entries(folder)) and not any(path.is_symlink() for path in own):
+        # Renamed first, so that a folder under a checkpoint's name is always whole.
+        shutil.rmtree(folder.rename(staging_path(folder)))
+    else:
+        delete(own, within=folder)
+
+
+def delete_leftovers(parent: Path) -> None:
+    """Delete what a writer that was killed had staged in `parent`."""
+    for path in _entries(parent):
+        if is_staging_name(path.name) and not path.is_symlink():
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
+
+
+def files_under(folder: Path) -> list[Path]:
+    """At any depth. A link to a folder is not followed."""
+    return sorted(Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
+
+
+def _entries(folder: Path) -> list[Path]:
+    return sorted(folder.iterdir()) if folder.is_dir() else []
+
+
+def _name_in(folder: Path, path: Path) -> str:
+    return path.relative_to(folder).as_posix()
