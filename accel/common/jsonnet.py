@@ -1,0 +1,178 @@
+"""Evaluating Jsonnet within limits of time and memory.
+
+Jsonnet is a programming language, and its interpreter is native code that can't be interrupted and that aborts when
+memory or the stack runs out. So it runs in a child process. This one reads the files for it, and waits.
+"""
+
+import importlib.util
+import json
+import logging
+import os
+import re
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from accel.common import jsonnet_process
+from accel.common.errors import ConfigurationError
+from accel.common.jsonnet_process import MAIN, MESSAGE_MARK
+from accel.common.text_files import read_text
+
+logger = logging.getLogger(__name__)
+
+MAX_CONFIG_CHARACTERS = 1 << 20
+MAX_RESULT_CHARACTERS = 1 << 24
+MAX_NESTING = 100
+MAX_SECONDS = 10
+"""Of processor time, so that a busy or suspended machine refuses no more than an idle one."""
+MAX_MEMORY_BYTES = 1 << 30
+
+_MOST_TRACES = 100
+_TOKENS = re.compile(
+    r"""//[^\n]*|\#[^\n]*|/\*.*?(?:\*/|\Z)|\|\|\|.*?(?:\n\s*\|\|\||\Z)"""
+    r"""|@"[^"]*"?|@'[^']*'?|"(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?|(?P<mark>[\[\]{}()\u00a0\u201c\u201d\u2018\u2019])""",
+    re.DOTALL,
+)
+
+
+class _Failure(Exception):
+    """Its text is the cause, without the config's name."""
+
+
+def evaluate(text: str, name: str, folder: Path) -> dict[str, Any]:
+    """Evaluate Jsonnet that should give an object. Its imports are relative to `folder`."""
+    if not text.strip():
+        raise ConfigurationError(f"{name}: is empty; expected a JSON or Jsonnet object.")
+    screened = _screen(text, name)
+
+    def read_import(base: str, relative: str) -> tuple[str, str]:
+        if relative == MAIN:
+            return str(folder.resolve() / Path(name).name), screened
+        path = Path(base, relative)
+        other = read_text(path, MAX_CONFIG_CHARACTERS)
+        is_code = path.suffix.endswith(("sonnet", "json"))
+        return str(path.resolve()), _screen(other, str(path)) if is_code else other
+
+    try:
+        output = _run(read_import)
+    except (_Failure, ConfigurationError) as error:
+        raise ConfigurationError(f"{name}: {error}") from None
+    # A function can build what is deeper than its own text.
+    value = json.loads(_screen(output, f"{name}: the result"))
+    if not isinstance(value, dict):
+        raise ConfigurationError(f"{name}: expected an object ({{...}}), got {output.strip()[:40]}.")
+    return value
+
+
+def _run(read_import: Callable[[str, str], tuple[str, str]]) -> str:
+    """The JSON that the config gives."""
+    with _child() as child:
+        assert child.stdout is not None
+        _send(child, _request())
+        last_words = ""
+        traces = 0
+        for line in child.stdout:
+            if line.startswith("TRACE"):
+                traces += 1
+                if traces <= _MOST_TRACES:
+                    logger.info("%s", line.rstrip()[:1000])
+            elif not line.startswith(MESSAGE_MARK):
+                last_words = (last_words + line)[-1000:]
+            elif line.endswith("\n"):  # or it died as it wrote
+                message = json.loads(line.removeprefix(MESSAGE_MARK))
+                if "relative" not in message:
+                    return _result(message)
+                _send(child, read_import(message["base"], message["relative"]))
+        raise _Failure(_cause_of_death(child.wait(), last_words))
+
+
+@contextmanager
+def _child() -> Iterator[subprocess.Popen[str]]:
+    # Without `site`, which may run other packages' code, and without this folder on the path.
+    command = [sys.executable, "-S", "-P", jsonnet_process.__file__]
+    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    try:
+        child = subprocess.Popen(command, encoding="utf-8", errors="replace", **pipes)
+    except OSError as error:
+        raise _Failure(f"can't be evaluated, since no process can be started: {error.strerror}.") from None
+    with child:
+        try:
+            yield child
+        finally:
+            child.kill()
+
+
+def _request() -> dict[str, Any]:
+    spec = importlib.util.find_spec("rjsonnet")
+    if spec is None or spec.origin is None:
+        raise _Failure("can't be evaluated without the rjsonnet package: pip install rjsonnet.")
+    module = Path(spec.origin).parent if spec.submodule_search_locations else Path(spec.origin)
+    return {
+        "library": str(module.parent),
+        "variables": {key: value for key, value in os.environ.items() if _is_unicode(key + value)},
+        "seconds": MAX_SECONDS,
+        "memory": MAX_MEMORY_BYTES,
+        "characters": MAX_RESULT_CHARACTERS,
+    }
+
+
+def _send(child: subprocess.Popen[str], message: object) -> None:
+    """If the child has died, reading from it tells why."""
+    assert child.stdin is not None
+    try:
+        print(json.dumps(message), file=child.stdin, flush=True)
+    except BrokenPipeError:
+        with suppress(BrokenPipeError):
+            child.stdin.close()
+
+
+def _result(message: dict[str, str | None]) -> str:
+    if error := message.get("error"):
+        lines = [" ".join(line.split())[:300] for line in error.splitlines() if line.strip() and MAIN not in line]
+        hint = " Set it in the environment." if "external variable" in error else ""
+        raise _Failure("; ".join(lines[:4]) + "." + hint)
+    if (output := message.get("output")) is None:
+        raise _Failure(f"gives more JSON than the limit of {MAX_RESULT_CHARACTERS:,} characters.")
+    return output
+
+
+def _cause_of_death(status: int, last_words: str) -> str:
+    way_out = "Look for a recursion or a range that doesn't end."
+    if status == -signal.SIGXCPU:
+        return f"takes longer to evaluate than the limit of {MAX_SECONDS} seconds. {way_out}"
+    if "memory" in last_words.lower() or "capacity overflow" in last_words:
+        return f"takes more memory to evaluate than the limit of {MAX_MEMORY_BYTES >> 20:,} MiB. {way_out}"
+    if status in (-signal.SIGSEGV, -signal.SIGBUS):
+        return "is too deep to evaluate. Shorten its longest chain of operators or calls."
+    ending = f"was killed ({signal.strsignal(-status)})" if status < 0 else "failed"
+    last_line = last_words.strip().rpartition("\n")[2]
+    return f"can't be evaluated: the interpreter {ending}. {last_line}".strip()
+
+
+def _screen(text: str, name: str) -> str:
+    """Refuse nesting past the limit, and deal with what word processors put between the strings."""
+    depth = 0
+
+    def visit(token: re.Match[str]) -> str:
+        nonlocal depth
+        mark = token["mark"]
+        if mark is None:  # a string or a comment
+            return token[0]
+        if mark == "\u00a0":
+            return " "
+        depth += (mark in "[{(") - (mark in "]})")
+        if depth > MAX_NESTING or not mark.isascii():
+            cause = f"is nested more than {MAX_NESTING} deep" if mark.isascii() else f"has a curly quote ({mark})"
+            line = text.count("\n", 0, token.start()) + 1
+            raise ConfigurationError(f"{name}: line {line} {cause}.")
+        return mark
+
+    return _TOKENS.sub(visit, text)
+
+
+def _is_unicode(text: str) -> bool:
+    return not any("\ud800" <= character <= "\udfff" for character in text)
