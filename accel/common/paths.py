@@ -1,46 +1,80 @@
-"""Where an input is on this machine, and where the library keeps what it caches."""
+"""Where an input is on this machine."""
 
 import os
 import re
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
-from accel.common.errors import ConfigurationError, DataError, did_you_mean
+from accel.common.cache import cache_folder as cache_folder
+from accel.common.cache import cache_root as cache_root
+from accel.common.cache import writing_cache
+from accel.common.errors import AccelError, DataError, did_you_mean
 from accel.common.files import atomic_file
 
 _PYDOC_SPLITS = ("pydoc:train", "pydoc:validation")
-
-
-def cache_root() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "accel"
-    return Path(os.environ.get("ACCEL_CACHE_DIR") or default)
-
-
-def cache_folder(name: str) -> Path:
-    folder = cache_root() / name
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise ConfigurationError(f"{folder}: can't be made: {error.strerror}. Set ACCEL_CACHE_DIR.") from None
-    return folder
+_URL = re.compile(r"[a-z][a-z0-9]+://")
+_SIBLINGS_TO_COMPARE = 2000
 
 
 def local_path(location: str | os.PathLike[str]) -> Path:
     """A path that exists, for a path, a URL, `archive.tar.gz!member`, or `pydoc:train` and `pydoc:validation`."""
     text = os.fspath(location)
-    path = Path(os.path.expanduser(text))
-    if text and os.path.exists(path):
-        return path
+    if text and os.path.exists(_as_path(text)):
+        return _as_path(text)
     if text in _PYDOC_SPLITS:
         return _python_docs(text.removeprefix("pydoc:"))
-    if "!" not in text and not re.match(r"[a-z][a-z0-9]+://", text):
-        siblings = os.listdir(path.parent) if os.access(path.parent, os.R_OK) and path.parent.is_dir() else []
-        raise DataError(f"{text or repr(text)}: no such file or folder.{did_you_mean(path.name, siblings[:2000])}")
-    from cached_path import cached_path  # takes a second, which plain paths shouldn't pay
+    source, has_member, member = text.partition("!")
+    if not _is_remote(source) and not (has_member and os.path.exists(_as_path(source))):
+        raise _not_found(source)
+
+    from accel.common import downloads  # takes a second, which plain paths shouldn't pay
 
     try:
-        return Path(cached_path(text, cache_folder("downloads"), extract_archive="!" in text, quiet=True))
+        path = downloads.fetch(source) if _is_remote(source) else _as_path(source)
+        if not has_member:
+            return path
+        folder = downloads.unpack(path)
+    except AccelError:
+        raise
     except Exception as error:  # each scheme's client has errors of its own
-        raise DataError(f"{text}: can't be fetched: {error}") from None
+        cause = "it is not there" if isinstance(error, FileNotFoundError) else str(error).rstrip(".")
+        raise DataError(f"{text}: can't be fetched: {cause}.") from None
+    return _member(folder, member, source)
+
+
+def local_source(location: str | os.PathLike[str]) -> Path | None:
+    """The user's own file or folder that a location is read from: for a member, its archive. None for a URL."""
+    text = os.fspath(location)
+    for candidate in (text, text.partition("!")[0]):
+        if candidate and os.path.exists(_as_path(candidate)):
+            return _as_path(candidate)
+    return None
+
+
+def _is_remote(text: str) -> bool:
+    return bool(_URL.match(text)) and not text.startswith("file://")
+
+
+def _as_path(text: str) -> Path:
+    if not text.startswith("file://"):
+        return Path(os.path.expanduser(text))
+    as_written = os.path.expanduser(text.removeprefix("file://"))
+    return Path(as_written if os.path.exists(as_written) else unquote(urlsplit(text).path))
+
+
+def _member(folder: Path, member: str, archive: str) -> Path:
+    path = folder / member
+    if not os.path.abspath(path).startswith(os.path.abspath(folder)) or not os.path.exists(path):
+        names = [str(inner.relative_to(folder)) for inner in folder.rglob("*")][:_SIBLINGS_TO_COMPARE]
+        raise DataError(f"{archive}: has no member '{member}'.{did_you_mean(member, names)}")
+    return path
+
+
+def _not_found(text: str) -> DataError:
+    path = _as_path(text)
+    is_listable = os.access(path.parent, os.R_OK) and path.parent.is_dir()
+    siblings = os.listdir(path.parent)[:_SIBLINGS_TO_COMPARE] if is_listable else []
+    return DataError(f"{text or repr(text)}: no such file or folder.{did_you_mean(path.name, siblings)}")
 
 
 def _python_docs(split: str) -> Path:
@@ -50,7 +84,8 @@ def _python_docs(split: str) -> Path:
 
     path = cache_folder("pydoc") / f"{split}-{platform.python_version()}.txt"
     if not path.exists():
-        texts = [topics[name] for i, name in enumerate(sorted(topics)) if (i % 10 == 5) == (split == "validation")]
-        with atomic_file(path) as file:
+        is_validation = split == "validation"
+        texts = [topics[name] for number, name in enumerate(sorted(topics)) if (number % 10 == 5) == is_validation]
+        with writing_cache(path), atomic_file(path) as file:
             file.write("\n\n".join(texts).encode())
     return path
