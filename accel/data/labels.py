@@ -1,4 +1,4 @@
-"""The classes of a labelled dataset, and the number of each."""
+"""The classes of a labelled dataset, and the number of each; and labels that are real numbers."""
 
 import logging
 import re
@@ -8,10 +8,15 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from accel.common.errors import ConfigurationError, DataError, did_you_mean, some_of
+from accel.data.cells import parse_list
 
 logger = logging.getLogger(__name__)
 
 MAX_LABELS = 100_000
+_MOST_CLASSES_WITH_FRACTIONS = 20
+_LARGEST_FLOAT32 = 3.4e38
+_NUMBER = re.compile(r"[-+]?([0-9]+([.,][0-9]*)?|\.[0-9]+)(e[-+]?[0-9]+)?")
+_THOUSANDS_OR_DECIMALS = re.compile(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}")
 _SPREADSHEET_ERRORS = re.compile(r"#(N/A|REF!|VALUE!|DIV/0!|NAME\?|NUM!|NULL!)")
 
 
@@ -29,21 +34,32 @@ class Labels:
     def discover(values: Iterable[tuple[str, Any]]) -> "Labels":
         """From (place, value) pairs: each label in its most common spelling, sorted."""
         spellings: dict[str, Counter[str]] = {}
+        first_places: dict[str, str] = {}
         for place, value in values:
             name = _spell(value, place)
+            if name not in first_places:
+                first_places[name] = place
+                _refuse_list(name, place)
             spellings.setdefault(_fold(name), Counter())[name] += 1
             if len(spellings) > MAX_LABELS:
+                _refuse_scores(first_places, examples=len(spellings))
                 raise DataError(f"{place}: there are more than {MAX_LABELS:,} labels. Is `label_field` right?")
+        totals = {forms.most_common(1)[0][0]: forms.total() for forms in spellings.values()}
+        _refuse_scores(first_places, examples=sum(totals.values()))
+
         for forms in spellings.values():
             if len(forms) > 1:
                 logger.warning(
                     "Reading %s as one label. To keep them apart, list them in `labels`.", some_of(map(repr, forms))
                 )
-        totals = {forms.most_common(1)[0][0]: forms.total() for forms in spellings.values()}
         if rare := [name for name, total in totals.items() if total == 1]:
             logger.warning("These labels occur only once, and may be slips: %s.", some_of(map(repr, rare)))
         is_numeric = all(re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", name) for name in totals)
         return Labels(sorted(totals, key=float) if is_numeric else sorted(totals, key=_fold))
+
+    def same_names(self, others: Iterable[Any]) -> bool:
+        """Whether `others` are these labels, in any order, case or spacing."""
+        return sorted(_fold(_spell(name, "labels")) for name in others) == sorted(map(_fold, self.names))
 
     def number(self, value: Any, place: str) -> int:
         name = _spell(value, place)
@@ -57,13 +73,61 @@ class Labels:
         return number
 
 
+def real_label(value: Any, place: str) -> float:
+    """A label as a number, for a regression."""
+    if isinstance(value, bool):
+        return float(value)
+    text = _fold(_spell(value, place))
+    if _THOUSANDS_OR_DECIMALS.fullmatch(text):
+        raise DataError(
+            f"{place}: the comma in the label '{text}' may mark thousands or decimals. "
+            f"Write {text.replace(',', '')} or {text.replace(',', '.')}."
+        )
+    if not _NUMBER.fullmatch(text):
+        raise DataError(f"{place}: the label {text[:60]!r} is not a plain number, such as 3.5, which regression needs.")
+    number = float(text.replace(",", "."))
+    if abs(number) > _LARGEST_FLOAT32:
+        raise DataError(f"{place}: the label {text[:60]} is too large for a 32-bit float. Scale the labels down.")
+    return number
+
+
+def _refuse_list(name: str, place: str) -> None:
+    """A table's cell for what is refused in JSON: each set of labels would become a class."""
+    if name.startswith("[") and parse_list(name) is not None:
+        raise DataError(
+            f"{place}: a label must be a name or a number, not the list {name[:40]}. "
+            "If that is its name, list it in the reader's `labels`."
+        )
+
+
+def _refuse_scores(first_places: dict[str, str], examples: int) -> None:
+    """Numbers with fractions are scores if they are many or seldom repeat. A few that do, as half stars, may not be."""
+    names = list(first_places)
+    if not all(_NUMBER.fullmatch(_fold(name)) for name in names):
+        return
+    fractions = [name for name in names if not float(_fold(name).replace(",", ".")).is_integer()]
+    if not fractions:
+        return
+    finding = f"{first_places[fractions[0]]}: the labels look like scores ({some_of(fractions, 3)})"
+    way_out = (
+        "For a regression, give the model `task: 'regression'`, or the reader `real_labels: true`. "
+        "If they are classes, list them in the reader's `labels`."
+    )
+    if len(names) > _MOST_CLASSES_WITH_FRACTIONS or len(names) > max(2, examples / 2):
+        raise DataError(f"{finding}, and each of the {len(names):,} would become a class. {way_out}")
+    logger.warning("%s, but are read as %d classes. %s", finding, len(names), way_out)
+
+
 def _spell(value: Any, place: str) -> str:
     if isinstance(value, list | dict):
         raise DataError(f"{place}: a label must be a name or a number, not {str(value)[:40]}.")
-    name = "" if value is None or value != value else " ".join(unicodedata.normalize("NFC", str(value)).split())
+    is_missing = value is None or value != value
+    name = "" if is_missing else " ".join(unicodedata.normalize("NFC", str(value)).split())
     if not name or _SPREADSHEET_ERRORS.fullmatch(name):
         raise DataError(f"{place}: the label is missing" + (f" ({name})." if name else "."))
-    return name.lower() if isinstance(value, bool) else re.sub(r"^(-?[0-9]+)[.,]00?$", r"\1", name)
+    if isinstance(value, bool):
+        return name.lower()
+    return re.sub(r"^(-?[0-9]+)[.,]00?$", r"\1", name)
 
 
 def _fold(name: str) -> str:

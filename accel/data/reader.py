@@ -2,6 +2,8 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
@@ -10,6 +12,7 @@ from pydantic import PositiveInt
 from accel.common.errors import ConfigurationError, DataError
 from accel.common.registrable import Registrable
 from accel.data.collation import Batch, Instance, collate, instance_length
+from accel.data.cut_off import CutOff
 
 
 class Dataset(Protocol):
@@ -63,6 +66,9 @@ class DatasetReader(Registrable):
         instances = list(self.instances(path))
         return _Instances(instances, np.array([self.length(instance) for instance in instances], dtype=np.int64))
 
+    def set_task(self, task: str | None) -> None:
+        """Called before `fit` with the model's `task`, if it has one, for a reader that serves several."""
+
     def fit(self, path: str) -> None:
         """Learn from the training file what the model must know before it is built, such as the labels."""
 
@@ -72,6 +78,23 @@ class DatasetReader(Registrable):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         pass
+
+    @cached_property
+    def cut_off(self) -> dict[str, CutOff]:
+        """For each file, what `counting_cuts` counted when it was last read."""
+        return {}
+
+    @contextmanager
+    def counting_cuts(self, path: str) -> Iterator[CutOff]:
+        """For a `read` that shortens examples: add each to the count, and one warning says what was lost."""
+        cuts = CutOff(path)
+        self.cut_off[path] = cuts
+        try:
+            yield cuts
+        except GeneratorExit:  # the caller has had enough, as with `max_instances`
+            cuts.report()
+            raise
+        cuts.report()
 
     def instances(self, path: str) -> Iterator[Instance]:
         """What `read` yields, checked."""
@@ -86,7 +109,8 @@ class DatasetReader(Registrable):
 
 class _Instances:
     def __init__(self, instances: list[Instance], lengths: np.ndarray) -> None:
-        self._instances, self.lengths = instances, lengths
+        self._instances = instances
+        self.lengths = lengths
 
     def __getitem__(self, index: int) -> Instance:
         return self._instances[index]

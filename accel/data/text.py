@@ -1,4 +1,4 @@
-"""Plain text, for language models."""
+"""Text for language models."""
 
 import itertools
 import os
@@ -8,13 +8,16 @@ from typing import Literal
 import numpy as np
 from pydantic import PositiveInt
 
-from accel.common.text_files import read_lines
+from accel.common.errors import ConfigurationError, DataError
 from accel.data.collation import Instance
+from accel.data.fields import MissingField
+from accel.data.paragraphs import Piece, holds_records, plain_pieces, record_pieces
 from accel.data.reader import Dataset, DatasetReader
-from accel.data.token_cache import CachedRows
+from accel.data.token_cache import TokenRows, cached_rows
 from accel.data.tokenizers import ByteTokenizer, Tokenizer
 
-_MAX_PIECE_CHARACTERS = 1 << 16
+TextFormat = Literal["auto", "plain"]
+
 _PIECES_AT_ONCE = 128
 
 
@@ -22,8 +25,9 @@ _PIECES_AT_ONCE = 128
 class TextReader(DatasetReader):
     """Plain text in which blank lines separate paragraphs. Gives `tokens`, and as `labels` the token after each.
 
-    `packed` joins the paragraphs and cuts rows of `sequence_length`. `paragraphs` makes a row of each paragraph,
-    and `lines` of each line; a longer one goes on in further rows.
+    In JSON Lines, JSON, CSV and TSV files, a paragraph is each record's `text_field` (unset: `text`); `format: 'plain'`
+    reads such a file as prose. `packed` joins the paragraphs and cuts rows of `sequence_length`. `paragraphs` makes a
+    row of each paragraph, and `lines` of each line; a longer one goes on in further rows.
     """
 
     def __init__(
@@ -33,12 +37,18 @@ class TextReader(DatasetReader):
         tokenizer: Tokenizer | None = None,
         encoding: str | None = None,
         max_instances: PositiveInt | None = None,
+        text_field: str | None = None,
+        format: TextFormat = "auto",
     ) -> None:
         super().__init__(max_instances)
+        if text_field is not None and format == "plain":
+            raise ConfigurationError("plain text has no fields; give `text_field` or `format: 'plain'`, not both.")
         self.sequence_length = sequence_length
         self.mode = mode
         self.tokenizer = tokenizer or ByteTokenizer()
         self.encoding = encoding
+        self.text_field = text_field
+        self.format = format
 
     def read(self, path: str) -> Iterator[Instance]:
         return map(self.instance, self.rows(path))
@@ -52,9 +62,12 @@ class TextReader(DatasetReader):
             self.mode,
             self.encoding,
             self.tokenizer.fingerprint(),
+            self._field_in(path),
         ]
-        rows = CachedRows(path, repr(settings), self.tokenizer.vocab_size, lambda: self.rows(path))
-        return _CachedText(rows, self.instance, self.length(self.instance(np.ones(2))) - 2)
+        rows = cached_rows(path, repr(settings), self.tokenizer.vocab_size, lambda: self.rows(path))
+        # An instance is longer or shorter than its row by the same amount whatever the row.
+        length_change = self.length(self.instance(np.ones(2))) - 2
+        return _CachedText(rows, self.instance, length_change)
 
     def instance(self, row: np.ndarray) -> Instance:
         row = row.astype(np.int64)
@@ -63,18 +76,29 @@ class TextReader(DatasetReader):
     def rows(self, path: str) -> Iterator[np.ndarray]:
         """Runs of up to `sequence_length` + 1 ids.
 
-        Each starts with the last of the one before, so each id is a label once.
+        Each starts with the last of the one before, so each id is a label once. A paragraph opens with the tokenizer's
+        start of text; if there is none, the end of the paragraph before it stands in.
         """
-        separator = np.array([self.tokenizer.end_of_text])
-        pending = separator
+        nothing = np.empty(0, dtype=np.int64)
+        end = np.array([self.tokenizer.end_of_text])
+        start_id = self.tokenizer.start_of_text
+        start = nothing if start_id is None else np.array([start_id])
+        lead = end if start_id is None else nothing
+
+        pending = lead
+        starts_paragraph = True
         for ids, ends_paragraph in self.token_pieces(path):
-            pending = np.concatenate([pending, ids, separator[: int(ends_paragraph)]])
+            before = start if starts_paragraph else nothing
+            after = end if ends_paragraph else nothing
+            pending = np.concatenate([pending, before, ids, after])
             while len(pending) > self.sequence_length:
                 yield pending[: self.sequence_length + 1]
                 pending = pending[self.sequence_length :]
-            if ends_paragraph and self.mode != "packed" and len(pending) > 1:
-                yield pending
-                pending = separator
+            if ends_paragraph and self.mode != "packed":
+                if len(pending) > 1:
+                    yield pending
+                pending = lead
+            starts_paragraph = ends_paragraph
         if len(pending) > 1:
             yield pending
 
@@ -83,28 +107,31 @@ class TextReader(DatasetReader):
         pieces = self._text_pieces(path)
         while batch := list(itertools.islice(pieces, _PIECES_AT_ONCE)):
             texts, ends = zip(*batch, strict=True)
-            yield from zip((np.asarray(ids, dtype=np.int64) for ids in self.tokenizer.encode(texts)), ends, strict=True)
+            for ids, ends_paragraph in zip(self.tokenizer.encode(texts), ends, strict=True):
+                yield np.asarray(ids, dtype=np.int64), ends_paragraph
 
-    def _text_pieces(self, path: str) -> Iterator[tuple[str, bool]]:
-        pending = ""
-        for line in itertools.chain(map(str.rstrip, read_lines(path, self.encoding)), [""]):
-            if line:
-                pending = f"{pending}\n{line}" if pending else line
-                start = 0
-                while len(pending) - start > _MAX_PIECE_CHARACTERS:
-                    stop = start + _MAX_PIECE_CHARACTERS
-                    cut = space if (space := pending.rfind(" ", start, stop)) > start else stop
-                    yield pending[start:cut], False
-                    start = cut
-                pending = pending[start:]
-            if pending and (not line or self.mode == "lines"):
-                yield pending, True
-                pending = ""
+    def _field_in(self, path: str) -> str | None:
+        """None for a file of plain text."""
+        if self.text_field is not None:
+            return self.text_field
+        return "text" if self.format == "auto" and holds_records(path, self.encoding) else None
+
+    def _text_pieces(self, path: str) -> Iterator[Piece]:
+        field = self._field_in(path)
+        by_line = self.mode == "lines"
+        if field is None:
+            yield from plain_pieces(path, self.encoding, by_line)
+            return
+        try:
+            yield from record_pieces(path, field, self.encoding, by_line)
+        except MissingField as error:
+            raise DataError(f"{error} To read the whole file as prose, set `format: 'plain'` instead.") from None
 
 
 class _CachedText:
-    def __init__(self, rows: CachedRows, to_instance: Callable[[np.ndarray], Instance], length_change: int) -> None:
-        self._rows, self._to_instance = rows, to_instance
+    def __init__(self, rows: TokenRows, to_instance: Callable[[np.ndarray], Instance], length_change: int) -> None:
+        self._rows = rows
+        self._to_instance = to_instance
         self.lengths = rows.lengths + length_change
 
     def __getitem__(self, index: int) -> Instance:
