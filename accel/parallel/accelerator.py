@@ -42,19 +42,32 @@ class DdpAccelerator(Registrable):
     supplied_arguments = frozenset({"local_rank", "world_size", "cuda_device", "example_batch"})
 
     options = TrainingOptions()
+    allows_skipped_layers = True
+    """Whether each rank may skip layers of its own choice in a pass, as under layerdrop."""
 
     def __init__(
-        self, local_rank: int | None = None, world_size: int | None = None, cuda_device: int | torch.device = -1
+        self,
+        local_rank: int | None = None,
+        world_size: int | None = None,
+        cuda_device: int | torch.device | None = None,
     ) -> None:
-        """What is `None` is read from the process group. `cuda_device` -1 is the CPU."""
-        job, joined = current_job(), dist.is_initialized()
-        self.rank = dist.get_rank() if joined else 0
-        self.local_rank = local_rank if local_rank is not None else job.local_rank if job else self.rank
-        self.world_size = world_size if world_size is not None else dist.get_world_size() if joined else 1
+        """What is `None` is read from the job that this process has joined. `cuda_device` -1 is the CPU."""
+        job = current_job()
+        self.rank = dist.get_rank() if dist.is_initialized() else 0
+        if local_rank is None:
+            local_rank = job.local_rank if job else self.rank
+        if world_size is None:
+            world_size = dist.get_world_size() if dist.is_initialized() else 1
+        if cuda_device is None:
+            cuda_device = job.device.index if job and not devices.is_host(job.device) else -1
+
+        self.local_rank = local_rank
+        self.world_size = world_size
         self.is_primary = self.rank == 0
         """True on one rank of the whole job."""
         self.device = devices.device_at(cuda_device)
         self.cuda_device = cuda_device
+        """AllenNLP's name for `device`, which it may give by its number."""
         self.options = TrainingOptions()
 
     def wrap_model(self, model: M) -> tuple[M, DdpWrappedModel]:

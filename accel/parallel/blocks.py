@@ -3,12 +3,17 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from accel.common import devices
+from accel.common.randomness import preserved_randomness, random_state, set_random_state
+from accel.parallel.buffers import BufferValues
+from accel.parallel.microbatches import tensors_in
 from accel.parallel.options import TrainingOptions
 
 
@@ -38,19 +43,34 @@ def transform_blocks(model: nn.Module, options: TrainingOptions) -> None:
 
 
 def recomputed(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call `forward`, keeping only its inputs; the backward pass runs it again."""
+    """Call `forward`, keeping only its inputs. The backward pass runs it again, from the state of the first time."""
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
+    first_buffers = BufferValues(module)
+    first_draws = random_state(devices.HOST)  # torch's checkpoint knows neither Python's generator nor NumPy's
     is_repeat = False
 
-    def run(*args: Any) -> Any:
+    def run(marker: torch.Tensor, *args: Any) -> Any:
         nonlocal is_repeat
-        buffers = [(buffer, buffer.clone()) for buffer in module.buffers()] if is_repeat else []
-        is_repeat = True
-        try:
+        if not is_repeat:
+            is_repeat = True
             return forward(*args, **kwargs)
+        latest_buffers = BufferValues(module)
+        first_buffers.restore()
+        try:
+            with preserved_randomness(devices.HOST):
+                set_random_state(devices.HOST, first_draws)
+                return forward(*args, **kwargs)
         finally:
-            for buffer, before in buffers:  # running statistics should see each batch once
-                buffer.data.copy_(before)
+            latest_buffers.restore()  # running statistics should see each batch once
 
-    return checkpoint(run, *args, use_reentrant=False)
+    # torch restores the generator and the autocast of the devices that it finds among the positional arguments alone.
+    marker = torch.empty(0, device=_device_of(module, (args, kwargs)))
+    return checkpoint(run, marker, *args, use_reentrant=False)
+
+
+def _device_of(module: nn.Module, inputs: Any) -> torch.device:
+    for tensor in chain(tensors_in(inputs), module.parameters(), module.buffers()):
+        if tensor.device not in (devices.HOST, devices.META):
+            return tensor.device
+    return devices.HOST

@@ -39,12 +39,13 @@ class FairScaleFsdpAccelerator(ShardingAccelerator):
         example_batch: dict[str, Any] | None = None,
         local_rank: int | None = None,
         world_size: int | None = None,
-        cuda_device: int | torch.device = -1,
+        cuda_device: int | torch.device | None = None,
     ) -> None:
         placement = {"local_rank": local_rank, "world_size": world_size, "cuda_device": cuda_device}
         super().__init__(mixed_precision=mixed_precision, auto_wrap=auto_wrap, example_batch=example_batch, **placement)
         self.reshard_after_forward = reshard_after_forward
         self.flatten_parameters = flatten_parameters
+        self.allows_skipped_layers = self.world_size == 1
 
     def wrap_model(self, model: M) -> tuple[M, "FairScaleFsdpWrappedModel"]:
         from accel.parallel.fairscale_cpu import adapt_fairscale

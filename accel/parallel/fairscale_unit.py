@@ -14,7 +14,7 @@ from torch import nn
 
 from accel.common import devices
 from accel.parallel.fairscale_cpu import NoStreams
-from accel.parallel.units import tensors_in
+from accel.parallel.microbatches import tensors_in
 from accel.parallel.wrapped_model import ShardedModuleMixin
 
 warnings.filterwarnings(
@@ -73,7 +73,7 @@ class FairScaleUnit(FullyShardedDataParallel, ShardedModuleMixin):
         return output
 
     def clip_grad_norm_(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        with self._on_this_device():
+        with NoStreams():  # FairScale moves the norm to CUDA, though it is on the compute device already
             return super().clip_grad_norm_(*args, **kwargs)
 
     @torch.no_grad()

@@ -18,26 +18,43 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
     return getattr(tensor, "_local_tensor", tensor).detach()
 
 
+def elements(parameter: torch.Tensor) -> torch.Tensor:
+    """This rank's elements of a parameter's gradient, to read or to change in place."""
+    assert parameter.grad is not None
+    if not parameter.grad.is_sparse:
+        return local(parameter.grad)
+    parameter.grad = parameter.grad.coalesce()  # until then an element may be the sum of several entries
+    return parameter.grad._values()
+
+
 def squared_norm(gradients: Sequence[torch.Tensor], device: torch.device) -> torch.Tensor:
-    """The sum of all squares, in float64."""
+    """The sum of all squares, in float64, on `device`."""
     dense = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients]
     if not dense:
         return torch.zeros((), dtype=torch.float64, device=device)
-    if not devices.is_host(device):
-        return torch.stack([norm.double() for norm in torch._foreach_norm(dense)]).square().sum()
-    # On the CPU, torch's float32 norm of millions of elements is off by 1e-3. Row by row it is exact, and as fast.
-    norms = []
-    for flat in (gradient.reshape(-1) for gradient in dense):
+    norms = _norms_by_row(dense) if devices.is_host(dense[0].device) else torch.stack(torch._foreach_norm(dense))
+    return norms.double().square().sum().to(device)
+
+
+def _norms_by_row(gradients: Sequence[torch.Tensor]) -> torch.Tensor:
+    """On the CPU, torch's float32 norm of millions of elements is off by 1e-3. Row by row it is exact, and as fast."""
+    norms = [torch.zeros(1)]
+    for gradient in gradients:
+        flat = gradient.reshape(-1)
         cut = flat.numel() - flat.numel() % _NORM_ROW
-        for rows in filter(torch.numel, (flat[:cut].view(-1, _NORM_ROW), flat[None, cut:])):
-            norms.append(torch.linalg.vector_norm(rows, dim=1))
-    return torch.cat([torch.zeros(1), *norms]).double().square().sum()
+        full_rows = flat[:cut].view(-1, _NORM_ROW)  # (rows, _NORM_ROW)
+        last_row = flat[None, cut:]  # (1, what is left)
+        norms += [torch.linalg.vector_norm(rows, dim=1) for rows in (full_rows, last_row) if rows.numel()]
+    return torch.cat(norms)
 
 
 def clip_(gradients: Sequence[torch.Tensor], norm: torch.Tensor, max_norm: float) -> None:
     """Scale as `torch.nn.utils.clip_grad_norm_` does."""
-    factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
-    if gradients and max_norm != float("inf") and not (devices.is_host(norm.device) and factor == 1):
+    if not gradients or max_norm == float("inf"):
+        return
+    factor = (max_norm / (norm + 1e-6)).clamp(max=1.0).to(gradients[0].device)
+    # On a device, looking at the factor would cost more than multiplying by 1.
+    if not (devices.is_host(factor.device) and factor == 1):
         torch._foreach_mul_(list(gradients), factor)
 
 
@@ -47,13 +64,18 @@ def clamp_(gradients: Sequence[torch.Tensor], limit: float) -> None:
 
 
 def all_reduce_gradients(
-    parameters: Iterable[torch.Tensor], group: dist.ProcessGroup | None = None, divisor: int | None = None
+    parameters: Iterable[torch.Tensor],
+    group: dist.ProcessGroup | None = None,
+    divisor: int | None = None,
+    host_group: dist.ProcessGroup | None = None,
 ) -> None:
     """Collective. Sum the gradients over the group and divide, by default by its size.
 
-    One that no rank has stays `None`.
+    One that no rank has stays `None`. The ranks agree on those through `host_group`, a group of the same ranks that
+    sends the host's tensors; without it, a `group` that sends a device's makes them wait for their devices.
     """
-    ranks, parameters = Ranks(group), [parameter for parameter in parameters if parameter.requires_grad]
+    ranks = Ranks(host_group or group)
+    parameters = [parameter for parameter in parameters if parameter.requires_grad]
     if ranks.size == 1 or not parameters:
         return
     gradients = []
@@ -111,11 +133,18 @@ class AgreeingGradScaler(torch.amp.GradScaler):
     def _unscale_grads_(
         self, optimizer: torch.optim.Optimizer, inv_scale: torch.Tensor, found_inf: torch.Tensor, allow_fp16: bool
     ) -> dict[torch.device, torch.Tensor]:
-        found = torch.zeros((), device=self._home)
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        gradients = [local(parameter.grad) for parameter in parameters if parameter.grad is not None]
+        gradients = [elements(parameter) for parameter in parameters if parameter.grad is not None]
+        gradients = [gradient for gradient in gradients if gradient.numel()]
+
+        # Offloaded gradients are on the host, while the scale is on the device.
+        place = gradients[0].device if gradients else self._home
+        found = torch.zeros((), device=place)
         for dtype in {gradient.dtype for gradient in gradients}:
-            values = [g._values() if g.is_sparse else g for g in gradients if g.dtype == dtype and g.numel()]
-            if values:
-                torch._amp_foreach_non_finite_check_and_unscale_(values, found, inv_scale.to(self._home))
-        return {self._home: found.fill_(Ranks().any(bool(found)))}
+            of_this_type = [gradient for gradient in gradients if gradient.dtype == dtype]
+            torch._amp_foreach_non_finite_check_and_unscale_(of_this_type, found, inv_scale.to(place))
+
+        found = found.to(self._home)
+        if dist.is_initialized() and dist.get_world_size() > 1:
+            dist.all_reduce(found, dist.ReduceOp.MAX)
+        return {self._home: found}

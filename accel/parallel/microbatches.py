@@ -1,14 +1,15 @@
 """What goes into a backend's step, and what comes out."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from accel.common import devices
 from accel.common.errors import ConfigurationError
-from accel.data.collation import IGNORED_LABEL
+from accel.data.collation import IGNORED_LABEL, is_label_field
 
 
 @dataclass(frozen=True)
@@ -44,19 +45,31 @@ class StepResult:
 
 
 def default_loss_weight(batch: dict[str, Any]) -> float:
-    """The number of integer `labels` that aren't -100, or else of rows."""
-    labels = batch.get("labels")
-    if isinstance(labels, torch.Tensor) and not labels.is_floating_point() and labels.dtype != torch.bool:
+    """The number of integer labels that aren't -100, or else of rows."""
+    labels = _labels_in(batch)
+    if labels is not None:
         return int((labels != IGNORED_LABEL).sum()) if labels.dtype.is_signed else labels.numel()
     tensors = [leaf for leaf in tree_leaves(batch) if isinstance(leaf, torch.Tensor) and leaf.dim()]
     lists = [value for value in batch.values() if isinstance(value, list)]
     return len(tensors[0]) if tensors else len(lists[0]) if lists else 1
 
 
+def _labels_in(batch: dict[str, Any]) -> torch.Tensor | None:
+    """The integer field `labels`; or, in a batch without that name, the only one that is named like it."""
+    keys = ["labels"] if "labels" in batch else filter(is_label_field, batch)
+    tensors = [batch[key] for key in keys if isinstance(batch[key], torch.Tensor)]
+    integers = [tensor for tensor in tensors if not tensor.is_floating_point() and tensor.dtype != torch.bool]
+    return integers[0] if len(integers) == 1 else None
+
+
 def add_counts(totals: dict[str, torch.Tensor], counts: Mapping[str, Any]) -> None:
+    """A total is on the device if any of its terms is: a copy to the host would wait for all the device's work."""
     for name, count in counts.items():
         value = count.detach().double() if isinstance(count, torch.Tensor) else torch.tensor(count, dtype=torch.float64)
-        totals[name] = totals[name].to(value.device) + value if name in totals else value
+        if name in totals:
+            device = totals[name].device if devices.is_host(value.device) else value.device
+            value = totals[name].to(device, non_blocking=True) + value.to(device, non_blocking=True)
+        totals[name] = value
 
 
 def loss_of(output: Any) -> torch.Tensor:
@@ -68,6 +81,17 @@ def loss_of(output: Any) -> torch.Tensor:
             f"model: forward must return a dict whose 'loss' is a scalar tensor, but it gave {got}."
         )
     return loss.reshape(())
+
+
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    """In tuples, lists, mappings and dataclasses, at any depth."""
+    for leaf in tree_leaves(value):
+        if isinstance(leaf, torch.Tensor):
+            yield leaf
+        elif isinstance(leaf, Mapping):
+            yield from tensors_in(list(leaf.values()))
+        elif is_dataclass(leaf):
+            yield from tensors_in([getattr(leaf, member.name, None) for member in fields(leaf)])
 
 
 def to_device(batch: Any, device: torch.device) -> Any:

@@ -15,6 +15,7 @@ from accel.parallel.accelerator import DdpAccelerator, M, ModelSize
 from accel.parallel.blocks import find_blocks
 from accel.parallel.gradients import broadcast_from_first
 from accel.parallel.options import TrainingOptions
+from accel.parallel.recurrent import keep_weights_in_place
 from accel.parallel.stash import Stash
 from accel.parallel.units import choose_units
 
@@ -72,6 +73,7 @@ class ShardingAccelerator(DdpAccelerator):
         for module in model.modules():
             if isinstance(module, nn.Embedding | nn.EmbeddingBag):
                 module.sparse = False  # the same gradient, in a form that can be scattered
+        keep_weights_in_place(model)
         taken: set[nn.Parameter] = set()
         units = []
         for unit in [*self._choose_units(model), model]:

@@ -45,7 +45,7 @@ class TorchDdpAccelerator(DdpAccelerator):
         bucket_cap_mb: float | None = None,
         local_rank: int | None = None,
         world_size: int | None = None,
-        cuda_device: int | torch.device = -1,
+        cuda_device: int | torch.device | None = None,
     ) -> None:
         super().__init__(local_rank=local_rank, world_size=world_size, cuda_device=cuda_device)
         self.find_unused_parameters, self.shard_optimizer = find_unused_parameters, shard_optimizer

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,9 +12,11 @@ from pydantic import PositiveInt
 from torch import nn
 
 from accel.checkpoint.regions import FlatRange, even_share
+from accel.common import devices
 from accel.common.errors import ConfigurationError
 from accel.common.torch_versions import allow_fsdp_to_finish_backward, fsdp_parameter_groups
-from accel.parallel.accelerator import DdpAccelerator, M
+from accel.parallel.accelerator import DdpAccelerator, M, ModelSize
+from accel.parallel.options import TrainingOptions
 from accel.parallel.sharded_model import ShardedWrappedModel
 from accel.parallel.sharding import ShardingAccelerator, autocast_forward, keeps_float32
 from accel.parallel.shards import ModelOutline, Shard
@@ -24,7 +27,8 @@ from accel.parallel.stash import retire
 class TorchFsdpAccelerator(ShardingAccelerator):
     """torch's `fully_shard`: parameters, gradients and optimizer state are cut along their first dimension.
 
-    With `shard_size`, each group of that many ranks holds one copy of the model (hybrid sharding).
+    With `shard_size`, each group of that many ranks holds one copy of the model (hybrid sharding). `cpu_offload` keeps
+    the shards in main memory, and runs the optimizer there.
     """
 
     def __init__(
@@ -33,15 +37,17 @@ class TorchFsdpAccelerator(ShardingAccelerator):
         mixed_precision: bool = False,
         reshard_after_forward: bool = True,
         shard_size: PositiveInt | None = None,
+        cpu_offload: bool = False,
         auto_wrap: bool = True,
         example_batch: dict[str, Any] | None = None,
         local_rank: int | None = None,
         world_size: int | None = None,
-        cuda_device: int | torch.device = -1,
+        cuda_device: int | torch.device | None = None,
     ) -> None:
         placement = {"local_rank": local_rank, "world_size": world_size, "cuda_device": cuda_device}
         super().__init__(mixed_precision=mixed_precision, auto_wrap=auto_wrap, example_batch=example_batch, **placement)
         self.reshard_after_forward = reshard_after_forward
+        self.cpu_offload = cpu_offload
         self.shard_size = shard_size or self.world_size
         if self.world_size % self.shard_size:
             raise ConfigurationError(
@@ -52,34 +58,52 @@ class TorchFsdpAccelerator(ShardingAccelerator):
     def shard_count(self) -> int:
         return self.shard_size
 
+    @property
+    def is_offloading(self) -> bool:
+        """On the CPU the shards are in main memory as it is."""
+        return self.cpu_offload and not devices.is_host(self.device)
+
+    def estimate_memory(self, size: ModelSize, options: TrainingOptions) -> int:
+        on_device = replace(size, parameters=0, trainable=0) if self.is_offloading else size
+        return super().estimate_memory(on_device, options)
+
     def wrap_model(self, model: M) -> tuple[M, "TorchFsdpWrappedModel"]:
-        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+        from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 
         units = self.start_sharding(model)
-        outline, mesh = ModelOutline(model), self._mesh()
+        outline = ModelOutline(model)
+        mesh = self._mesh()
         for unit, parameters in units:
             self.stash.restore(parameters)
             scalars = _lift_scalars(unit, parameters)
-            policy = MixedPrecisionPolicy()
-            if self.gather_dtype:
-                dtype = None if keeps_float32(unit) else self.gather_dtype
-                policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-            # The model's own parameters are needed again as soon as the backward pass starts.
             fully_shard(
                 unit,
                 mesh=mesh,
+                # The model's own parameters are needed again as soon as the backward pass starts.
                 reshard_after_forward=self.reshard_after_forward and unit is not model,
-                mp_policy=policy,
+                mp_policy=self._precision_of(unit),
+                offload_policy=CPUOffloadPolicy() if self.is_offloading else OffloadPolicy(),
             )
+            if not devices.is_host(self.device) and devices.is_host(devices.collective_device()):
+                # Gloo has a separate all-reduce for each kind of device, and a sum is the one that all of them have.
+                unit.set_force_sum_reduction_for_comms(True)  # type: ignore[operator]
             if scalars:
                 unit.register_forward_pre_hook(partial(_show_as_scalars, scalars))
             retire(parameters)
         if self.gather_dtype:
             autocast_forward(model, self.device, self.gather_dtype)
-        wrapped = TorchFsdpWrappedModel(model, outline, self.local_rank, self.world_size, self.shard_size)
+        wrapped = TorchFsdpWrappedModel(model, outline, self.local_rank, self.world_size, self.shard_size, self.device)
         wrapped.options = self.options
         self.stash.fill(wrapped)
         return model, wrapped
+
+    def _precision_of(self, unit: nn.Module) -> Any:
+        from torch.distributed.fsdp import MixedPrecisionPolicy
+
+        if not self.gather_dtype:
+            return MixedPrecisionPolicy()
+        dtype = None if keeps_float32(unit) else self.gather_dtype
+        return MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
 
     def _mesh(self) -> Any:
         from torch.distributed.device_mesh import DeviceMesh
@@ -95,14 +119,24 @@ class TorchFsdpAccelerator(ShardingAccelerator):
 
 class TorchFsdpWrappedModel(ShardedWrappedModel):
     def __init__(
-        self, model: nn.Module, outline: ModelOutline, local_rank: int | None, world_size: int | None, shard_size: int
+        self,
+        model: nn.Module,
+        outline: ModelOutline,
+        local_rank: int | None,
+        world_size: int | None,
+        shard_size: int,
+        device: torch.device | None = None,
     ) -> None:
         from torch.distributed.fsdp import FSDPModule
 
         super().__init__(model, outline, local_rank, world_size)
+        self._device = device
         self._units: list[Any] = [module for module in model.modules() if isinstance(module, FSDPModule)]
-        self._is_syncing, self._has_unreduced = True, False
-        sharded, self._shards = ModelOutline(model).parameters, []
+        self._is_syncing = True
+        self._has_unreduced = False
+
+        self._shards: list[Shard] = []
+        sharded = ModelOutline(model).parameters
         for name in filter(sharded.__contains__, outline.catalog().tensors):
             parameter = sharded[name]
             rows = even_share(parameter.shape[0], self.rank % shard_size, shard_size)
@@ -110,6 +144,11 @@ class TorchFsdpWrappedModel(ShardedWrappedModel):
             region = FlatRange(rows.start * row_size, rows.stop * row_size)
             self._shards.append(Shard(name, parameter, region, owned=self.rank < shard_size))
         model.register_forward_hook(self._after_forward)
+
+    @property
+    def device(self) -> torch.device:
+        """Offloaded parameters are not where the model runs."""
+        return self._device or super().device
 
     def parameter_shards(self) -> list[Shard]:
         return self._shards

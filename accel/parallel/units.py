@@ -1,9 +1,8 @@
 """Which of a model's blocks can be gathered on their own. The others are gathered with the module around them."""
 
-import dataclasses
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -15,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from accel.common.errors import some_of
 from accel.common.randomness import preserved_randomness
 from accel.common.ranks import Ranks
-from accel.parallel.microbatches import to_device
+from accel.parallel.microbatches import tensors_in, to_device
 
 logger = logging.getLogger(__name__)
 
@@ -43,16 +42,6 @@ def choose_units(
             logger.warning("Gathered with the module around them, since %s: %s.", obstacle, some_of(paths, 4))
             units = {path: unit for path, unit in units.items() if path not in paths}
     return [units[path] for path in sorted(units, key=lambda path: -path.count("."))]
-
-
-def tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    for leaf in tree_leaves(value):
-        if isinstance(leaf, torch.Tensor):
-            yield leaf
-        elif isinstance(leaf, Mapping):
-            yield from tensors_in(list(leaf.values()))
-        elif dataclasses.is_dataclass(leaf):
-            yield from tensors_in([getattr(leaf, field.name, None) for field in dataclasses.fields(leaf)])
 
 
 def _find_obstacles(

@@ -188,7 +188,7 @@ class DdpWrappedModel:
         return gradients.squared_norm(self.local_gradients(), self.device).sqrt().float()
 
     def local_gradients(self) -> list[torch.Tensor]:
-        return [gradients.local(parameter.grad) for parameter in self.model.parameters() if parameter.grad is not None]
+        return [gradients.elements(parameter) for parameter in self.model.parameters() if parameter.grad is not None]
 
     def init_grad_scaler(self) -> torch.amp.GradScaler:
         """A scaler with which an overflow on one rank skips the step on all."""

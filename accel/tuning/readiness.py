@@ -21,6 +21,23 @@ class Gradient:
     """Seconds after the backward pass began."""
 
 
+class _Moment:
+    """When a device gets to this point of its queue. Waiting for it here would stall the work that is being timed."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._seconds = time.perf_counter()
+        self._event = None
+        if not devices.is_host(device):
+            self._event = torch.get_device_module(device).Event(enable_timing=True)
+            self._event.record()
+
+    def since(self, earlier: "_Moment") -> float:
+        if self._event is None or earlier._event is None:
+            return self._seconds - earlier._seconds
+        self._event.synchronize()
+        return float(earlier._event.elapsed_time(self._event)) / 1000
+
+
 def trace_gradients(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Gradient]:
     """Run one forward and backward pass, and list the gradients in the order that they came.
 
@@ -28,11 +45,11 @@ def trace_gradients(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, A
     """
     parameters = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     before = {name: parameter.grad for name, parameter in parameters.items()}
-    arrivals: dict[str, float] = {}
+    arrivals: dict[str, _Moment] = {}
 
     def arrive(name: str, parameter: torch.Tensor) -> None:
-        devices.synchronize(parameter.device)
-        arrivals[name], parameter.grad = time.perf_counter(), None
+        arrivals[name] = _Moment(parameter.device)
+        parameter.grad = None
 
     hooks = [
         parameter.register_post_accumulate_grad_hook(partial(arrive, name)) for name, parameter in parameters.items()
@@ -42,9 +59,7 @@ def trace_gradients(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, A
         output = model(*args, **kwargs)
         leaves = tree_leaves(output["loss"] if isinstance(output, Mapping) and "loss" in output else output)
         losses = [leaf.sum() for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.requires_grad]
-        for loss in losses[:1]:
-            devices.synchronize(loss.device)
-        start = time.perf_counter()
+        start = _Moment(losses[0].device if losses else devices.HOST)
         if losses:
             with torch.autocast(losses[0].device.type, enabled=False):
                 torch.autograd.backward(losses)
@@ -54,4 +69,4 @@ def trace_gradients(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, A
             hook.remove()
         for name, parameter in parameters.items():
             parameter.grad = before[name]
-    return [Gradient(name, parameters[name].nbytes, moment - start) for name, moment in arrivals.items()]
+    return [Gradient(name, parameters[name].nbytes, moment.since(start)) for name, moment in arrivals.items()]
