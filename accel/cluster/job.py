@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -14,13 +15,16 @@ import torch.distributed as dist
 
 from accel.cluster.allocation import detect_allocation
 from accel.cluster.layout import LOOPBACK, Layout, detect_layout
+from accel.cluster.placement import choose_device, place_ranks
 from accel.cluster.rendezvous import Member, meet
 from accel.cluster.settings import ClusterSettings
 from accel.common import devices
-from accel.common.errors import ConfigurationError
+from accel.common.errors import Preempted
 from accel.common.ranks import Ranks, open_host_group
 
 logger = logging.getLogger(__name__)
+
+_SECONDS_TO_LEAVE = 10
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,23 +83,26 @@ def join(layout: Layout, settings: ClusterSettings) -> Job:
             layout, address=settings.primary_address or layout.address, port=settings.primary_port or layout.port
         )
     if dist.is_initialized():  # by the user's own script
-        store, members = None, [Member(**member) for member in Ranks().gather(vars(Member.this_process()))]
+        store = None
+        members = [Member(**member) for member in Ranks().gather(vars(Member.this_process()))]
         layout = replace(layout, rank=dist.get_rank(), world_size=dist.get_world_size())
     else:
         store, members = meet(layout, settings.timeout)
     neighbours = [rank for rank, member in enumerate(members) if member.host == members[layout.rank].host]
     local_rank = neighbours.index(layout.rank) if layout.local_rank is None else layout.local_rank
     local_size = layout.local_size or len(neighbours)
-    device = choose_device(settings, local_rank, local_size, is_launched=store is None or layout.launcher != "none")
-    devices.activate(device)
-    if store is not None:
-        backend = devices.default_backend(device) if settings.backend == "auto" else settings.backend
-        devices.check_backend(backend, device)
+    timeout = timedelta(seconds=settings.timeout)
+    if store is None:
+        device = choose_device(replace(settings, backend=str(dist.get_backend())), local_rank, local_size, True)
+        devices.activate(device)
+    else:
+        is_launched = layout.launcher != "none"
+        device, backend = place_ranks(store, members, layout.rank, settings, local_rank, local_size, is_launched)
         if len(members) > 1 and sys.platform == "linux" and len({member.host_identity for member in members}) == 1:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # whatever the machine's own name resolves to
         meeting = {} if backend == "mpi" else {"store": store, "rank": layout.rank, "world_size": layout.world_size}
-        dist.init_process_group(backend, timeout=timedelta(seconds=settings.timeout), **meeting)  # type: ignore[arg-type]
-    open_host_group(timedelta(seconds=settings.timeout))
+        dist.init_process_group(backend, timeout=timeout, **meeting)  # type: ignore[arg-type]
+    open_host_group(timeout)
     _current = Job(
         launcher=layout.launcher,
         rank=layout.rank,
@@ -123,32 +130,34 @@ def joined(layout: Layout, settings: ClusterSettings) -> Iterator[Job]:
     threads = torch.get_num_threads()
     if is_ours:
         torch.set_num_threads(devices.thread_share(job.ranks_sharing_cores))
-    has_failed = True
+    are_all_leaving = job.world_size == 1  # a group with a dead member can't be left
     try:
         yield job
-        has_failed = False
+        are_all_leaving = True
+    except Preempted:
+        are_all_leaving = True
+        raise
     finally:
         torch.set_num_threads(threads)
-        if is_ours and (job.world_size == 1 or not has_failed):  # leaving a group with a dead member can hang
-            dist.destroy_process_group()
+        if is_ours and are_all_leaving:
+            _leave_group(job)
 
 
-def choose_device(
-    settings: ClusterSettings, local_rank: int, local_size: int, is_launched: bool = False
-) -> torch.device:
-    if settings.cuda_devices is None:
-        return devices.choose_device(settings.device, local_rank, local_size, is_launched)
-    if len(set(settings.cuda_devices)) > 1 and min(settings.cuda_devices) < 0:
-        raise ConfigurationError("distributed.cuda_devices: mixes the CPU (-1) with GPUs.")
-    if max(settings.cuda_devices) >= 0 and local_size > len(settings.cuda_devices):
-        raise ConfigurationError(
-            "distributed.cuda_devices: "
-            f"lists {len(settings.cuda_devices)} devices for {local_size} processes on a node."
-        )
-    device = devices.device_at(settings.cuda_devices[local_rank % len(settings.cuda_devices)])
-    if settings.device not in ("auto", device.type):
-        raise ConfigurationError(f"distributed.cuda_devices: contradicts distributed.device, '{settings.device}'.")
-    return device
+def _leave_group(job: Job) -> None:
+    """The work is done and saved. NCCL's teardown waits for the other ranks, which a scheduler may have killed."""
+
+    def leave() -> None:
+        devices.activate(job.device)  # each thread has a current device of its own
+        dist.destroy_process_group()
+
+    if job.world_size == 1:
+        leave()
+        return
+    thread = threading.Thread(target=leave, name="accel-teardown", daemon=True)
+    thread.start()
+    thread.join(min(job.timeout, _SECONDS_TO_LEAVE))
+    if thread.is_alive():
+        logger.warning("The process group did not close in time, and is left to end with the process.")
 
 
 def _warn_of_surprises(job: Job, settings: ClusterSettings) -> None:

@@ -10,16 +10,18 @@ from typing import TypeVar
 import torch.distributed as dist
 
 from accel.cluster.allocation import detect_allocation
-from accel.cluster.faults import Verdict, watched
-from accel.cluster.job import Job, choose_device, joined
+from accel.cluster.faults import watched
+from accel.cluster.job import Job, joined
 from accel.cluster.layout import LOOPBACK, Layout, detect_layout
+from accel.cluster.placement import choose_backend, choose_device
+from accel.cluster.referee import Verdict
 from accel.cluster.rendezvous import serve_store
 from accel.cluster.settings import ClusterSettings
 from accel.cluster.signals import stop_requests
-from accel.cluster.workers import Tell, run_workers
-from accel.common import devices
+from accel.cluster.workers import SUSPICION, Tell, run_workers
 from accel.common.errors import ConfigurationError, Preempted
 from accel.common.logs import FILE_ONLY, quieten_console, run_log
+from accel.common.plugins import import_plugins
 
 logger = logging.getLogger(__name__)
 
@@ -38,13 +40,12 @@ def run_job(
     Under a launcher, that is this process. Otherwise it starts this node's workers, unless one process is all there is.
     `job_id` must be the same on all nodes.
     """
+    import_plugins()  # one may bring the device, or the launcher
     layout = detect_layout()
     if layout or dist.is_initialized():
         return [_run_rank(function, settings, layout or Layout())]
     layouts = _own_layouts(settings, node_rank, job_id)
-    device = choose_device(settings, 0, len(layouts))
-    if settings.backend != "auto":
-        devices.check_backend(settings.backend, device)
+    choose_backend(settings, choose_device(settings, 0, len(layouts)))  # refuse now what each worker would
     if layouts[0].world_size == 1 and time_limit is None:
         return [_run_rank(function, settings, layouts[0])]
     if settings.backend == "mpi":
@@ -58,8 +59,10 @@ def run_job(
 def _own_layouts(settings: ClusterSettings, node_rank: int, job_id: str) -> list[Layout]:
     if not 0 <= node_rank < settings.num_nodes:
         raise ConfigurationError(f"--node-rank is {node_rank}, but distributed.num_nodes is {settings.num_nodes}.")
-    count, allocation = settings.processes_per_node, detect_allocation()
-    address, port = LOOPBACK, ""
+    count = settings.processes_per_node
+    allocation = detect_allocation()
+    address = LOOPBACK
+    port = ""
     if settings.num_nodes > 1:
         address = os.environ.get("MASTER_ADDR") or (allocation.hosts[0] if allocation else LOOPBACK)
         port = os.environ.get("MASTER_PORT", "")
@@ -80,11 +83,15 @@ def _run_rank(function: Callable[[Job], T], settings: ClusterSettings, layout: L
         if tell:
             tell(verdict.status, verdict.message)
 
+    suspect = partial(tell, SUSPICION) if tell else None
     if layout.rank > 0:
         quieten_console()
     try:
-        with stop_requests(), run_log(), joined(layout, settings) as job, watched(job, announce):
+        with stop_requests(), run_log(), joined(layout, settings) as job, watched(job, announce, suspect):
             return function(job)
     except Preempted as error:
-        error.announced = layout.rank > 0 and not tell
+        if layout.world_size > 1 and not tell:
+            if layout.rank == 0:
+                logger.info("%s", error)
+            error.announced = True  # the command then exits without waiting for the backend's threads
         raise

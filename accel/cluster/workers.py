@@ -23,14 +23,18 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 from accel.cluster.layout import Layout
-from accel.cluster.signals import StopRequest, stop_requests
+from accel.cluster.signals import SecondInterrupt, StopRequest, stop_requests
 from accel.common.errors import EXIT_FAILURE, EXIT_PREEMPTED, AccelError, ConfigurationError, error_for_status
 from accel.common.logs import configure_logging
-from accel.common.processes import STOP_SIGNALS
+from accel.common.plugins import plugin_modules
+from accel.common.processes import STOP_SIGNALS, TERMINAL_SIGNALS, exit_at_once
 from accel.common.registrable import registering_modules
 
 Tell = Callable[[int, str], None]
 """Sends the supervisor the job's exit status and the reason."""
+
+SUSPICION = -1
+"""In place of a status: the reason holds only if a watchdog aborts the workers before one can give another."""
 
 _PRELOADED = ["accel.cluster.fork_server", "torch", "torch._dynamo", "accel.training.run"]
 _SECONDS_TO_END = 6.0
@@ -38,13 +42,13 @@ _SECONDS_TO_END = 6.0
 
 def warm_up() -> None:
     """Start the fork server, if it isn't running."""
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    try:
-        multiprocessing.resource_tracker.ensure_running()  # inherits the mask, and so outlives SIGUSR1
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     multiprocessing.set_forkserver_preload(_PRELOADED)
-    multiprocessing.forkserver.ensure_running()
+    for helper in (multiprocessing.resource_tracker, multiprocessing.forkserver):
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        try:
+            helper.ensure_running()  # inherits the mask, and so outlives a signal to the whole process group
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def run_workers(
@@ -64,7 +68,8 @@ def run_workers(
             with _main_module_if_needed(function):
                 for layout in layouts:
                     ours, theirs = context.Pipe(duplex=False)
-                    process = context.Process(target=_work, args=(_Surroundings(), function, layout, theirs))
+                    arguments = (_HeldSignals(), _Surroundings(), function, layout, theirs)
+                    process = context.Process(target=_work, args=arguments)
                     process.start()
                     theirs.close()
                     workers[ours] = layout, process
@@ -78,21 +83,24 @@ def run_workers(
 
 class _Supervisor:
     def __init__(self, workers: dict[Connection, tuple[Layout, BaseProcess]], request: StopRequest) -> None:
-        self._workers, self._request = workers, request
+        self._workers = workers
+        self._request = request
         self._open = set(workers)
         self._unsignalled: set[Connection] = set()
         self._results: dict[int, Any] = {}
         self._endings: list[tuple[int, str]] = []
+        self._suspicions: dict[int, str] = {}
 
     def wait(self, time_limit: float | None) -> list[Any]:
         deadline = time.monotonic() + (time_limit or float("inf"))
         processes = [process for _, process in self._workers.values()]
-        while time.monotonic() < deadline and (running := [p.sentinel for p in processes if p.exitcode is None]):
+        while time.monotonic() < deadline:
+            running = [process.sentinel for process in processes if process.exitcode is None]
+            if not running:
+                break
             wait([*self._open, *running], timeout=0.1)
             self._receive()
-            while self._request.signal_number and self._unsignalled:
-                with suppress(ProcessLookupError):
-                    os.kill(self._workers[self._unsignalled.pop()][1].pid or 0, self._request.signal_number)
+            self._pass_on_stop()
             statuses = [process.exitcode for process in processes] + [status for status, _ in self._endings]
             if any(status not in (None, 0, EXIT_PREEMPTED) for status in statuses):
                 deadline = min(deadline, time.monotonic() + _SECONDS_TO_END)
@@ -101,15 +109,29 @@ class _Supervisor:
             return [self._results[rank] for rank in sorted(self._results)]
         raise error_for_status(*self._cause(time_limit))
 
+    def _pass_on_stop(self) -> None:
+        """A worker ignores Ctrl-C and a hang-up if the command that started the fork server did, but never SIGUSR1."""
+        number = self._request.signal_number
+        while number and self._unsignalled:
+            _, process = self._workers[self._unsignalled.pop()]
+            assert process.pid is not None
+            with suppress(ProcessLookupError):
+                os.kill(process.pid, number)
+                if number in TERMINAL_SIGNALS:
+                    os.kill(process.pid, signal.SIGUSR1)
+
     def _receive(self) -> None:
         for connection in list(self._open):
+            rank = self._workers[connection][0].rank
             try:
                 while connection.poll():
                     kind, content = connection.recv()
                     if kind == "ready":
                         self._unsignalled.add(connection)
                     elif kind == "result":
-                        self._results[self._workers[connection][0].rank] = content
+                        self._results[rank] = content
+                    elif content[0] == SUSPICION:
+                        self._suspicions[rank] = content[1]
                     else:
                         self._endings.append(content)
             except (EOFError, OSError):
@@ -119,10 +141,13 @@ class _Supervisor:
         status, message = self._endings[0] if self._endings else (EXIT_FAILURE, "")
         for layout, process in self._workers.values():
             code = process.exitcode or 0
+            if code == -signal.SIGABRT and not message and self._suspicions.get(layout.rank):
+                return EXIT_FAILURE, self._suspicions[layout.rank]
             is_blamed = " died " in message and f"rank {layout.rank} " in message.partition(" died ")[0]
             if code and (is_blamed or not message):  # only a parent can tell how a process died
                 how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
-                return EXIT_FAILURE, f"rank {layout.rank} {how}" + (" (out of memory?)." if code == -9 else ".")
+                hint = " (out of memory?)" if code == -signal.SIGKILL else ""
+                return EXIT_FAILURE, f"rank {layout.rank} {how}{hint}."
         return status, message or f"The workers did not finish within {time_limit} s."
 
 
@@ -140,13 +165,20 @@ def _detach(duplicate: Any) -> int:
     return int(duplicate.detach())
 
 
+class _HeldSignals:
+    """Blocks the stop signals in the worker that unpickles it. The arguments after it may take seconds to import."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return signal.pthread_sigmask, (signal.SIG_BLOCK, STOP_SIGNALS)
+
+
 class _Surroundings:
     """What a worker would inherit if it were forked from this process now, and not from the server."""
 
     def __init__(self) -> None:
         self.environment = dict(os.environ)
         self.outputs: dict[int, Any] = {number: _Descriptor(number) for number in (1, 2)}
-        self.modules = [name for name in registering_modules() if name != "__main__"]
+        self.modules = [name for name in (*plugin_modules(), *registering_modules()) if name != "__main__"]
         loggers = logging.root.manager.loggerDict.items()
         self.levels = {name: log.level for name, log in loggers if isinstance(log, logging.Logger) and log.level}
 
@@ -179,30 +211,35 @@ def _main_module_if_needed(function: Callable[..., Any]) -> Iterator[None]:
 
 
 def _work(
-    surroundings: _Surroundings, function: Callable[[Layout, Tell], Any], layout: Layout, pipe: Connection
+    signal_mask: set[signal.Signals],
+    surroundings: _Surroundings,
+    function: Callable[[Layout, Tell], Any],
+    layout: Layout,
+    pipe: Connection,
 ) -> None:
     lock = threading.Lock()
 
     def send(kind: str, content: Any = None) -> None:
-        with lock:
+        with lock, suppress(BrokenPipeError):  # the supervisor has left, and this process is about to follow
             pipe.send((kind, content))
 
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the supervisor too, which ends the workers
     threading.Thread(target=_exit_with_supervisor, daemon=True).start()
     status = 0
-    with stop_requests():
+    # One Ctrl-C comes twice, from the terminal and from the supervisor. Only the supervisor can count them.
+    with stop_requests(SecondInterrupt.IGNORE):
+        signal.pthread_sigmask(signal.SIG_SETMASK, signal_mask)
         send("ready")
         try:
             surroundings.adopt()
             send("result", function(layout, lambda *ending: send("ending", ending)))
         except AccelError as error:
-            send("ending", (status := error.exit_status, str(error)))
+            status = error.exit_status
+            send("ending", (status, str(error)))
         except BaseException as error:
             sys.excepthook(*sys.exc_info())
-            send("ending", (status := EXIT_FAILURE, f"rank {layout.rank} failed with {type(error).__name__}: {error}"))
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(status)  # an orderly exit would wait for threads that may be stuck in a collective
+            status = EXIT_FAILURE
+            send("ending", (status, f"rank {layout.rank} failed with {type(error).__name__}: {error}"))
+        exit_at_once(status)  # an orderly exit would wait for threads that may be stuck in a collective
 
 
 def _exit_with_supervisor() -> None:

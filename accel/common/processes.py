@@ -5,20 +5,67 @@ import os
 import signal
 import socket
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import NoReturn
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+TERMINAL_SIGNALS = (signal.SIGINT, signal.SIGHUP)
+"""Ctrl-C, and the closing of the terminal."""
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, *TERMINAL_SIGNALS)
 """The signals that ask a run to save and exit."""
 
 _PR_SET_PDEATHSIG = 1
 _M_MMAP_THRESHOLD = -3
+_C_LIBRARY = ctypes.CDLL(None)  # opened now, since a child that has just been forked may find the loader's lock taken
 
 
 def die_with_parent() -> None:
     """Have Linux kill this process when the one that started it ends, however that ends."""
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        _C_LIBRARY.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def ignore_stop_signals() -> None:
+    """For a process that is told to stop in another way. It holds for the programs that this one starts, too."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
+def exit_at_once(status: int) -> NoReturn:
+    """Write what is left of the output, if that can be done, and exit without waiting for anything."""
+    for stream in filter(None, [sys.stdout, sys.stderr]):
+        with suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(status)
+
+
+def current_umask() -> int:
+    mask = os.umask(0o077)  # it can be read only by setting it
+    os.umask(mask)
+    return mask
+
+
+def ancestors_commands() -> Iterator[list[str]]:
+    """The command lines of this process's parent, of its parent, and so on, as far as Linux shows them."""
+    pid = os.getppid()
+    with suppress(OSError):
+        while pid > 0:
+            yield os.fsdecode(Path(f"/proc/{pid}/cmdline").read_bytes()).split("\0")
+            pid = int(_status_fields(pid)[1])
+
+
+def is_stopped(pid: int) -> bool:
+    """Whether a signal such as SIGSTOP has suspended the process."""
+    with suppress(OSError):
+        return _status_fields(pid)[0] == b"T"
+    return False
+
+
+def _status_fields(pid: int) -> list[bytes]:
+    """The state, the parent and so on. They follow the program's name, which may hold spaces and brackets."""
+    return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
 
 
 def host_identity() -> str:
@@ -37,4 +84,4 @@ def usable_cores() -> list[int]:
 def return_freed_memory() -> None:
     """Have glibc give large blocks back when they are freed. Sharding frees many, and the holes would add a third."""
     with suppress(AttributeError):  # another C library
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 20)
+        _C_LIBRARY.mallopt(_M_MMAP_THRESHOLD, 1 << 20)

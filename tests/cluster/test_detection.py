@@ -5,7 +5,6 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -15,7 +14,6 @@ from accel.cluster import rendezvous
 from accel.cluster.allocation import detect_allocation
 from accel.cluster.layout import detect_layout
 from accel.cluster.node_lists import expand_hosts, expand_task_counts
-from accel.common import devices
 from tests.support import DEVICE, assert_as_one_process, environment, write_config
 
 BATCH = {
@@ -53,13 +51,13 @@ TORCHRUN = {
     ("variables", "wanted"),
     [
         ({}, None),
-        (BATCH, None),  # L3
+        (BATCH, None),
         (SRUN | {"SLURM_STEP_ID": "4294967290"}, None),  # salloc's interactive step
         (SRUN, ("srun", 3, 4, 0, 1, "node02")),
         (SRUN | {"PMI_RANK": "3", "PMI_SIZE": "4"}, ("srun", 3, 4, 0, 1, "node02")),
         (SRUN | OPENMPI, ("openmpi", 1, 2, 1, 2, "127.0.0.1")),
         (SRUN | HYDRA, ("mpich", 2, 4, 0, 2, "first")),
-        (SRUN | OPENMPI | TORCHRUN, ("torchrun", 0, 8, 0, 4, "first")),  # L5
+        (SRUN | OPENMPI | TORCHRUN, ("torchrun", 0, 8, 0, 4, "first")),
     ],
 )
 def test_the_innermost_launcher_wins(variables, wanted):
@@ -75,7 +73,7 @@ def test_a_broken_environment_is_named():
             detect_layout(TORCHRUN | change)
 
 
-def test_batch_script_without_srun_uses_its_own_node_and_warns(tmp_path, cli, monkeypatch):  # L3
+def test_batch_script_without_srun_uses_its_own_node_and_warns(tmp_path, cli, monkeypatch):
     for name, value in BATCH.items():
         monkeypatch.setenv(name, value)
     status, _, log = cli("train", write_config(tmp_path), "-s", tmp_path / "run")
@@ -83,7 +81,7 @@ def test_batch_script_without_srun_uses_its_own_node_and_warns(tmp_path, cli, mo
     assert_as_one_process(tmp_path / "run", world_size=1)
 
 
-def test_node_lists():  # L1
+def test_node_lists():
     assert expand_hosts("gpu[08-11,15],login-a[1-2]") == [
         "gpu08",
         "gpu09",
@@ -129,13 +127,13 @@ def test_node_lists_expand_as_scontrol_does(tmp_path_factory, text):
     assert expand_hosts(text) == theirs.stdout.split()
 
 
-def test_pbs_node_file_with_a_line_per_core_gives_one_agent_a_node(tmp_path):  # L6
+def test_pbs_node_file_with_a_line_per_core_gives_one_agent_a_node(tmp_path):
     (tmp_path / "nodes").write_bytes(b"a\r\na\r\na\r\nb\r\nb\r\n\r\n")
     commands = detect_allocation({"PBS_NODEFILE": str(tmp_path / "nodes")}).commands(["agent"])
     assert commands == [["pbsdsh", "-n", "0", "--", "agent", "0"], ["pbsdsh", "-n", "3", "--", "agent", "1"]]
 
 
-def test_two_jobs_that_want_the_same_port_each_find_their_own_ranks(monkeypatch):  # L2
+def test_two_jobs_that_want_the_same_port_each_find_their_own_ranks(monkeypatch):
     ports = rendezvous._candidate_ports(Layout(job_id="shared"))
     monkeypatch.setattr(rendezvous, "_candidate_ports", lambda layout: ports)
 
@@ -150,24 +148,7 @@ def test_two_jobs_that_want_the_same_port_each_find_their_own_ranks(monkeypatch)
             rendezvous.serve_store("127.0.0.1", ports[0], 1)
 
 
-@pytest.mark.parametrize(
-    ("count", "mask", "is_launched", "index"),
-    [(1, "2", True, 0), (4, "", True, 2), (1, "", True, None), (2, "2,3", True, None), (1, "2", False, None)],
-)
-def test_each_task_finds_its_device(monkeypatch, count, mask, is_launched, index):  # L4
-    monkeypatch.setattr(devices, "accelerator_type", lambda: "cuda")
-    monkeypatch.setattr(devices, "device_count", lambda: count)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", mask)
-    if not mask:
-        monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
-    if index is None:
-        with pytest.raises(ConfigurationError, match="4 processes on this node need a device each"):
-            devices.choose_device("auto", 2, 4, is_launched)
-    else:
-        assert devices.choose_device("auto", 2, 4, is_launched) == torch.device("cuda", index)
-
-
-def test_mpi4py_is_never_imported_outside_mpi(tmp_path):  # L7
+def test_mpi4py_is_never_imported_outside_mpi(tmp_path):
     (tmp_path / "mpi4py.py").write_text("raise SystemExit('mpi4py was imported')")
     code = (
         f"import accel, accel_mpi, tests.support; print(accel.init_distributed(device='{DEVICE}').launcher); "

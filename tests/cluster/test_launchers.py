@@ -96,7 +96,7 @@ def test_srun_on_two_nodes(tmp_path, tasks, on_first):
 
 
 @slurm
-def test_srun_torchrun(tmp_path):  # L5
+def test_srun_torchrun(tmp_path):
     write_config(tmp_path, "fairscale_fsdp", None)
     meeting = ["--nnodes=2", "--rdzv-backend=c10d", "--rdzv-endpoint=node01:29400", "--rdzv-id=1"]
     run(tmp_path, RIGS / "slurm-sandbox", "srun", "-N2", "-n2", *TORCHRUN, *meeting, "-m", "accel", *TRAIN)
@@ -181,7 +181,7 @@ def test_torchrun_across_two_hosts(tmp_path):
 
 
 @two_hosts
-def test_node_rank_across_two_hosts_and_a_folder_that_they_do_not_share(tmp_path):  # C6
+def test_node_rank_across_two_hosts_and_a_folder_that_they_do_not_share(tmp_path):
     write_config(tmp_path, distributed={"num_nodes": 2})
     train = f'unset MASTER_PORT; {shlex.join([*ACCEL, *TRAIN])} --node-rank "$NODE_RANK"'
     output = run(tmp_path, RIGS / "two-hosts", "bash", "-c", f"{train} && {train} -s /dev/shm/run", status=2)

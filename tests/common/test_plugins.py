@@ -19,7 +19,7 @@ class Plain(DdpAccelerator):
 
 
 @pytest.mark.parametrize("way", ["flag", "file", "entry_point"])
-def test_plugin_is_found_in_workers(tmp_path, monkeypatch, cli, way):  # G3
+def test_plugin_is_found_in_workers(tmp_path, monkeypatch, cli, way):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     (tmp_path / f"by_{way}.py").write_text(BACKEND.format(name=way))
