@@ -9,16 +9,18 @@ import json
 import logging
 import os
 import re
+import selectors
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from accel.common import jsonnet_process
-from accel.common.errors import ConfigurationError
+from accel.common.errors import ConfigurationError, Preempted
 from accel.common.jsonnet_process import MAIN, MESSAGE_MARK
 from accel.common.text_files import read_text
 
@@ -31,6 +33,8 @@ MAX_SECONDS = 10
 """Of processor time, so that a busy or suspended machine refuses no more than an idle one."""
 MAX_MEMORY_BYTES = 1 << 30
 
+_SECONDS_BETWEEN_LOOKS = 0.1
+_SECONDS_OF_GRACE = 2  # an ordinary config is done by then, and its run stops in the ordinary way
 _MOST_TRACES = 100
 _TOKENS = re.compile(
     r"""//[^\n]*|\#[^\n]*|/\*.*?(?:\*/|\Z)|\|\|\|.*?(?:\n\s*\|\|\||\Z)"""
@@ -71,18 +75,17 @@ def evaluate(text: str, name: str, folder: Path) -> dict[str, Any]:
 def _run(read_import: Callable[[str, str], tuple[str, str]]) -> str:
     """The JSON that the config gives."""
     with _child() as child:
-        assert child.stdout is not None
         _send(child, _request())
         last_words = ""
         traces = 0
-        for line in child.stdout:
+        for line in _lines(child):
             if line.startswith("TRACE"):
                 traces += 1
                 if traces <= _MOST_TRACES:
                     logger.info("%s", line.rstrip()[:1000])
             elif not line.startswith(MESSAGE_MARK):
-                last_words = (last_words + line)[-1000:]
-            elif line.endswith("\n"):  # or it died as it wrote
+                last_words = f"{last_words}\n{line}"[-1000:]
+            else:
                 message = json.loads(line.removeprefix(MESSAGE_MARK))
                 if "relative" not in message:
                     return _result(message)
@@ -91,12 +94,12 @@ def _run(read_import: Callable[[str, str], tuple[str, str]]) -> str:
 
 
 @contextmanager
-def _child() -> Iterator[subprocess.Popen[str]]:
+def _child() -> Iterator[subprocess.Popen[bytes]]:
     # Without `site`, which may run other packages' code, and without this folder on the path.
     command = [sys.executable, "-S", "-P", jsonnet_process.__file__]
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     try:
-        child = subprocess.Popen(command, encoding="utf-8", errors="replace", **pipes)
+        child = subprocess.Popen(command, **pipes)
     except OSError as error:
         raise _Failure(f"can't be evaluated, since no process can be started: {error.strerror}.") from None
     with child:
@@ -104,6 +107,32 @@ def _child() -> Iterator[subprocess.Popen[str]]:
             yield child
         finally:
             child.kill()
+
+
+def _lines(child: subprocess.Popen[bytes]) -> Iterator[str]:
+    """The whole lines that the child writes. Waits in short spells, between which Python runs signal handlers."""
+    assert child.stdout is not None
+    started = time.monotonic()
+    pending = bytearray()
+    with selectors.DefaultSelector() as selector:
+        selector.register(child.stdout, selectors.EVENT_READ)
+        while True:
+            if _is_asked_to_stop() and time.monotonic() - started > _SECONDS_OF_GRACE:
+                raise Preempted("Stopped by a signal while the config was being evaluated.")
+            if not selector.select(_SECONDS_BETWEEN_LOOKS):
+                continue
+            block = os.read(child.stdout.fileno(), 1 << 16)
+            if not block:
+                return
+            pending += block
+            if b"\n" in block:
+                *lines, pending = pending.split(b"\n")
+                yield from (line.decode(errors="replace") for line in lines)
+
+
+def _is_asked_to_stop() -> bool:
+    """During a run, the handler of the stop signals only notes one, for training to see between two steps."""
+    return bool(getattr(signal.getsignal(signal.SIGTERM), "signal_number", 0))
 
 
 def _request() -> dict[str, Any]:
@@ -120,11 +149,12 @@ def _request() -> dict[str, Any]:
     }
 
 
-def _send(child: subprocess.Popen[str], message: object) -> None:
+def _send(child: subprocess.Popen[bytes], message: object) -> None:
     """If the child has died, reading from it tells why."""
     assert child.stdin is not None
     try:
-        print(json.dumps(message), file=child.stdin, flush=True)
+        child.stdin.write(json.dumps(message).encode() + b"\n")
+        child.stdin.flush()
     except BrokenPipeError:
         with suppress(BrokenPipeError):
             child.stdin.close()
