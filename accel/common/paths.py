@@ -64,7 +64,8 @@ def _as_path(text: str) -> Path:
 
 def _member(folder: Path, member: str, archive: str) -> Path:
     path = folder / member
-    if not os.path.abspath(path).startswith(os.path.abspath(folder)) or not os.path.exists(path):
+    is_inside = Path(os.path.abspath(path)).is_relative_to(os.path.abspath(folder))
+    if not is_inside or not os.path.exists(path):
         names = [str(inner.relative_to(folder)) for inner in folder.rglob("*")][:_SIBLINGS_TO_COMPARE]
         raise DataError(f"{archive}: has no member '{member}'.{did_you_mean(member, names)}")
     return path

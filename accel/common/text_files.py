@@ -96,9 +96,11 @@ def detect_encoding(path: FilePath, declared: str | None = None) -> str:
         candidates += ["utf_8"] if has_utf8 or sample.isascii() else ["cp1252"]
     # Its measure of how odd a text looks is what tells Windows-1252 from the code pages of other scripts.
     oddness = 0.2 if "cp1252" in candidates else float("inf")
-    match = charset_normalizer.from_bytes(
+    matches = charset_normalizer.from_bytes(
         sample, cp_isolation=candidates, threshold=oddness, preemptive_behaviour=False
-    ).best()
+    )
+    # They come best first. In the wrong byte order, a text has no line ends.
+    match = min(matches, key=lambda reading: "\n" not in str(reading), default=None)
 
     if declared and not (match and match.bom):
         return _known_encoding(path, declared)

@@ -38,10 +38,8 @@ def parse_list(cell: str) -> list[Any] | None:
 
 def parse_nested(cell: str) -> dict[str, Any] | list[Any] | None:
     """The object or list in a cell, or None."""
-    if not cell.startswith("{"):
-        return parse_list(cell)
-    parsed = _from_json(cell) or _from_python(cell)
-    return parsed if isinstance(parsed, dict) else None
+    parsed = parse_list(cell) or _from_json(cell) or _from_python(cell)
+    return parsed if isinstance(parsed, dict | list) else None
 
 
 def _from_json(text: str) -> Any:

@@ -52,7 +52,7 @@ def read_conll(
     sentences = _sentences(path, encoding, names)
     sample = list(itertools.islice(sentences, _SENTENCES_TO_JUDGE))
     if not sample:
-        return
+        raise DataError(f"{path}: holds no examples.")
     if names:
         words, tags = _named_columns(path, fields, names)
     else:
@@ -83,12 +83,12 @@ def _sentences(path: str, encoding: str | None, names: Sequence[str]) -> Iterato
     for number, line in enumerate(read_lines(path, encoding), 1):
         text = line.strip()
         # Without an index before it, '#' may be a word, as it is in a tweet.
-        is_comment = text.startswith("#") if has_index else bool(_COMMENT.match(text)) and "\t" not in text
-        if not text or text.startswith(_DOCUMENT_MARK):
+        is_comment = text.startswith("#") if has_index else bool(_COMMENT.match(text))
+        if not text or is_comment or text.startswith(_DOCUMENT_MARK):
             if sentence:
                 yield sentence
             sentence = []
-        elif not is_comment:
+        else:
             # Where tabs separate the columns, a word may have spaces.
             cells = re.split(r" *\t[ \t]*" if "\t" in text else " +", text)
             width = width or max(2, len(cells))
@@ -139,8 +139,8 @@ def _numbered_columns(path: str, fields: Sequence[str | int], sample: list[list[
             raise refusal("the first of its two columns holds only numbers, where the words should be")
         if _are_entity_tags(columns[words]):
             raise refusal(f"column {words + 1} holds tags, where the words should be")
-        if width > 2 and len(sample[0]) > 2 and len({line.cells[words] for line in sample[0]}) == 1:
-            raise refusal(f"column {words + 1} is the same throughout a sentence, where the words should be")
+        if width > 2 and _names_the_sentences(words, sample):
+            raise refusal(f"column {words + 1} is the same throughout each sentence, where the words should be")
     if tags is None:
         tags = width - 1
         if is_indexed and width > 3:
@@ -164,6 +164,12 @@ def _column_number(path: str, field: str | int, width: int) -> int | None:
 
 def _are_entity_tags(column: Sequence[str]) -> bool:
     return all(map(_ENTITY_TAG.fullmatch, column)) and set(column) != {"O"}
+
+
+def _names_the_sentences(column: int, sample: list[list[_Line]]) -> bool:
+    """As the document's name does in OntoNotes."""
+    is_constant = all(len({line.cells[column] for line in sentence}) == 1 for sentence in sample)
+    return is_constant and max(map(len, sample)) > 2
 
 
 def _how_to_choose(line: _Line) -> str:

@@ -40,7 +40,8 @@ class CutOff:
     def as_dict(self) -> dict[str, Any]:
         return {option: asdict(cuts) for option, cuts in self.limits.items()}
 
-    def report(self) -> None:
+    def report(self, is_whole_file: bool = True) -> None:
+        among = "" if is_whole_file else "the first "
         for option, cuts in self.limits.items():
             if cuts.first_place:
                 first = cuts.first_place.removeprefix(f"{self.path}: ")
@@ -48,6 +49,6 @@ class CutOff:
                     logger,
                     self.path,
                     f"{counted(cuts.tokens_cut, 'token')} cut off, from {cuts.examples_cut:,} of "
-                    f"{counted(cuts.examples, 'example')} (the first at {first}). "
+                    f"{among}{counted(cuts.examples, 'example')}, starting at {first}. "
                     f"To keep them all, raise the reader's `{option}` by {cuts.most_tokens_cut:,}.",
                 )

@@ -16,6 +16,7 @@ MAX_LABELS = 100_000
 _MOST_CLASSES_WITH_FRACTIONS = 20
 _LARGEST_FLOAT32 = 3.4e38
 _NUMBER = re.compile(r"[-+]?([0-9]+([.,][0-9]*)?|\.[0-9]+)(e[-+]?[0-9]+)?")
+_NO_NUMBER = re.compile(r"n/?a|nan|null|<na>|[-+]?inf(inity)?")
 _THOUSANDS_OR_DECIMALS = re.compile(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}")
 _SPREADSHEET_ERRORS = re.compile(r"#(N/A|REF!|VALUE!|DIV/0!|NAME\?|NUM!|NULL!)")
 
@@ -45,6 +46,7 @@ class Labels:
                 _refuse_scores(first_places, examples=len(spellings))
                 raise DataError(f"{place}: there are more than {MAX_LABELS:,} labels. Is `label_field` right?")
         totals = {forms.most_common(1)[0][0]: forms.total() for forms in spellings.values()}
+        _refuse_gaps(first_places)
         _refuse_scores(first_places, examples=sum(totals.values()))
 
         for forms in spellings.values():
@@ -100,13 +102,23 @@ def _refuse_list(name: str, place: str) -> None:
         )
 
 
+def _refuse_gaps(first_places: dict[str, str]) -> None:
+    """Among labels that are numbers, 'NA' is no class."""
+    words = [name for name in first_places if not _NUMBER.fullmatch(_fold(name))]
+    has_numbers = len(first_places) - len(words) > 1
+    if words and has_numbers and all(_NO_NUMBER.fullmatch(_fold(word)) for word in words):
+        raise DataError(
+            f"{first_places[words[0]]}: the label is missing ({words[0]}). "
+            "If that is a class, list it with the others in the reader's `labels`."
+        )
+
+
 def _refuse_scores(first_places: dict[str, str], examples: int) -> None:
     """Numbers with fractions are scores if they are many or seldom repeat. A few that do, as half stars, may not be."""
     names = list(first_places)
-    if not all(_NUMBER.fullmatch(_fold(name)) for name in names):
-        return
-    fractions = [name for name in names if not float(_fold(name).replace(",", ".")).is_integer()]
-    if not fractions:
+    numbers = [name for name in names if _NUMBER.fullmatch(_fold(name))]
+    fractions = [name for name in numbers if not float(_fold(name).replace(",", ".")).is_integer()]
+    if not fractions or len(numbers) < 0.9 * len(names):  # a few slips don't make classes of the rest
         return
     finding = f"{first_places[fractions[0]]}: the labels look like scores ({some_of(fractions, 3)})"
     way_out = (

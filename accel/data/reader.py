@@ -92,7 +92,7 @@ class DatasetReader(Registrable):
         try:
             yield cuts
         except GeneratorExit:  # the caller has had enough, as with `max_instances`
-            cuts.report()
+            cuts.report(is_whole_file=False)
             raise
         cuts.report()
 

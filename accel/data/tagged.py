@@ -15,6 +15,7 @@ from accel.data.records import Record, read_records
 TaggedFormat = Literal["auto", "conll", "conllu"]
 
 _START_OF_QUOTED_LIST = re.compile(r"""\[['"]\S""")
+_END_OF_QUOTED_LIST = re.compile(r"""['"]\)?,?[\])]$""")
 
 
 @dataclass(frozen=True)
@@ -79,13 +80,18 @@ def _as_lists(record: Record, fields: Sequence[str]) -> tuple[list[Any], list[An
     )
     if isinstance(tags, str):
         is_bracketed = tags.startswith("[") and tags.endswith("]") and "," in tags
-        tags = _items(tags, fields[1], record.place, must_be_list=is_bracketed)
-    if isinstance(words, str):
-        # A sentence may itself be in brackets, as '[ 1 ]' is. Its tags tell.
-        spaced = words.split()
-        is_sentence = spaced[0] in ("[", "(") and len(spaced) == len(tags)
-        words = spaced if is_sentence else _items(words, fields[0], record.place)
-    return words, tags
+        tag_list = _items(tags, fields[1], record.place, must_be_list=is_bracketed)
+    else:
+        tag_list = tags
+    if isinstance(words, list):
+        return words, tag_list
+
+    # A sentence may itself be in brackets, as '[ 1 ]' and '(3)' are. Its tags tell.
+    spaced = words.split()
+    has_spaced_tags = isinstance(tags, str) and tag_list == tags.split()
+    if has_spaced_tags and len(spaced) == len(tag_list) and not _END_OF_QUOTED_LIST.search(words):
+        return spaced, tag_list
+    return _items(words, fields[0], record.place), tag_list
 
 
 def _items(cell: str, field: str, place: str, must_be_list: bool = False) -> list[Any]:

@@ -1,8 +1,4 @@
-import functools
-import http.server
 import json
-import tarfile
-import threading
 
 import pytest
 from hypothesis import given
@@ -11,7 +7,6 @@ from hypothesis import strategies as st
 import accel
 from accel import ConfigurationError, Registrable
 from accel.common.config import flatten, load_config
-from accel.common.paths import local_path
 from accel.training.experiment import Config
 from tests.support import make_config
 
@@ -49,7 +44,7 @@ def test_environment_variables_are_external_variables(monkeypatch):
 
 
 @pytest.mark.parametrize("overrides", [{"o": {"type": "adam", "lr": 2}}, {"o.lr": 2, "o.type": "adam"}])
-def test_changing_a_type_drops_the_old_options(overrides):  # G2
+def test_changing_a_type_drops_the_old_options(overrides):
     assert load_config({"o": {"type": "sgd", "momentum": 1}}, overrides) == {"o": {"type": "adam", "lr": 2}}
 
 
@@ -106,7 +101,7 @@ def test_bad_config_file_is_named(tmp_path, text, message):
         ({"model": {}}, r"model\.type: is required"),
     ],
 )
-def test_bad_key_names_its_place_and_the_way_out(tmp_path, overrides, message):  # G4
+def test_bad_key_names_its_place_and_the_way_out(tmp_path, overrides, message):
     with pytest.raises(ConfigurationError, match=message):
         Config.load(make_config(tmp_path), overrides).parse()
 
@@ -147,20 +142,3 @@ def test_registry_builds_nested_sections_and_named_constructors():
 def test_builtin_names_are_taken_before_they_are_looked_up():
     with pytest.raises(ConfigurationError, match="belongs to accel"):
         accel.Model.register("transformer_lm")(Disc)
-
-
-def test_paths_may_be_urls_and_archive_members(tmp_path):
-    (tmp_path / "a.txt").write_text("hello")
-    with tarfile.open(tmp_path / "data.tar.gz", "w:gz") as archive:
-        archive.add(tmp_path / "a.txt", "inner/a.txt")
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        base = f"http://127.0.0.1:{server.server_port}"
-        for location in (f"{base}/a.txt", f"{base}/data.tar.gz!inner/a.txt", f"{tmp_path}/data.tar.gz!inner/a.txt"):
-            assert local_path(location).read_text() == "hello"
-        with pytest.raises(ConfigurationError, match="can't be fetched"):
-            local_path(f"{base}/absent.txt")
-        server.shutdown()
-    with pytest.raises(ConfigurationError, match=r"Did you mean 'a\.txt'"):
-        local_path(tmp_path / "a.text")

@@ -110,12 +110,15 @@ def test_other_scripts_are_refused_until_the_encoding_is_given(tmp_path):
         (b"text,label,Label\na,b,c\n", None),
         (b'{"text": "a", "label": 1}\n{"text": "b"\n', "line 2: is not valid JSON"),
         (b'{"text": "a", "label": [1]}\n', "line 1: a label must be"),
+        (b'text,label\na,"[1, 2]"\n', "line 2: a label must be.*not the list"),
+        (b'{"text": "a", "label": 1, "label": 2}\n', "line 1: has more than one field named 'label'"),
+        (b"text,label\na,0\nb,1\nc,NA\n", r"line 4: the label is missing \(NA\)"),
         (b'[{"text": "a", "label": 1},\n 7]', "line 2: expected an object"),
         (b'{"text": ' + b"[" * 100_000, "too deep"),
         (b"PK\x03\x04....", "workbook"),
         (b"text,label\n" + b"a" * 99 + b"\0,b\n", "line 2 holds a NUL"),
     ],
-    ids=range(15),
+    ids=range(18),
 )
 def test_bad_labelled_file_names_the_line(tmp_path, content, message):
     (path := tmp_path / "data").write_bytes(content)
