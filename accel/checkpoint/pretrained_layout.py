@@ -118,7 +118,8 @@ class Layout(BaseModel):
 
         def fetch(name: str, start: int, stop: int) -> torch.Tensor:
             part, *others = holders[name]
-            if others or not self.stored[part].is_flat_range():
+            view = self.stored[part]
+            if others or not view.is_flat_range() or view.shape != self.shapes[name]:
                 return flattened(name)[start:stop]
             chunk = torch.empty(stop - start, dtype=tensors[name].dtype, device=HOST)
             weights.read_into(part, FlatRange(start, stop), chunk)

@@ -1,78 +1,40 @@
-"""Hugging Face tokenizers, and the readers for the tasks that need one."""
+"""The readers for the tasks that need a Hugging Face tokenizer."""
 
-import hashlib
-import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Annotated, Any, Literal
+import logging
+from collections import Counter
+from collections.abc import Iterator
+from typing import Annotated, Any
 
 import numpy as np
 from pydantic import Field, PositiveInt
 
 from accel.common.errors import ConfigurationError, DataError
 from accel.data.collation import IGNORED_LABEL, Instance
-from accel.data.conll import looks_like_conll, read_conll
+from accel.data.huggingface_tokenizer import HuggingfaceTokenizer, loading, model_inputs
 from accel.data.labelled_text import LabelledReader, as_text
 from accel.data.labels import Labels
 from accel.data.reader import DatasetReader
 from accel.data.records import read_records
-from accel.data.text import TextReader
+from accel.data.tagged import Sentence, TaggedFormat, read_tagged, split_sentence
+from accel.data.text import TextFormat, TextReader
 from accel.data.tokenizers import Tokenizer
+
+__all__ = ["HuggingfaceTokenizer", "MaskedTextReader", "TaggedWordsReader", "TextPairsReader", "loading"]
+
+logger = logging.getLogger(__name__)
 
 Length = Annotated[int, Field(ge=4)]
 
 
-@contextmanager
-def loading(model_name: str) -> Iterator[Any]:
-    """Gives the transformers module, and reports a failure to find or read `model_name` as the user's to mend."""
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are divided among the ranks
-    try:
-        import transformers
-    except ImportError:
-        raise ConfigurationError("needs the transformers package: pip install 'transformers>=5'.") from None
-    transformers.logging.disable_progress_bar()
-    if model_name.startswith((".", "/", "~")) and not os.path.isdir(os.path.expanduser(model_name)):
-        raise ConfigurationError(f"there is no folder '{model_name}'.")
-    try:
-        yield transformers
-    except (OSError, ValueError) as error:
-        raise ConfigurationError(f"can't load '{model_name}': {str(error).strip().partition(chr(10))[0]}") from None
-
-
-@Tokenizer.register("huggingface")
-class HuggingfaceTokenizer(Tokenizer):
-    """The tokenizer of a model on the hub, or in a folder."""
-
-    def __init__(self, model_name: str) -> None:
-        with loading(model_name) as transformers:
-            self.inner = transformers.AutoTokenizer.from_pretrained(os.path.expanduser(model_name))
-        self.vocab_size = len(self.inner)
-        ends = (self.inner.eos_token_id, self.inner.sep_token_id, self.inner.pad_token_id, 0)
-        self.end_of_text = next(token for token in ends if token is not None)
-
-    def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        return list(self.inner(list(texts), add_special_tokens=False, verbose=False)["input_ids"])
-
-    def encode_input(self, text: str, pair: str | None, max_length: int) -> dict[str, list[int]]:
-        encoded = self.inner(text, pair, truncation=True, max_length=max_length)
-        has_types = pair is not None and "token_type_ids" in encoded
-        return {"tokens": encoded["input_ids"]} | ({"token_types": encoded["token_type_ids"]} if has_types else {})
-
-    def fingerprint(self) -> str:
-        backend = getattr(self.inner, "backend_tokenizer", None)
-        description = backend.to_str() if backend else repr([type(self.inner), sorted(self.inner.get_vocab().items())])
-        return hashlib.sha256(f"{self.end_of_text} {description}".encode()).hexdigest()
-
-
-def _inner(tokenizer: Tokenizer) -> Any:
+def _checked(tokenizer: Tokenizer) -> HuggingfaceTokenizer:
     if not isinstance(tokenizer, HuggingfaceTokenizer):
         raise ConfigurationError("this reader needs a tokenizer of type 'huggingface'.")
-    return tokenizer.inner
+    return tokenizer
 
 
 @DatasetReader.register("masked_text")
 class MaskedTextReader(TextReader):
-    """Plain text for masked language models: a row for each paragraph, with other tokens hidden in each epoch."""
+    """Text for masked language models: a row for each paragraph, with other tokens hidden in each epoch."""
 
     def __init__(
         self,
@@ -81,13 +43,23 @@ class MaskedTextReader(TextReader):
         mask_probability: Annotated[float, Field(gt=0, le=1)] = 0.15,
         encoding: str | None = None,
         max_instances: PositiveInt | None = None,
+        text_field: str | None = None,
+        format: TextFormat = "auto",
     ) -> None:
-        super().__init__(sequence_length, "paragraphs", tokenizer, encoding, max_instances)
-        inner, self._probability = _inner(tokenizer), mask_probability
+        super().__init__(sequence_length, "paragraphs", tokenizer, encoding, max_instances, text_field, format)
+        inner = _checked(tokenizer).inner
         if inner.mask_token_id is None:
             raise ConfigurationError(f"the tokenizer of {inner.name_or_path} has no mask token.")
-        self._mask_id, framed = inner.mask_token_id, inner(inner.mask_token)["input_ids"]
-        self._before, self._after = framed[: framed.index(self._mask_id)], framed[framed.index(self._mask_id) + 1 :]
+        self._probability = mask_probability
+        self._mask_id = inner.mask_token_id
+        self._special_ids = inner.all_special_ids
+
+        # A text of one token shows which special ones go around a text.
+        framed = model_inputs(inner(inner.mask_token))
+        place = framed["tokens"].index(self._mask_id)
+        self._before = framed["tokens"][:place]
+        self._after = framed["tokens"][place + 1 :]
+        self._frame_types = framed.get("token_types")
 
     def rows(self, path: str) -> Iterator[np.ndarray]:
         room = self.sequence_length - len(self._before) - len(self._after)
@@ -99,21 +71,33 @@ class MaskedTextReader(TextReader):
 
     def randomize(self, instance: Instance, seed: tuple[int, ...]) -> Instance:
         """BERT's recipe: of the chosen tokens, 80% become the mask, 10% another token, and 10% stay."""
-        tokens, generator = instance["tokens"].copy(), np.random.RandomState(seed)
-        places = np.arange(len(self._before), len(tokens) - len(self._after))
-        chosen = generator.choice(places, max(1, round(len(places) * self._probability)), replace=False)
-        labels, fates = np.full_like(tokens, IGNORED_LABEL), generator.random_sample(len(chosen))
+        tokens = instance["tokens"].copy()
+        generator = np.random.RandomState(seed)
+        inside = np.arange(len(self._before), len(tokens) - len(self._after))
+        # As in transformers, a special token within the text, such as the unknown one, is never a target.
+        places = inside[~np.isin(tokens[inside], self._special_ids)]
+        count = min(len(places), max(1, round(len(places) * self._probability)))
+        chosen = generator.choice(places, count, replace=False)
+        labels = np.full_like(tokens, IGNORED_LABEL)
         labels[chosen] = tokens[chosen]
+
+        fates = generator.random_sample(len(chosen))
+        replaced = chosen[fates > 0.9]
         tokens[chosen[fates < 0.8]] = self._mask_id
-        tokens[chosen[fates > 0.9]] = generator.randint(self.tokenizer.vocab_size, size=int((fates > 0.9).sum()))
-        return {"tokens": tokens, "mask": np.ones_like(tokens), "labels": labels}
+        tokens[replaced] = generator.randint(self.tokenizer.vocab_size, size=len(replaced))
+
+        masked = {"tokens": tokens, "mask": np.ones_like(tokens), "labels": labels}
+        if self._frame_types:
+            repeats = [1] * len(self._before) + [len(inside)] + [1] * len(self._after)
+            masked["token_types"] = np.repeat(self._frame_types, repeats)
+        return masked
 
 
 @DatasetReader.register("text_pairs")
 class TextPairsReader(DatasetReader):
     """JSON Lines, CSV or TSV with a source and a target text, for sequence-to-sequence models.
 
-    Longer texts are cut off.
+    Longer texts are cut off, and counted in a warning.
     """
 
     def __init__(
@@ -128,68 +112,133 @@ class TextPairsReader(DatasetReader):
         max_instances: PositiveInt | None = None,
     ) -> None:
         super().__init__(max_instances)
-        self.tokenizer, self._inner = tokenizer, _inner(tokenizer)
-        self.fields, self.encoding, self._prefix = [source_field, target_field], encoding, source_prefix
-        self.sequence_length, self._target_length = sequence_length, target_length
+        self.tokenizer = _checked(tokenizer)
+        self.fields = [source_field, target_field]
+        self.encoding = encoding
+        self.sequence_length = sequence_length
+        self._target_length = target_length
+        self._prefix = source_prefix
+        self._check_languages()
 
     def read(self, path: str) -> Iterator[Instance]:
-        for record in read_records(path, self.fields, self.encoding):
-            source, target = (
-                as_text(v, field, record.place) for v, field in zip(record.values, self.fields, strict=True)
-            )
-            tokens = self._inner(self._prefix + source, truncation=True, max_length=self.sequence_length)["input_ids"]
-            labels = self._inner(text_target=target, truncation=True, max_length=self._target_length)["input_ids"]
-            yield {"tokens": tokens, "mask": [1] * len(tokens), "labels": labels}
+        with self.counting_cuts(path) as cuts:
+            for record in read_records(path, self.fields, self.encoding):
+                source, target = (
+                    as_text(value, field, record.place) for value, field in zip(record.values, self.fields, strict=True)
+                )
+                tokens, tokens_lost = self._encode(self.sequence_length, text=self._prefix + source)
+                labels, labels_lost = self._encode(self._target_length, text_target=target)
+                cuts.add(record.place, tokens_lost, "sequence_length")
+                cuts.add(record.place, labels_lost, "target_length")
+                yield {"tokens": tokens, "mask": [1] * len(tokens), "labels": labels}
 
     def length(self, instance: Instance) -> int:
         return len(instance["tokens"]) + len(instance["labels"])
+
+    def _encode(self, limit: int, **text: str) -> tuple[list[int], int]:
+        """The ids, and how many did not fit."""
+        whole = self.tokenizer.inner(**text, verbose=False)["input_ids"]
+        if len(whole) <= limit:
+            return whole, 0
+        return self.tokenizer.inner(**text, truncation=True, max_length=limit)["input_ids"], len(whole) - limit
+
+    def _check_languages(self) -> None:
+        """A multilingual tokenizer marks each text with its language. It takes a wrong code for the unknown token."""
+        inner = self.tokenizer.inner
+        if not hasattr(inner, "set_tgt_lang_special_tokens"):
+            return
+        for key in ("src_lang", "tgt_lang"):
+            code = getattr(inner, key, None)
+            is_known = code in getattr(inner, "lang_code_to_id", {}) or code in inner.get_vocab()
+            if not is_known:
+                cause = "is not set" if code is None else f"'{code}' is none of its languages"
+                raise ConfigurationError(
+                    f"the tokenizer of {inner.name_or_path} is for several languages, and its {key} {cause}. "
+                    "Set `src_lang` and `tgt_lang` in the tokenizer's `options`."
+                )
+            if key not in self.tokenizer.options:
+                logger.warning("The tokenizer's `options` have no `%s`, so it is '%s'.", key, code)
 
 
 @DatasetReader.register("tagged_words")
 class TaggedWordsReader(LabelledReader):
     """JSON Lines, CSV or TSV with words and a tag for each, as lists or separated by spaces.
 
-    Or CoNLL's layout of a word a line, which `auto` knows by the file's suffix or a `-DOCSTART-` line. A word's first
-    token gets its tag.
+    Or CoNLL's layout of a word a line, in which the fields may be column numbers from 1, or CoNLL-U's names (`form`,
+    `upos`). A word's first token gets its tag. A sentence of more than `sequence_length` tokens goes on in further
+    rows, so that every word counts.
     """
 
     def __init__(
         self,
         tokenizer: Tokenizer,
-        words_field: str = "words",
-        tags_field: str = "tags",
-        format: Literal["auto", "conll"] = "auto",
+        words_field: str | PositiveInt = "words",
+        tags_field: str | PositiveInt = "tags",
+        format: TaggedFormat = "auto",
         labels: list[str | int] | None = None,
         sequence_length: Length = 256,
         encoding: str | None = None,
         max_instances: PositiveInt | None = None,
     ) -> None:
         super().__init__(max_instances)
-        self.tokenizer, self._inner = tokenizer, _inner(tokenizer)
-        self.fields, self.encoding, self.sequence_length = [words_field, tags_field], encoding, sequence_length
-        self.labels, self._format = Labels(labels) if labels else None, format
+        self.tokenizer = _checked(tokenizer)
+        if not self.tokenizer.inner.is_fast:
+            raise ConfigurationError(
+                f"the tokenizer of {self.tokenizer.model_name} can't tell which word a token is of. "
+                "Choose a model with a tokenizer.json."
+            )
+        self.fields = [words_field, tags_field]
+        self.encoding = encoding
+        self.sequence_length = sequence_length
+        self.labels = Labels(labels) if labels else None
+        self._format = format
+        self._word_prefix = self.tokenizer.expect_words()
 
     def label_values(self, path: str) -> Iterator[tuple[str, Any]]:
-        return ((place, tag) for place, _, tags in self._sentences(path) for tag in tags)
+        return ((sentence.place, tag) for sentence in self._sentences(path) for tag in sentence.tags)
 
     def read(self, path: str) -> Iterator[Instance]:
         known = self.labels_for(path)
-        for place, words, tags in self._sentences(path):
-            encoded = self._inner(words, is_split_into_words=True, truncation=True, max_length=self.sequence_length)
-            numbers, owners = [known.number(tag, place) for tag in tags], encoded.word_ids()
-            labels = [
-                IGNORED_LABEL if word in (None, before) else numbers[word]
-                for before, word in zip([None, *owners], owners, strict=False)
-            ]
-            yield {"tokens": encoded["input_ids"], "mask": [1] * len(labels), "labels": labels}
+        room = self.sequence_length - self.tokenizer.inner.num_special_tokens_to_add()
+        with self.counting_cuts(path) as cuts:
+            for sentence in self._sentences(path):
+                numbers = [known.number(tag, sentence.place) for tag in sentence.tags]
+                words, token_counts = self._measure(sentence)
+                # Only a single word that fills a whole row loses tokens, and its first one still has its tag.
+                cuts.add(sentence.place, sum(max(count - room, 0) for count in token_counts))
+                for run in split_sentence(token_counts, [known.names[number] for number in numbers], room):
+                    yield self._row(words[run], numbers[run])
 
-    def _sentences(self, path: str) -> Iterator[tuple[str, list[str], list[Any]]]:
-        is_conll = self._format == "conll" or looks_like_conll(path, self.encoding)
-        for record in read_conll(path, self.encoding) if is_conll else read_records(path, self.fields, self.encoding):
-            words, tags = (
-                value if isinstance(value, list) else as_text(value, field, record.place).split()
-                for value, field in zip(record.values, self.fields, strict=True)
-            )
-            if len(words) != len(tags) or not words:
-                raise DataError(f"{record.place}: has {len(words)} words and {len(tags)} tags.")
-            yield record.place, list(map(str, words)), tags
+    def _sentences(self, path: str) -> Iterator[Sentence]:
+        words_field, tags_field = self.fields
+        return read_tagged(path, words_field, tags_field, self._format, self.encoding)
+
+    def _measure(self, sentence: Sentence) -> tuple[list[str], list[int]]:
+        """The words as the tokenizer should get them, and how many tokens each has."""
+        words = [self._word_prefix + word for word in sentence.words]
+        counts = self._count_tokens(words)
+        if all(counts):
+            return words, counts
+        # A word that the tokenizer drops, such as a zero-width space, would take its tag with it.
+        stand_in = self.tokenizer.inner.unk_token or f"{self._word_prefix}?"
+        words = [word if count else stand_in for word, count in zip(words, counts, strict=True)]
+        counts = self._count_tokens(words)
+        if not all(counts):
+            raise DataError(f"{sentence.place}: word {counts.index(0) + 1} gives no token. Replace it, or remove it.")
+        return words, counts
+
+    def _count_tokens(self, words: list[str]) -> list[int]:
+        encoded = self.tokenizer.inner(words, is_split_into_words=True, add_special_tokens=False, verbose=False)
+        counts = Counter(encoded.word_ids())
+        return [counts[word] for word in range(len(words))]
+
+    def _row(self, words: list[str], numbers: list[int]) -> Instance:
+        encoded = self.tokenizer.inner(
+            words, is_split_into_words=True, truncation=True, max_length=self.sequence_length
+        )
+        owners = encoded.word_ids()
+        labels = [
+            IGNORED_LABEL if word in (None, before) else numbers[word]
+            for before, word in zip([None, *owners], owners, strict=False)
+        ]
+        return {**model_inputs(encoded), "mask": [1] * len(labels), "labels": labels}

@@ -9,7 +9,7 @@ from accel.common.registrable import Registrable
 
 class Tokenizer(Registrable):
     default_implementation = "bytes"
-    builtin_modules = ("accel.data.tokenizers", "accel.data.huggingface")
+    builtin_modules = ("accel.data.tokenizers", "accel.data.huggingface_tokenizer")
     refused_types = {
         "pretrained_transformer": "it is named 'huggingface' here, and takes the same `model_name`.",
         **dict.fromkeys(

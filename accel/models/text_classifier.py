@@ -1,6 +1,6 @@
 """A transformer that gives a text one label."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -11,13 +11,17 @@ from accel.common.errors import ConfigurationError
 from accel.data.reader import DatasetReader
 from accel.models.classification import class_counts, class_metrics
 from accel.models.model import Model
+from accel.models.regression import regression_counts, regression_metrics, squared_error
 from accel.models.transformer import Embeddings, build_blocks, linear
 from accel.parallel.accelerator import DdpAccelerator
 
 
 @Model.register("text_classifier")
 class TextClassifier(Model):
-    """A transformer encoder, averaged over the tokens. Reports accuracy, and macro precision, recall and F1."""
+    """A transformer encoder, averaged over the tokens. Reports accuracy, and macro precision, recall and F1.
+
+    With `task: 'regression'` it gives a number, and reports the mean squared error and Pearson's correlation.
+    """
 
     def __init__(
         self,
@@ -31,17 +35,19 @@ class TextClassifier(Model):
         max_length: PositiveInt | None = None,
         dataset_reader: DatasetReader | None = None,
         ddp_accelerator: DdpAccelerator | None = None,
+        task: Literal["sequence_classification", "regression"] = "sequence_classification",
     ) -> None:
         super().__init__()
-        needed = len(getattr(getattr(dataset_reader, "labels", None), "names", []))
-        if not (num_labels or needed):
-            raise ConfigurationError("needs `num_labels`, or a reader that has labels, such as 'labelled_text'.")
-        if num_labels and num_labels < needed:
-            raise ConfigurationError(f"num_labels is {num_labels}, but the data has {needed} labels.")
+        self._is_regression = task == "regression"
+        if getattr(dataset_reader, "real_labels", self._is_regression) != self._is_regression:
+            raise ConfigurationError("`task: 'regression'` and the reader's `real_labels` go together; set both.")
+        if self._is_regression and num_labels not in (None, 1):
+            raise ConfigurationError("a regression gives one number. Remove `num_labels`.")
+        outputs = 1 if self._is_regression else _count_classes(num_labels, dataset_reader)
         self.embeddings = Embeddings(hidden_size, vocab_size, max_length, dataset_reader)
         self.blocks = build_blocks(num_layers, hidden_size, num_heads, feedforward_size, dropout, ddp_accelerator)
         self.norm = nn.LayerNorm(hidden_size)
-        self.head = linear(hidden_size, num_labels or needed)
+        self.head = linear(hidden_size, outputs)
 
     def forward(
         self,
@@ -55,10 +61,23 @@ class TextClassifier(Model):
         hidden = self.embeddings(tokens)
         for block in self.blocks:
             hidden = block(hidden, real[:, None, None, :])
-        logits = self.head((self.norm(hidden) * real[..., None]).sum(1) / real.sum(1, keepdim=True))
+        pooled = (self.norm(hidden) * real[..., None]).sum(1) / real.sum(1, keepdim=True)  # (rows, hidden)
+        logits = self.head(pooled)
         if labels is None:
             return {"logits": logits}
+        if self._is_regression:
+            scores = logits.squeeze(-1)  # (rows,)
+            return {"loss": squared_error(scores, labels), "counts": regression_counts(scores, labels)}
         return {"loss": F.cross_entropy(logits.float(), labels), "counts": class_counts(logits, labels)}
 
     def summarize(self, counts: dict[str, Any]) -> dict[str, float]:
-        return class_metrics(counts)
+        return regression_metrics(counts) if self._is_regression else class_metrics(counts)
+
+
+def _count_classes(num_labels: int | None, reader: DatasetReader | None) -> int:
+    needed = len(getattr(getattr(reader, "labels", None), "names", []))
+    if not (num_labels or needed):
+        raise ConfigurationError("needs `num_labels`, or a reader that has labels, such as 'labelled_text'.")
+    if num_labels and num_labels < needed:
+        raise ConfigurationError(f"num_labels is {num_labels}, but the data has {needed} labels.")
+    return num_labels or needed

@@ -1,0 +1,160 @@
+"""Reading and changing a transformers config, which may hold others: `text_config`, `encoder`, `attn_config`."""
+
+import copy
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import nn
+
+from accel.common.errors import ConfigurationError, did_you_mean
+from accel.parallel.accelerator import DdpAccelerator
+
+_DROPOUT_MODULES = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
+
+
+def text_part(config: Any) -> Any:
+    """The config that has the vocabulary and the sizes of the language model."""
+    return config.get_text_config() if _children(config) else config
+
+
+def parts(config: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """The config and all inside it, each with the prefix of its keys."""
+    yield path, config
+    for name, child in _children(config).items():
+        yield from parts(child, f"{path}{name}.")
+
+
+def changed(stored: Any, dropout: float | None, changes: Mapping[str, Any]) -> Any:
+    """A copy with every rate set to `dropout`, and then with `changes`."""
+    config = copy.deepcopy(stored)
+    if dropout is not None:
+        for _, part in parts(config):
+            for key in _rate_keys(part):
+                # Skipping whole layers at the rate of dropout is not what anyone means.
+                setattr(part, key, 0.0 if _skips_layers(key) else dropout)
+    _apply(config, changes, "config")
+    return config
+
+
+def restore_dropout(config: Any, stored: Any) -> None:
+    """Give `config` the rates that the model came with."""
+    # For a task of text alone, transformers may have built only the language model.
+    originals = dict(parts(stored if type(config) is type(stored) else text_part(stored)))
+    for path, part in parts(config):
+        for key in _rate_keys(part):
+            if hasattr(originals.get(path), key):
+                setattr(part, key, getattr(originals[path], key))
+
+
+def set_dropout_modules(model: nn.Module, dropout: float, changes: Mapping[str, Any]) -> None:
+    """Some heads have a rate that is in no config. A rate that `changes` asked for stays."""
+    asked_for = set(_rates_in(changes))
+    for module in model.modules():
+        if isinstance(module, _DROPOUT_MODULES) and module.p not in asked_for:
+            module.p = dropout
+
+
+def check_layer_drop(config: Any, accelerator: DdpAccelerator) -> None:
+    if accelerator.allows_skipped_layers:
+        return
+    for path, part in parts(config):
+        for key in _rate_keys(part):
+            if "layerdrop" in key and getattr(part, key) > 0:
+                raise ConfigurationError(
+                    f"its {path}{key} is {getattr(part, key)}, so each rank would skip other layers, and this backend "
+                    f"needs all ranks in each layer. Set {path}{key} to 0 in `config`, or use the backend 'torch'."
+                )
+
+
+def longest_input(model: Any) -> int | None:
+    """How many tokens the model has positions for; `None` if any number will do."""
+    config = model.config
+    limit = _limit(_children(config).get("encoder") or text_part(config), "max_encoder_position_embeddings")
+    for name, module in model.named_modules():
+        is_table = name.endswith("embeddings.position_embeddings") and isinstance(module, nn.Embedding)
+        # RoBERTa and its kin count positions from the one after the padding's id.
+        if limit and is_table and module.padding_idx is not None:
+            return min(limit, module.num_embeddings - module.padding_idx - 1)
+    return limit
+
+
+def longest_target(config: Any) -> int | None:
+    return _limit(_children(config).get("decoder") or text_part(config), "max_decoder_position_embeddings")
+
+
+def _limit(config: Any, own_key: str) -> int | None:
+    for key in (own_key, "max_position_embeddings", "max_seq_len"):
+        if isinstance(limit := getattr(config, key, None), int):
+            return limit if limit > 0 else None  # XLNet says -1
+    return None
+
+
+def _children(config: Any) -> dict[str, Any]:
+    from transformers import PreTrainedConfig
+
+    return {name: value for name, value in vars(config).items() if isinstance(value, PreTrainedConfig)}
+
+
+def _is_rate(key: str, value: Any) -> bool:
+    is_count = key.startswith(("num_", "n_"))
+    return "drop" in key and not is_count and type(value) in (int, float) and 0 <= value < 1
+
+
+def _rate_keys(config: Any) -> list[str]:
+    return [key for key, value in vars(config).items() if _is_rate(key, value)]
+
+
+def _rates_in(changes: Mapping[str, Any]) -> Iterator[float]:
+    for key, value in changes.items():
+        if isinstance(value, Mapping):
+            yield from _rates_in(value)
+        elif _is_rate(key, value) and not _skips_layers(key):
+            yield value
+
+
+def _skips_layers(key: str) -> bool:
+    return "layerdrop" in key or "drop_path" in key
+
+
+def _apply(config: Any, changes: Mapping[str, Any], place: str) -> None:
+    # A model with several parts has the keys that people know in that of its language model.
+    homes = [config] if text_part(config) is config else [config, text_part(config)]
+    depths = [getattr(home, "num_hidden_layers", None) for home in homes]
+    for key, value in changes.items():
+        if key in _children(config) and isinstance(value, Mapping):
+            _apply(getattr(config, key), value, f"{place}.{key}")
+            continue
+        holders = [home for home in homes if hasattr(home, key)]
+        if not holders:
+            known = [name for home in homes for name in home.to_dict()]
+            raise ConfigurationError(f"{place}: {type(config).__name__} has no '{key}'.{did_you_mean(key, known)}")
+        if key == "id2label" and isinstance(value, Mapping):  # JSON's keys are texts
+            value = {int(number): name for number, name in value.items()}
+        for holder in holders:
+            try:
+                setattr(holder, key, value)
+            except Exception as error:  # the classes of its checks differ between releases
+                raise ConfigurationError(f"{place}.{key}: {' '.join(str(error).split())}") from None
+    for home, depth in zip(homes, depths, strict=True):
+        _fit_layer_lists(home, depth, changes)
+    if changes:
+        _validate(config, place)
+
+
+def _fit_layer_lists(config: Any, old_depth: int | None, changes: Mapping[str, Any]) -> None:
+    """Lists with an entry for each layer, such as `layer_types`, follow a change in the number of layers."""
+    depth = getattr(config, "num_hidden_layers", None)
+    if depth == old_depth or not isinstance(depth, int):
+        return
+    for key, value in list(vars(config).items()):
+        if "layer" in key and key not in changes and isinstance(value, list) and len(value) == old_depth:
+            setattr(config, key, list(itertools.islice(itertools.cycle(value), depth)))
+
+
+def _validate(config: Any, place: str) -> None:
+    """What transformers would refuse when it saves or reads the config is better refused now."""
+    try:
+        type(config).from_dict(config.to_dict())
+    except Exception as error:
+        raise ConfigurationError(f"{place}: {' '.join(str(error).split())}") from None

@@ -1,0 +1,22 @@
+"""One class a task."""
+
+from typing import Any
+
+from accel.common.errors import ConfigurationError
+from accel.models.huggingface.loading import Origin
+from accel.models.huggingface.tasks.classifiers import Regression, SequenceClassification, TokenClassification
+from accel.models.huggingface.tasks.language_models import CausalLm, MaskedLm, Seq2Seq
+from accel.models.huggingface.tasks.objective import Objective
+
+TASKS: dict[str, type[Objective]] = {
+    task.name: task for task in (CausalLm, MaskedLm, Seq2Seq, SequenceClassification, TokenClassification, Regression)
+}
+
+
+def check_ability(objective: Objective, config: Any, origin: Origin) -> None:
+    if not objective.suits(config):
+        others = [f"'{name}'" for name, task in TASKS.items() if task.suits(config)]
+        raise ConfigurationError(
+            f"{origin.name}, a model of type '{config.model_type}', can't do the task '{objective.name}'. "
+            + (f"It can do {', '.join(others)}." if others else "Choose a model of text.")
+        )

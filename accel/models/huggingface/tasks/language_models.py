@@ -1,0 +1,167 @@
+"""The tasks that predict tokens."""
+
+import inspect
+import logging
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from accel.common.errors import ConfigurationError, DataError
+from accel.data.collation import IGNORED_LABEL
+from accel.data.reader import DatasetReader
+from accel.models.huggingface import configuration
+from accel.models.huggingface.tasks.objective import Objective
+from accel.models.transformer_lm import perplexity
+
+logger = logging.getLogger(__name__)
+
+# transformers has a "causal" class for these, in which a token sees the later ones all the same.
+_NEVER_CAUSAL = {"cpmant", "xlnet"}
+
+
+class _TokenPrediction(Objective):
+    def prepare(self, model: Any, reader: DatasetReader | None) -> None:
+        super().prepare(model, reader)
+        parts = [part for _, part in configuration.parts(model.config)]
+        balances_experts = any(getattr(part, "output_router_logits", False) for part in parts)
+        self._has_auxiliary_loss = balances_experts or any(getattr(part, "z_loss_coefficient", 0) for part in parts)
+        if self._has_auxiliary_loss:
+            logger.warning(
+                "The model's auxiliary loss is taken over each microbatch, as in transformers, "
+                "so it depends on which rows share one. With data_loader.batch_size 1 it doesn't."
+            )
+
+    def run(self, model: Any, inputs: dict[str, Any], labels: torch.Tensor) -> dict[str, Any]:
+        output = model(**inputs, labels=labels)
+        logits = output.logits.detach()  # (rows, length, vocabulary)
+        surprisal = _cross_entropy(logits, labels) if self._has_auxiliary_loss else output.loss
+        correct = (logits.argmax(-1) == labels).sum()
+        return {"loss": output.loss, "counts": _counts(surprisal, labels) | {"correct": correct}}
+
+    def summarize(self, counts: dict[str, Any]) -> dict[str, float]:
+        return {"perplexity": perplexity(counts), "accuracy": counts["correct"] / max(counts["targets"], 1)}
+
+
+class MaskedLm(_TokenPrediction):
+    name = "masked_lm"
+    auto_class = "AutoModelForMaskedLM"
+    reader_name = "masked_text"
+
+    @classmethod
+    def suits(cls, config: Any) -> bool:
+        # BART is listed for it, but its decoder would be fed the labels, which are nearly all padding.
+        return super().suits(config) and not getattr(config, "is_encoder_decoder", False)
+
+    def configure(self, config: Any, reader: DatasetReader | None, pretrained: bool) -> None:
+        if getattr(config, "is_decoder", False):
+            raise ConfigurationError(
+                "its config says `is_decoder`, so a hidden token would not see the words after it. "
+                "Set `config: {is_decoder: false}`."
+            )
+
+
+class Seq2Seq(_TokenPrediction):
+    name = "seq2seq"
+    auto_class = "AutoModelForSeq2SeqLM"
+    reader_name = "text_pairs"
+
+    @classmethod
+    def suits(cls, config: Any) -> bool:
+        # Some decoders that listen to audio are listed for it too.
+        return super().suits(config) and getattr(config, "is_encoder_decoder", False)
+
+    def prepare(self, model: Any, reader: DatasetReader | None) -> None:
+        super().prepare(model, reader)
+        self._longest_target = configuration.longest_target(model.config)
+
+    def check_batch(self, batch: dict[str, Any]) -> None:
+        longest = int((batch["labels"] != IGNORED_LABEL).sum(-1).max())
+        if self._longest_target and longest > self._longest_target:
+            raise DataError(
+                f"A target has {longest} tokens, and the model has positions for {self._longest_target}. "
+                f"Set the reader's target_length to {self._longest_target}."
+            )
+
+
+class CausalLm(_TokenPrediction):
+    """Its labels come shifted, so that every position of a row has one. The cross-entropy is therefore taken here."""
+
+    name = "causal_lm"
+    auto_class = "AutoModelForCausalLM"
+    reader_name = "text"
+
+    @classmethod
+    def suits(cls, config: Any) -> bool:
+        return super().suits(config) and config.model_type not in _NEVER_CAUSAL
+
+    def configure(self, config: Any, reader: DatasetReader | None, pretrained: bool) -> None:
+        text = configuration.text_part(config)
+        for key, is_wrong in [
+            ("use_bidirectional_attention", getattr(text, "use_bidirectional_attention", None) in (True, "all")),
+            ("is_causal", getattr(text, "is_causal", None) is False),
+        ]:
+            if is_wrong:
+                raise ConfigurationError(
+                    f"is not causal: with its `{key}`, each token sees the one that it should predict. "
+                    "Change that in `config`, or choose another model."
+                )
+        # BERT and its kin attend in both directions unless they are told otherwise. XLM has its own word for it.
+        for key in ("is_decoder", "causal"):
+            if getattr(text, key, None) is False:
+                setattr(text, key, True)
+
+    def prepare(self, model: Any, reader: DatasetReader | None) -> None:
+        super().prepare(model, reader)
+        if not self._has_auxiliary_loss:
+            return
+        if "loss_function" not in inspect.unwrap(type(model).forward).__code__.co_names:
+            raise ConfigurationError(
+                f"{type(model).__name__} doesn't give its auxiliary loss apart from the main one. "
+                "Turn it off in `config`, as with `output_router_logits: false`."
+            )
+        # The model adds its own terms to this, each with its own factor.
+        model.loss_function = _no_loss
+
+    def check_batch(self, batch: dict[str, Any]) -> None:
+        tokens = batch["tokens"]
+        labels = batch["labels"]
+        if tokens.shape != labels.shape:
+            raise DataError("For 'causal_lm', `tokens` and `labels` must be equally long.")
+        is_target = labels != IGNORED_LABEL
+        if not torch.equal(labels[is_target], tokens[is_target]):
+            return
+        # In a text that repeats one token, labels equal their tokens by right.
+        has_next = is_target[:, :-1] & is_target[:, 1:]
+        if (has_next & (labels[:, :-1] != tokens[:, 1:])).any():
+            raise DataError(
+                "The reader's `labels` equal its `tokens`, which would teach the model to copy. Unlike in "
+                "transformers, each label must be the token after the one at its place: give ids[:-1] and ids[1:]."
+            )
+
+    def run(self, model: Any, inputs: dict[str, Any], labels: torch.Tensor) -> dict[str, Any]:
+        if self._has_auxiliary_loss:
+            # Padding must not count in the balance of the experts. It is what follows a row's last target.
+            targets_to_come = (labels != IGNORED_LABEL).flip(1).cumsum(1).flip(1)  # (rows, length)
+            inputs = {"attention_mask": (targets_to_come > 0).long(), **inputs, "labels": labels}
+        output = model(**inputs)
+        surprisal = _cross_entropy(output.logits, labels)
+        loss = surprisal + output.loss if self._has_auxiliary_loss else surprisal
+        return {"loss": loss, "counts": _counts(surprisal, labels)}
+
+    def summarize(self, counts: dict[str, Any]) -> dict[str, float]:
+        return {"perplexity": perplexity(counts)}
+
+
+def _cross_entropy(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    return F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten())
+
+
+def _counts(mean_surprisal: torch.Tensor, labels: torch.Tensor) -> dict[str, torch.Tensor]:
+    targets = (labels != IGNORED_LABEL).sum()
+    # A mean over no targets is NaN.
+    return {"surprisal": torch.where(targets > 0, mean_surprisal.detach() * targets, 0.0), "targets": targets}
+
+
+def _no_loss(logits: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    return logits.new_zeros((), dtype=torch.float32)

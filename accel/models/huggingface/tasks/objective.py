@@ -1,0 +1,87 @@
+"""The base class of tasks."""
+
+import logging
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+
+from accel.data.reader import DatasetReader
+from accel.models.huggingface import configuration
+
+logger = logging.getLogger(__name__)
+
+# These convolve, pool or transform along a row, padding and all, whatever the mask says.
+_SEE_PADDING = {"canine", "convbert", "fnet", "funnel", "mobilebert", "nystromformer", "yoso"}
+
+
+class Objective(nn.Module):
+    """How a transformers model is set up for a task, called and scored.
+
+    `configure` is called before the model is built, and `prepare` after. It is a module so that its buffers follow the
+    model to the device.
+    """
+
+    name: ClassVar[str]
+    auto_class: str
+    """transformers' class."""
+    reader_name: ClassVar[str]
+    """The built-in reader that gives its labels."""
+    has_own_head = False
+    """Whether a pretrained model is expected to come without this task's head."""
+
+    @classmethod
+    def suits(cls, config: Any) -> bool:
+        import transformers
+
+        is_remote = cls.auto_class in (getattr(config, "auto_map", None) or {})
+        return is_remote or type(config) in getattr(transformers, cls.auto_class)._model_mapping
+
+    def configure(self, config: Any, reader: DatasetReader | None, pretrained: bool) -> None:
+        """Change the config as the task needs, or refuse."""
+
+    def prepare(self, model: Any, reader: DatasetReader | None) -> None:
+        self._pad_id = token_id(model.config, "pad_token_id") or 0
+        self._has_cache = any(hasattr(part, "use_cache") for _, part in configuration.parts(model.config))
+        if model.config.model_type in _SEE_PADDING:
+            logger.warning(
+                "A model of type '%s' sees the padding of a row, as it does in transformers, so its results depend a "
+                "little on which rows share a microbatch. With data_loader.batch_size 1 they don't.",
+                model.config.model_type,
+            )
+
+    def inputs(
+        self, tokens: torch.Tensor, mask: torch.Tensor | None, token_types: torch.Tensor | None
+    ) -> dict[str, Any]:
+        """The model's keyword arguments. Each tensor is (rows, length)."""
+        # A config may ask for tuples, as those that were saved for TorchScript do.
+        inputs: dict[str, Any] = {"input_ids": tokens, "return_dict": True}
+        if token_types is not None:
+            inputs["token_type_ids"] = token_types
+        if mask is not None:
+            inputs["attention_mask"] = mask
+            # Some models find the padding by its id.
+            inputs["input_ids"] = tokens.masked_fill(mask == 0, self._pad_id)
+        if self._has_cache:
+            inputs["use_cache"] = False
+        return inputs
+
+    def check_batch(self, batch: dict[str, Any]) -> None:
+        """Refuse a batch, on the host, on which the model would fail or learn nonsense."""
+
+    def run(self, model: Any, inputs: dict[str, Any], labels: torch.Tensor) -> dict[str, Any]:
+        """The `loss` and the `counts`."""
+        raise NotImplementedError
+
+    def summarize(self, counts: dict[str, Any]) -> dict[str, float]:
+        raise NotImplementedError
+
+
+def token_id(config: Any, key: str) -> int | None:
+    """Configs also give a list of ids, or -1 for none."""
+    for part in (configuration.text_part(config), config):
+        value = getattr(part, key, None)
+        first = value[0] if isinstance(value, list) and value else value
+        if isinstance(first, int) and first >= 0:
+            return first
+    return None
