@@ -15,7 +15,7 @@ from accel.data.records import Record, read_records
 TaggedFormat = Literal["auto", "conll", "conllu"]
 
 _START_OF_QUOTED_LIST = re.compile(r"""\[['"]\S""")
-_END_OF_QUOTED_LIST = re.compile(r"""['"]\)?,?[\])]$""")
+_LIST_WITH_QUOTES = re.compile(r"""[\[(](np\.\w+\()?['"].*[\])]""", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ def _as_lists(record: Record, fields: Sequence[str]) -> tuple[list[Any], list[An
     # A sentence may itself be in brackets, as '[ 1 ]' and '(3)' are. Its tags tell.
     spaced = words.split()
     has_spaced_tags = isinstance(tags, str) and tag_list == tags.split()
-    if has_spaced_tags and len(spaced) == len(tag_list) and not _END_OF_QUOTED_LIST.search(words):
+    if has_spaced_tags and len(spaced) == len(tag_list) and not _LIST_WITH_QUOTES.fullmatch(words):
         return spaced, tag_list
     return _items(words, fields[0], record.place), tag_list
 
