@@ -11,7 +11,8 @@ import torch
 
 from accel.checkpoint.export import Advance, write_huggingface, write_safetensors, write_torch
 from accel.checkpoint.manifest import OPTIMIZER
-from accel.checkpoint.sources import HUGGINGFACE_PREFIX, Saved
+from accel.checkpoint.pretrained_layout import as_pretrained
+from accel.checkpoint.sources import Saved
 from accel.checkpoint.tensors import Catalog, TensorInfo, TensorSource
 from accel.common import outputs
 from accel.common.errors import ConfigurationError, did_you_mean, some_of
@@ -56,7 +57,7 @@ def consolidate(
             staging = staging_path(output.resolve())
             staging.mkdir()
             try:
-                own = weights.under(HUGGINGFACE_PREFIX) if saved.huggingface_files else weights
+                own = as_pretrained(weights, saved.huggingface_files) if saved.huggingface_files else weights
                 write_huggingface(staging, own, advance, saved.huggingface_files)
                 if with_optimizer:
                     write_safetensors(staging / "optimizer.safetensors", moments, advance, metadata)
@@ -92,12 +93,13 @@ def _optimizer_state(saved: Saved) -> tuple[TensorSource, Any]:
     groups = None
     if saved.checkpoint:
         groups = saved.checkpoint.optimizer_groups()
-        scalars = {
-            f"{name}/{key}": torch.as_tensor(value)
-            for name, state in saved.checkpoint.values_under(OPTIMIZER).items()
-            for key, value in state.items()
-            if isinstance(value, torch.Tensor | int | float)
-        }
+        with saved.checkpoint.decoding(OPTIMIZER):
+            scalars = {
+                f"{name}/{key}": torch.as_tensor(value)
+                for name, state in saved.checkpoint.values_under(OPTIMIZER).items()
+                for key, value in dict(state).items()
+                if isinstance(value, torch.Tensor | int | float)
+            }
         moments |= TensorSource.of_state_dict(scalars, moments.origin)
     if not groups and not moments.catalog.tensors:
         raise ConfigurationError(f"--optimizer: {saved.weights.origin} holds no optimizer state that can be read.")

@@ -5,12 +5,14 @@ import os
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from accel.checkpoint.pretrained_layout import LAYOUT_NAME
 from accel.checkpoint.safetensors_file import bytes_of, plan_file
 from accel.checkpoint.sources import HUGGINGFACE_INDEX
 from accel.checkpoint.tensors import TensorInfo, TensorSource
@@ -53,12 +55,14 @@ def write_torch(path: Path, source: TensorSource, advance: Advance, extra: Mappi
     names = list(state)
     state |= {alias: state[name] for alias, name in source.catalog.ties.items()}
     with (
+        _as_os_error(),
         tempfile.NamedTemporaryFile(dir=path.parent, prefix=".", suffix=".partial") as outline,
         atomic_path(path) as staged,
     ):
         with torch.serialization.skip_data(materialize_fake_tensors=True):
             torch.save(state | dict(extra), outline.name)
-        reader, writer = torch._C.PyTorchFileReader(outline.name), torch._C.PyTorchFileWriter(str(staged))
+        reader = torch._C.PyTorchFileReader(outline.name)
+        writer = torch._C.PyTorchFileWriter(str(staged))
         with zipfile.ZipFile(outline.name) as archive:
             records = [name.partition("/")[2] for name in archive.namelist()]
         for record in records:
@@ -71,6 +75,17 @@ def write_torch(path: Path, source: TensorSource, advance: Advance, extra: Mappi
                 writer.write_record(record, data, len(data))
         writer.write_record(WEIGHTS_MARK, b"1", 1)
         writer.write_end_of_file()
+
+
+@contextmanager
+def _as_os_error() -> Iterator[None]:
+    """torch's archive writer reports a failed write as a `RuntimeError`, without the cause."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not any(sign in str(error) for sign in ("iostream error", "inline_container", "PytorchStreamWriter")):
+            raise
+        raise OSError("torch could not write it; the disk may be full") from None
 
 
 def write_huggingface(folder: Path, source: TensorSource, advance: Advance, files: Path | None) -> None:
@@ -91,7 +106,7 @@ def write_huggingface(folder: Path, source: TensorSource, advance: Advance, file
     total = sum(info.nbytes for info in source.catalog.tensors.values())
     write_json(folder / HUGGINGFACE_INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
     if files:
-        shutil.copytree(files, folder, dirs_exist_ok=True)
+        shutil.copytree(files, folder, ignore=shutil.ignore_patterns(LAYOUT_NAME), dirs_exist_ok=True)
         config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
         floats = [info.dtype for info in source.catalog.tensors.values() if info.dtype.is_floating_point]
         write_json(folder / "config.json", config | {"dtype": str(floats[0]).removeprefix("torch.")})

@@ -5,14 +5,15 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt
 
 from accel.checkpoint.regions import Region
 from accel.common.errors import ConfigurationError, DamagedCheckpoint
 from accel.common.files import parse_record
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST_NAME = "manifest.json"
+PIECES_NAME = "pieces.bin"
 MAX_MANIFEST_BYTES = 1 << 31
 BLOCK_BYTES = 1 << 20
 
@@ -36,10 +37,20 @@ class PieceEntry(_Record):
     """CRC-32 of each block of the piece, so that a reader can check the part that it needs."""
 
 
+class TableEntry(_Record):
+    """Where in `pieces.bin` a tensor's table is."""
+
+    position: NonNegativeInt
+    count: PositiveInt
+    checksum: int
+
+
 class TensorEntry(_Record):
     shape: tuple[int, ...]
     dtype: str
     pieces: list[PieceEntry]
+    table: TableEntry | None = None
+    """In place of `pieces`, if they are many. Since version 2."""
 
 
 class FileEntry(_Record):
@@ -48,16 +59,11 @@ class FileEntry(_Record):
     header_checksum: int
 
 
-class Contents(_Record):
-    """One rank's part of a manifest."""
-
+class Manifest(_Record):
     files: dict[str, FileEntry]
     tensors: dict[str, TensorEntry]
     ties: dict[str, str]
     values: dict[str, Any]
-
-
-class Manifest(Contents):
     format_version: int = FORMAT_VERSION
     id: str
     """Also in each file's header, which tells a file of another checkpoint from a damaged one."""
@@ -66,7 +72,7 @@ class Manifest(Contents):
     block_bytes: int = BLOCK_BYTES
 
     def to_bytes(self) -> bytes:
-        data = self.model_dump(mode="json")
+        data = self.model_dump(mode="json", exclude_none=True)
         return json.dumps({"format_version": self.format_version, "checksum": _checksum(data), **data}).encode()
 
     @staticmethod
@@ -76,21 +82,22 @@ class Manifest(Contents):
             if path.stat().st_size > MAX_MANIFEST_BYTES:
                 raise DamagedCheckpoint(f"{path}: is larger than the limit of {MAX_MANIFEST_BYTES:,} bytes.")
             data = json.loads(path.read_bytes())
+            is_intact = isinstance(data, dict) and data.pop("checksum", None) == _checksum(data)
         except OSError as error:
             raise DamagedCheckpoint(f"{path}: can't be read: {error.strerror}.") from None
         except (ValueError, RecursionError) as error:
             raise DamagedCheckpoint(f"{path}: is truncated or corrupt: {error}.") from None
-        if not isinstance(data, dict) or data.pop("checksum", None) != _checksum(data):
-            version = data.get("format_version") if isinstance(data, dict) else FORMAT_VERSION
-            hint = ""
-            if version != FORMAT_VERSION:
-                hint = f" It gives format version {version}; this release reads up to {FORMAT_VERSION}."
-            raise DamagedCheckpoint(f"{path}: is corrupt: its checksum does not match.{hint}")
-        manifest = parse_record(Manifest, data, path, "checkpoint manifest", FORMAT_VERSION)
-        named = {piece.file for entry in manifest.tensors.values() for piece in entry.pieces}
-        if not named <= manifest.files.keys() or any(Path(name).name != name for name in manifest.files):
-            raise ConfigurationError(f"{path}: names a file that is not one of the checkpoint's.")
-        return manifest
+        version = data.get("format_version") if isinstance(data, dict) else None
+        is_newer = isinstance(version, int) and version > FORMAT_VERSION
+        if not is_intact:
+            hint = f" It gives format version {version}; this release reads up to {FORMAT_VERSION}."
+            raise DamagedCheckpoint(f"{path}: is corrupt: its checksum does not match.{hint if is_newer else ''}")
+        try:
+            return parse_record(Manifest, data, path, "checkpoint manifest", FORMAT_VERSION)
+        except ConfigurationError as error:
+            if is_newer:  # it is sound, so a resume must not pass over it
+                raise
+            raise DamagedCheckpoint(str(error)) from None
 
 
 def _checksum(data: dict[str, Any]) -> int:

@@ -2,12 +2,15 @@
 
 import re
 import zlib
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
 import torch
 
-from accel.checkpoint.manifest import FileEntry, Manifest, PieceEntry
+from accel.checkpoint.manifest import MANIFEST_NAME, PIECES_NAME, FileEntry, Manifest, PieceEntry, TensorEntry
+from accel.checkpoint.piece_table import PieceTable
+from accel.checkpoint.plausibility import manifest_fault, piece_fault
 from accel.checkpoint.safetensors_file import read_bytes, read_metadata
 from accel.checkpoint.state import StateReader
 from accel.checkpoint.tensors import Catalog, StoredPiece, TensorInfo, TensorSource, dtype_named
@@ -26,18 +29,48 @@ def list_checkpoints(parent: Path) -> list[Path]:
 
 
 class Checkpoint(StateReader):
-    """An open checkpoint folder. Opening finds a file that is missing, truncated or another checkpoint's."""
+    """An open checkpoint folder. Opening finds a file that is missing, truncated or another checkpoint's.
 
-    def __init__(self, folder: Path) -> None:
+    Ranks that all open it can share the checking: each gives its `rank` and the `world_size`.
+    """
+
+    def __init__(self, folder: Path, rank: int = 0, world_size: int = 1) -> None:
         self.folder = folder
         self.manifest = Manifest.read(folder)
-        for name, entry in self.manifest.files.items():
-            self._check_file(folder / name, entry)
-        catalog, pieces = Catalog(ties=dict(self.manifest.ties)), {}
+        if fault := manifest_fault(self.manifest):
+            raise self._implausible(fault)
+        self._checked_files: set[str] = set()
+        for name in list(self.manifest.files)[rank::world_size]:
+            self._check_once(name)
+
+        catalog = Catalog(ties=dict(self.manifest.ties))
+        pieces = {}
         for name, tensor in self.manifest.tensors.items():
-            info = catalog.tensors[name] = TensorInfo(tensor.shape, dtype_named(tensor.dtype))
-            pieces[name] = [StoredPiece(p.region, partial(self._fetch, name, p, info.dtype)) for p in tensor.pieces]
-        super().__init__(TensorSource(str(folder), catalog, pieces).check_complete(), self.manifest.values)
+            catalog.tensors[name] = TensorInfo(tensor.shape, dtype_named(tensor.dtype))
+            pieces[name] = self._open_pieces(name, catalog.tensors[name], tensor)
+        super().__init__(TensorSource(str(folder), catalog, pieces), self.manifest.values)
+        for name in list(catalog.tensors)[rank::world_size]:
+            if not self.tensors.is_complete(name):
+                raise DamagedCheckpoint(f"{folder}: the pieces of '{name}' don't make up the whole tensor.")
+
+    def _open_pieces(self, name: str, info: TensorInfo, tensor: TensorEntry) -> Sequence[StoredPiece]:
+        open_piece = partial(self._open_piece, name, info)
+        if tensor.table:
+            return PieceTable(self.folder / PIECES_NAME, name, info, tensor.table, open_piece)
+        return [open_piece(piece) for piece in tensor.pieces]
+
+    def _open_piece(self, name: str, info: TensorInfo, piece: PieceEntry) -> StoredPiece:
+        if fault := piece_fault(self.manifest, info, piece):
+            raise self._implausible(f"a piece of {name!r} {fault}")
+        return StoredPiece(piece.region, partial(self._fetch, name, piece, info.dtype))
+
+    def _implausible(self, fault: str) -> DamagedCheckpoint:
+        return DamagedCheckpoint(f"{self.folder / MANIFEST_NAME}: is corrupt: {fault}.")
+
+    def _check_once(self, name: str) -> None:
+        if name not in self._checked_files:
+            self._check_file(self.folder / name, self.manifest.files[name])
+            self._checked_files.add(name)
 
     def _check_file(self, path: Path, entry: FileEntry) -> None:
         if not path.is_file():
@@ -58,16 +91,19 @@ class Checkpoint(StateReader):
         raise DamagedCheckpoint(f"{path}: is corrupt: its size or its header is not what was written.")
 
     def _fetch(self, name: str, piece: PieceEntry, dtype: torch.dtype, start: int, stop: int) -> torch.Tensor:
-        path, block = self.folder / piece.file, self.manifest.block_bytes
-        start, stop = start * dtype.itemsize, stop * dtype.itemsize
-        first = start // block * block
-        last = min(-(-stop // block) * block, piece.region.numel * dtype.itemsize)
-        data = read_bytes(path, piece.offset + first, last - first)
+        """Elements `start` to `stop` of the piece. A checksum covers a whole block, so whole blocks are read."""
+        self._check_once(piece.file)
+        path = self.folder / piece.file
+        block = self.manifest.block_bytes
+        wanted = range(start * dtype.itemsize, stop * dtype.itemsize)
+        blocks = range(wanted.start // block * block, wanted.stop, block)  # where each begins, in the piece's bytes
+        size = min(len(blocks) * block, piece.region.numel * dtype.itemsize - blocks.start)
+        data = read_bytes(path, piece.offset + blocks.start, size)
         view = data.numpy().data
-        for at in range(first, last, block):
-            if [zlib.crc32(view[at - first : at - first + block])] != piece.checksums[at // block : at // block + 1]:
+        for index, at in enumerate(blocks):
+            if zlib.crc32(view[index * block : (index + 1) * block]) != piece.checksums[at // block]:
                 raise DamagedCheckpoint(f"{path}: is corrupt: a checksum of '{name}' does not match.")
-        return data[start - first : stop - first].view(dtype)
+        return data[wanted.start - blocks.start : wanted.stop - blocks.start].view(dtype)
 
 
 def _header_checksum(path: Path, entry: FileEntry) -> int:

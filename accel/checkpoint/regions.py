@@ -63,14 +63,20 @@ def strides(shape: Shape) -> Shape:
     return tuple(math.prod(shape[dimension + 1 :]) for dimension in range(len(shape)))
 
 
-def as_flat_range(region: Region, shape: Shape) -> FlatRange | None:
-    """The same elements as a range, if they are contiguous."""
+def span_of(region: Region, shape: Shape) -> FlatRange:
+    """The shortest range of the flattened tensor that holds the region."""
     if isinstance(region, FlatRange):
         return region
     steps = strides(shape)
     first = sum(offset * step for offset, step in zip(region.offsets, steps, strict=True))
-    span = 1 + sum((size - 1) * step for size, step in zip(region.sizes, steps, strict=True))
-    return FlatRange(first, first + region.numel) if span == region.numel or not region.numel else None
+    length = 1 + sum((size - 1) * step for size, step in zip(region.sizes, steps, strict=True))
+    return FlatRange(first, first + length if region.numel else first)
+
+
+def as_flat_range(region: Region, shape: Shape) -> FlatRange | None:
+    """The same elements as a range, if they are contiguous."""
+    span = span_of(region, shape)
+    return span if span.numel == region.numel else None
 
 
 def boxes(region: Region, shape: Shape) -> Iterator[tuple[int, Box]]:
@@ -93,7 +99,7 @@ def boxes(region: Region, shape: Shape) -> Iterator[tuple[int, Box]]:
 def is_exact_cover(regions: Sequence[Region], shape: Shape) -> bool:
     """Whether the regions hold every element of the tensor once."""
     regions = [region for region in regions if region.numel]
-    if sum(region.numel for region in regions) != math.prod(shape) or not all(_fits(r, shape) for r in regions):
+    if sum(region.numel for region in regions) != math.prod(shape) or not all(fits(r, shape) for r in regions):
         return False
     ranges = [flat for region in regions if (flat := as_flat_range(region, shape))]
     if len(ranges) == len(regions):
@@ -103,7 +109,7 @@ def is_exact_cover(regions: Sequence[Region], shape: Shape) -> bool:
     return not any(left.intersect(right) for left, right in itertools.combinations(parts, 2))
 
 
-def _fits(region: Region, shape: Shape) -> bool:
+def fits(region: Region, shape: Shape) -> bool:
     if isinstance(region, FlatRange):
         return 0 <= region.start <= region.stop <= math.prod(shape)
     same_rank = len(region.offsets) == len(region.sizes) == len(shape)

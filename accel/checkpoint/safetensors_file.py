@@ -37,6 +37,10 @@ _DTYPES = {code: dtype for dtype, code in _CODES.items()}
 _LENGTH = struct.Struct("<Q")
 
 
+def can_hold(dtype: torch.dtype) -> bool:
+    return dtype in _CODES
+
+
 def plan_file(tensors: Mapping[str, TensorInfo], metadata: Mapping[str, str]) -> tuple[bytes, list[str]]:
     """A file's header, and the order in which the tensors' data must follow it."""
     order = sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize)  # keeps every tensor aligned
@@ -44,7 +48,7 @@ def plan_file(tensors: Mapping[str, TensorInfo], metadata: Mapping[str, str]) ->
     offset = 0
     for name in order:
         info = tensors[name]
-        if info.dtype not in _CODES:
+        if not can_hold(info.dtype):
             raise CheckpointError(f"'{name}' has type {info.dtype}, which safetensors can't hold.")
         header[name] = {
             "dtype": _CODES[info.dtype],
@@ -64,16 +68,18 @@ def bytes_of(tensor: torch.Tensor) -> memoryview:
 
 
 def read_bytes(path: Path, offset: int, size: int) -> torch.Tensor:
-    data = torch.empty(size, dtype=torch.uint8, device=HOST)
     try:
         with open(path, "rb") as file:
-            file.seek(offset)
-            count = file.readinto(data.numpy().data)
+            end = os.fstat(file.fileno()).st_size
+            # Before any memory is taken, since the numbers may come from a damaged file.
+            if offset >= 0 and offset + size <= end:
+                data = torch.empty(size, dtype=torch.uint8, device=HOST)
+                file.seek(offset)
+                if file.readinto(data.numpy().data) == size:
+                    return data
     except OSError as error:
         raise DamagedCheckpoint(f"{path}: can't be read: {error.strerror}.") from None
-    if count != size:
-        raise DamagedCheckpoint(f"{path}: is truncated: it ends at byte {os.path.getsize(path):,}.")
-    return data
+    raise DamagedCheckpoint(f"{path}: is truncated: it ends at byte {end:,}.")
 
 
 def read_elements(path: Path, offset: int, dtype: torch.dtype, start: int, stop: int) -> torch.Tensor:

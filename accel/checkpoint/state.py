@@ -1,5 +1,7 @@
 """What one rank contributes to a checkpoint, and what any rank can read from one."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +12,7 @@ from accel.checkpoint.manifest import EXTRA_STATE, GROUP_OF, GROUPS, MODEL
 from accel.checkpoint.regions import Region, whole
 from accel.checkpoint.tensors import Catalog, Piece, TensorInfo, TensorSource
 from accel.common.devices import HOST
+from accel.common.errors import CheckpointError, DamagedCheckpoint
 
 
 @dataclass
@@ -48,7 +51,8 @@ class StateReader:
     """The contributions of all ranks, joined."""
 
     def __init__(self, tensors: TensorSource, values: dict[str, Any]) -> None:
-        self.tensors, self.values = tensors, values
+        self.tensors = tensors
+        self.values = values
 
     @property
     def weights(self) -> TensorSource:
@@ -56,7 +60,20 @@ class StateReader:
 
     def value(self, name: str, default: Any = None) -> Any:
         """What `CheckpointState.add_value` was given."""
-        return trees.decode(self.values[name], self.tensors.read) if name in self.values else default
+        if name not in self.values:
+            return default
+        with self.decoding(name):
+            return trees.decode(self.values[name], self.tensors.read)
+
+    @contextmanager
+    def decoding(self, name: str) -> Iterator[None]:
+        """For code that takes a stored value apart: one that has not the expected form is damage, not a bug."""
+        try:
+            yield
+        except DamagedCheckpoint:
+            raise
+        except (CheckpointError, LookupError, TypeError, ValueError, RuntimeError, OverflowError):
+            raise DamagedCheckpoint(f"{self.tensors.origin}: is corrupt: its value '{name}' is malformed.") from None
 
     def values_under(self, prefix: str) -> dict[str, Any]:
         return {name.removeprefix(prefix): self.value(name) for name in self.values if name.startswith(prefix)}
@@ -67,7 +84,8 @@ class StateReader:
 
     def optimizer_groups(self) -> list[dict[str, Any]]:
         """Each parameter group's options, with the names of its parameters under `params`."""
-        groups = [{**options, "params": []} for options in self.value(GROUPS, [])]
-        for name, index in sorted(self.values_under(GROUP_OF).items()):
-            groups[index]["params"].append(name)
+        with self.decoding(GROUPS):
+            groups = [{**options, "params": []} for options in self.value(GROUPS, [])]
+            for name, index in sorted(self.values_under(GROUP_OF).items()):
+                groups[index]["params"].append(name)
         return groups

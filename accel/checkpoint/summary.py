@@ -15,8 +15,9 @@ def summarize(saved: Saved) -> dict[str, Any]:
         trainer = checkpoint.value("trainer", {})
         summary |= {"format_version": checkpoint.manifest.format_version, "world_size": checkpoint.manifest.world_size}
         if trainer:
-            progress = trainer["progress"]
-            summary |= {"step": progress["step"], "epoch": progress["epoch"], "accelerator": trainer["accelerator"]}
+            with checkpoint.decoding("trainer"):
+                summary |= {key: trainer["progress"][key] for key in ("step", "epoch")}
+                summary["accelerator"] = trainer["accelerator"]
     moments = saved.optimizer.catalog.tensors.values() if saved.optimizer else []
     return summary | {
         "parameters": sum(info.numel for info in catalog.tensors.values()),

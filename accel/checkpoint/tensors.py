@@ -1,13 +1,24 @@
 """Named tensors that exist as pieces, and reading any region of one whatever pieces it is stored in."""
 
 import math
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from abc import abstractmethod
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from accel.checkpoint.regions import FlatRange, Region, Shape, as_flat_range, boxes, is_exact_cover, strides, whole
+from accel.checkpoint.regions import (
+    FlatRange,
+    Region,
+    Shape,
+    as_flat_range,
+    boxes,
+    is_exact_cover,
+    span_of,
+    strides,
+    whole,
+)
 from accel.common.devices import HOST
 from accel.common.errors import CheckpointError
 
@@ -45,7 +56,8 @@ class Catalog:
     @staticmethod
     def of(state: Mapping[str, Any], identity: Callable[[torch.Tensor], object] = id) -> "Catalog":
         """The tensors of a state dict. Those of the same `identity` are tied."""
-        catalog, first_names = Catalog(), dict[object, str]()
+        catalog = Catalog()
+        first_names: dict[object, str] = {}
         for name, tensor in state.items():
             if isinstance(tensor, torch.Tensor) and not is_extra_state(name):
                 first = first_names.setdefault(identity(tensor), name)
@@ -92,6 +104,25 @@ class StoredPiece:
         return StoredPiece(region, lambda start, stop: tensor.detach().reshape(-1)[start:stop])
 
 
+class PieceIndex(Sequence[StoredPiece]):
+    """A tensor's pieces, when they are too many to be listed in memory."""
+
+    @abstractmethod
+    def piece(self, index: int) -> StoredPiece: ...
+
+    @abstractmethod
+    def near(self, span: FlatRange) -> list[StoredPiece]:
+        """At least those that hold some of these elements."""
+
+    @abstractmethod
+    def is_complete(self) -> bool:
+        """Whether they hold every element of the tensor once."""
+
+    def __getitem__(self, index: Any) -> Any:
+        chosen = range(len(self))[index]
+        return [self.piece(number) for number in chosen] if isinstance(chosen, range) else self.piece(chosen)
+
+
 @dataclass(frozen=True)
 class TensorSource:
     """Tensors in a checkpoint, a weights file or memory, behind one way of reading them."""
@@ -99,7 +130,7 @@ class TensorSource:
     origin: str
     """What to call it in a message."""
     catalog: Catalog
-    pieces: Mapping[str, list[StoredPiece]]
+    pieces: Mapping[str, Sequence[StoredPiece]]
 
     @staticmethod
     def of_state_dict(state: Mapping[str, Any], origin: str) -> "TensorSource":
@@ -107,9 +138,16 @@ class TensorSource:
         pieces = {n: [StoredPiece.in_memory(whole(info.shape), state[n])] for n, info in catalog.tensors.items()}
         return TensorSource(origin, catalog, pieces)
 
+    def is_complete(self, name: str) -> bool:
+        """Whether the pieces hold every element of the tensor once."""
+        pieces = self.pieces.get(name, [])
+        if isinstance(pieces, PieceIndex):
+            return pieces.is_complete()
+        return is_exact_cover([piece.region for piece in pieces], self.catalog[name].shape)
+
     def check_complete(self) -> "TensorSource":
-        for name, info in self.catalog.tensors.items():
-            if not is_exact_cover([piece.region for piece in self.pieces.get(name, [])], info.shape):
+        for name in self.catalog.tensors:
+            if not self.is_complete(name):
                 raise CheckpointError(f"{self.origin}: the pieces of '{name}' don't make up the whole tensor.")
         return self
 
@@ -153,11 +191,15 @@ class TensorSource:
         info = self.catalog[name]
         target = out if out.is_contiguous() else out.new_empty(out.shape)
         wanted = as_flat_range(region, info.shape)
+        pieces = self.pieces.get(self.catalog.ties.get(name, name), [])
+        if isinstance(pieces, PieceIndex):
+            pieces = pieces.near(span_of(region, info.shape))
         copied = 0
-        for piece in self.pieces.get(self.catalog.ties.get(name, name), []):
+        for piece in pieces:
             held = as_flat_range(piece.region, info.shape)
             if wanted and held:
-                start, stop = max(wanted.start, held.start), min(wanted.stop, held.stop)
+                start = max(wanted.start, held.start)
+                stop = min(wanted.stop, held.stop)
                 for part in _cut(start, stop, CHUNK_BYTES // info.dtype.itemsize):
                     data = piece.fetch(part.start - held.start, part.stop - held.start)
                     target.view(-1)[part.start - wanted.start : part.stop - wanted.start] = data
@@ -179,7 +221,8 @@ def _copy_boxes(piece: StoredPiece, region: Region, shape: Shape, out: torch.Ten
     for held_at, held in boxes(piece.region, shape):
         for wanted_at, wanted in boxes(region, shape):
             if common := held.intersect(wanted):
-                steps, index = strides(held.sizes), common.within(held)
+                steps = strides(held.sizes)
+                index = common.within(held)
                 first = sum(part.start * step for part, step in zip(index, steps, strict=True))
                 last = sum((part.stop - 1) * step for part, step in zip(index, steps, strict=True))
                 span = piece.fetch(held_at + first, held_at + last + 1).contiguous()

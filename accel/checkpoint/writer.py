@@ -2,18 +2,18 @@
 
 import os
 import shutil
-import time
 import uuid
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from accel.checkpoint.manifest import BLOCK_BYTES, MANIFEST_NAME, Contents, FileEntry, Manifest, PieceEntry, TensorEntry
+from accel.checkpoint.manifest import BLOCK_BYTES, MANIFEST_NAME, FileEntry, PieceEntry
+from accel.checkpoint.parts import join_parts, write_part
 from accel.checkpoint.reader import Checkpoint
 from accel.checkpoint.safetensors_file import bytes_of, plan_file
 from accel.checkpoint.state import CheckpointState
-from accel.checkpoint.tensors import TensorInfo, dtype_name
+from accel.checkpoint.tensors import TensorInfo
 from accel.common import outputs
 from accel.common.errors import CheckpointError, TrainingError
 from accel.common.files import staging_path, sync
@@ -37,14 +37,15 @@ def write_checkpoint(
     identifier, staging_name = ranks.broadcast([uuid.uuid4().hex, staging_path(folder).name])
     staging = folder.with_name(staging_name)
 
-    def write() -> Contents:
+    def write() -> None:
         with _reporting(folder, ranks.rank):
-            staging.mkdir(parents=True, exist_ok=True)
-            return _write_rank_file(staging, state, ranks.rank, identifier)
+            with suppress(FileExistsError):  # another node has made it, and this one's NFS cache still denies it
+                staging.mkdir(parents=True, exist_ok=True)
+            _write_rank_file(staging, state, ranks.rank, identifier)
 
     def commit() -> None:
         with _reporting(folder, ranks.rank):
-            manifest = _merge([Contents.model_validate(part) for part in parts], identifier)
+            manifest = join_parts(staging, ranks.size, identifier)
             (staging / MANIFEST_NAME).write_bytes(manifest.to_bytes())
             checkpoint = Checkpoint(staging)  # proves that the ranks' files are all here and make up every tensor
             if before_commit:
@@ -55,7 +56,7 @@ def write_checkpoint(
                 _replace(staging, folder)
 
     try:
-        parts = ranks.gather(ranks.together(write).model_dump(mode="json"))
+        ranks.together(write)
         ranks.on_first(commit)
     finally:
         if ranks.rank == 0:
@@ -88,46 +89,33 @@ def _reporting(folder: Path, rank: int) -> Iterator[None]:
         raise TrainingError(f"{folder}: rank {rank} could not save: {cause}. Earlier checkpoints are kept.") from None
 
 
-def _write_rank_file(folder: Path, state: CheckpointState, rank: int, identifier: str) -> Contents:
+def _write_rank_file(folder: Path, state: CheckpointState, rank: int, identifier: str) -> None:
+    """The rank's tensors, and its part of the manifest."""
     name = f"rank-{rank:05d}.safetensors"
     pieces = {}
     for index, piece in enumerate(state.pieces):
         pieces[piece.name if piece.name not in pieces else f"{piece.name}#{index}"] = piece
-    infos = {key: TensorInfo.of(piece.tensor) for key, piece in pieces.items()}
-    header, order = plan_file(infos, {"accel_checkpoint": identifier, "rank": str(rank)})
-    tensors = {
-        key: TensorEntry(shape=info.shape, dtype=dtype_name(info.dtype), pieces=[])
-        for key, info in state.catalog.tensors.items()
+    infos = {
+        key: TensorInfo(tuple(piece.tensor.shape), state.catalog[piece.name].dtype) for key, piece in pieces.items()
     }
+    header, order = plan_file(infos, {"accel_checkpoint": identifier, "rank": str(rank)})
+    entries = []
     with open(folder / name, "wb") as file:
         file.write(header)
-        for piece in map(pieces.__getitem__, order):
-            data = bytes_of(piece.tensor.to(state.catalog[piece.name].dtype))
-            offset, checksums = file.tell(), []
+        for key in order:
+            piece = pieces[key]
+            data = bytes_of(piece.tensor.to(infos[key].dtype))
+            offset = file.tell()
+            checksums = []
             for start in range(0, len(data), BLOCK_BYTES):
-                checksums.append(zlib.crc32(block := data[start : start + BLOCK_BYTES]))
+                block = data[start : start + BLOCK_BYTES]
+                checksums.append(zlib.crc32(block))
                 file.write(block)
-            entry = PieceEntry(file=name, offset=offset, region=piece.region, checksums=checksums)
-            tensors[piece.name].pieces.append(entry)
+            entries.append((piece.name, PieceEntry(file=name, offset=offset, region=piece.region, checksums=checksums)))
         file.flush()
         os.fsync(file.fileno())
         written = FileEntry(size=file.tell(), header_size=len(header), header_checksum=zlib.crc32(header))
-    return Contents(files={name: written}, tensors=tensors, ties=state.catalog.ties, values=state.values)
-
-
-def _merge(parts: list[Contents], identifier: str) -> Manifest:
-    manifest = Manifest(
-        id=identifier, created=time.time(), world_size=len(parts), files={}, tensors={}, ties={}, values={}
-    )
-    for part in parts:
-        manifest.files.update(part.files)
-        manifest.ties.update(part.ties)
-        for name, value in part.values.items():
-            manifest.values.setdefault(name, value)
-        for name, entry in part.tensors.items():
-            if manifest.tensors.setdefault(name, entry) is not entry:
-                manifest.tensors[name].pieces.extend(entry.pieces)
-    return manifest
+    write_part(folder, rank, state, {name: written}, entries)
 
 
 def _replace(staging: Path, folder: Path) -> None:

@@ -22,7 +22,7 @@ from safetensors import SafetensorError, safe_open
 
 from accel.common.errors import ConfigurationError, some_of
 from accel.common.files import is_staging_name, read_json, sample_digest, staging_path, write_json, writing_to
-from accel.common.paths import cache_root
+from accel.common.paths import cache_root, local_source
 
 logger = logging.getLogger(__name__)
 
@@ -121,22 +121,23 @@ def set_aside(path: Path) -> Path:
 
 
 def input_among(paths: Iterable[Path], inputs: Iterable[Location]) -> Location | None:
-    """An input that is one of `paths`, by whatever name or link."""
-    existing = {identity: location for location in inputs if (identity := _identity(location))}
+    """An input that is one of `paths`, by whatever name or link, or is a member of one."""
+    sources = {location: local_source(location) for location in inputs}
+    existing = {_identity(source): location for location, source in sources.items() if source}
     if not existing:
         return None
-    return next((existing[identity] for path in paths if (identity := _identity(path)) in existing), None)
+    return next((existing[identity] for identity in map(_identity, paths) if identity and identity in existing), None)
 
 
 def _refuse_inputs(output: Path, paths: Iterable[Path], inputs: Iterable[Location]) -> None:
     if (location := input_among(paths, inputs)) is not None:
-        relation = "is" if _identity(location) == _identity(output) else f"holds {location}, which is"
+        relation = "is" if input_among([output], [location]) else f"holds {location}, which is"
         raise ConfigurationError(f"{output}: {relation} one of the sources, and would be lost. Choose another output.")
 
 
 def _identity(location: Location) -> tuple[int, int] | None:
     try:
-        status = os.stat(os.path.expanduser(location))
+        status = os.stat(location)
     except (OSError, ValueError):
         return None
     return status.st_dev, status.st_ino

@@ -106,7 +106,10 @@ class Checkpointer:
 
     def _try(self, name: str, load: Callable[[Checkpoint], None]) -> str:
         try:
-            load(Checkpoint(self._folder.checkpoints / name))
+            checkpoint = Checkpoint(self._folder.checkpoints / name, self._ranks.rank, self._ranks.size)
+            if not all(isinstance(checkpoint.values.get(key), dict) for key in ("trainer", "ranks/0")):
+                raise DamagedCheckpoint(f"{checkpoint.folder}: lacks the trainer's state.")
+            load(checkpoint)
         except DamagedCheckpoint as error:
             return str(error)
         return ""

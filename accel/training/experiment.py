@@ -145,6 +145,7 @@ class Experiment(Configurable):
         with seeded(self.random_seed):
             with located("dataset_reader"):
                 reader = self.dataset_reader.build()
+                reader.set_task(self.model.arguments.get("task"))  # a regression needs its labels read as numbers
             if state is None:
                 reader.fit(str(local_path(self.train_data_path)))
             else:

@@ -61,7 +61,7 @@ def check_inputs_survive(config: dict[str, Any], folder: RunFolder) -> None:
     for key, value in flatten(config):
         # A run may well be named after its model or its reader, so the folder itself counts only where a path belongs.
         doomed = [*files, *subfolders, *([folder.path] if key.endswith(_RUN_FOLDER_KEYS) else [])]
-        if isinstance(value, str) and outputs.input_among(doomed, [value.removeprefix("file://")]):
+        if isinstance(value, str) and outputs.input_among(doomed, [value]):
             cause = f"{value} is in the folder that --force deletes. Copy it elsewhere, or choose another folder."
             raise SectionError(tuple(key.split(".")), cause)
 

@@ -1,6 +1,10 @@
 """Curves for TensorBoard."""
 
 import importlib.util
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +15,8 @@ from accel.training.callbacks import TrainerCallback
 
 if TYPE_CHECKING:
     from accel.training.trainer import GradientDescentTrainer
+
+logger = logging.getLogger(__name__)
 
 
 @TrainerCallback.register("tensorboard")
@@ -32,15 +38,20 @@ class TensorBoard(TrainerCallback):
         self._interval = summary_interval
         self._names = ["batch_loss", "grad_norm", *["lr"] * should_log_learning_rate]
         self._writers: dict[str, Any] = {}
+        self._has_failed = False
+        self._earlier_hook = threading.excepthook
 
     def on_start(self, trainer: "GradientDescentTrainer", is_primary: bool = True, **kwargs: Any) -> None:
         if is_primary:
             from torch.utils.tensorboard import SummaryWriter
 
+            self._earlier_hook = threading.excepthook
+            threading.excepthook = self._on_thread_error
             for split, name in ("training", "train"), ("validation", "validation"):
                 # A resumed run repeats the steps after its checkpoint, so their earlier points are hidden.
                 folder = Path(self.serialization_dir, "log", name)
-                self._writers[split] = SummaryWriter(str(folder), purge_step=trainer.progress.step + 1)
+                with self._surviving():
+                    self._writers[split] = SummaryWriter(str(folder), purge_step=trainer.progress.step + 1)
 
     def on_batch(self, trainer: "GradientDescentTrainer", *args: Any, **call: Any) -> None:
         if self._writers and call["is_training"] and trainer.progress.step % self._interval == 0:
@@ -53,9 +64,30 @@ class TensorBoard(TrainerCallback):
 
     def on_end(self, *args: Any, **call: Any) -> None:
         for writer in self._writers.values():
-            writer.close()
+            with self._surviving():
+                writer.close()
+        if threading.excepthook == self._on_thread_error:
+            threading.excepthook = self._earlier_hook
 
     def _write(self, split: str, scalars: dict[str, Any], step: int) -> None:
         for name, value in scalars.items():
-            if isinstance(value, int | float):
-                self._writers[split].add_scalar(name, value, step)
+            if isinstance(value, int | float) and not self._has_failed:
+                with self._surviving():
+                    self._writers[split].add_scalar(name, value, step)
+
+    @contextmanager
+    def _surviving(self) -> Iterator[None]:
+        """Curves are not worth a run."""
+        try:
+            yield
+        except OSError as error:
+            if not self._has_failed:
+                folder = Path(self.serialization_dir, "log")
+                logger.warning("%s: can't be written: %s. Training goes on without it.", folder, error.strerror)
+            self._has_failed = True
+
+    def _on_thread_error(self, failure: threading.ExceptHookArgs) -> None:
+        """TensorBoard's writing thread dies with a traceback, and then raises the same error in the next call."""
+        is_writer = type(failure.thread).__module__.startswith("tensorboard.")
+        if not (is_writer and isinstance(failure.exc_value, OSError)):
+            self._earlier_hook(failure)

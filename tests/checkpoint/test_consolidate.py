@@ -79,7 +79,7 @@ def test_bad_foreign_shard_is_named_and_leaves_no_output(tmp_path, cli, name, da
 
 
 @pytest.mark.parametrize("count", [12, 101])
-def test_many_shards_in_any_order_and_faults_among_them(tmp_path, count):  # C1
+def test_many_shards_in_any_order_and_faults_among_them(tmp_path, count):
     full = {"w": torch.randn(37, 11), "tiny": torch.tensor([1, 2])}
 
     def write(rank, name, save_id="a"):
@@ -134,7 +134,7 @@ def test_every_kind_of_output(tmp_path, cli, run, monkeypatch):
         )
 
 
-def test_consolidation_streams(tmp_path, cli, run, monkeypatch):  # C2
+def test_consolidation_streams(tmp_path, cli, run, monkeypatch):
     sizes, bytes_of = [], export.bytes_of
     monkeypatch.setattr(tensors, "CHUNK_BYTES", 64)
     monkeypatch.setattr(
@@ -171,7 +171,7 @@ def test_outputs_that_would_lose_something_are_refused(tmp_path, cli, run):
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-def test_wrappers_prefixes_are_dropped_from_foreign_keys(tmp_path):  # C4
+def test_wrappers_prefixes_are_dropped_from_foreign_keys(tmp_path):
     plain = {"a.weight": torch.randn(3, 4).t(), "b": torch.arange(6)[2:]}
     wrapped = {f"module._orig_mod.{key}": value for key, value in plain.items()}
     torch.save({"model": wrapped, "epoch": 3}, tmp_path / "a.pt")

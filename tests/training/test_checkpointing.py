@@ -43,7 +43,7 @@ class FailingDisk(accel.TrainerCallback):
         ("fairscale_fsdp", False, True, "killed by SIGKILL"),
     ],
 )
-def test_failed_save_is_reported_and_prunes_nothing(tmp_path, backend, asynchronous, kill, message):  # C5
+def test_failed_save_is_reported_and_prunes_nothing(tmp_path, backend, asynchronous, kill, message):
     checkpointer = EVERY_STEP | {"keep_most_recent_by_count": 1, "asynchronous": asynchronous}
     with pytest.raises(accel.TrainingError, match=f"rank 1 .*{message}"):
         accel.train(
@@ -67,7 +67,7 @@ def test_failed_save_is_reported_and_prunes_nothing(tmp_path, backend, asynchron
         ("fairscale_fsdp", flip_bit),
     ],
 )
-def test_recover_skips_a_damaged_checkpoint_and_says_so(tmp_path, cli, backend, damage):  # C5
+def test_recover_skips_a_damaged_checkpoint_and_says_so(tmp_path, cli, backend, damage):
     run = tmp_path / "run"
     accel.train(make_config(tmp_path, backend, 2, checkpointer=EVERY_STEP, max_steps=3), run)
     manifest = json.loads((run / "checkpoints" / "step-00000003" / "manifest.json").read_text())
@@ -96,7 +96,7 @@ def test_with_no_sound_checkpoint_nothing_is_touched(tmp_path, cli):
         (
             {"save_every_num_batches": 1, "keep_most_recent_by_count": 3},
             [10, 11, 12],
-        ),  # C10: step 1 goes, step 10 stays
+        ),  # step 1 goes, step 10 stays
         ({"save_every_num_batches": 5, "keep_most_recent_by_count": None}, [4, 5, 8, 10, 12]),
         ({"keep_most_recent_by_count": 0, "keep_most_recent_by_age": 3600}, [4, 8, 12]),
         ({"keep_most_recent_by_count": None, "keep_most_recent_by_age": 1e-9}, [12]),
