@@ -5,7 +5,7 @@ Start it as you would start training: alone, under torchrun, srun or mpirun, or 
 
 import argparse
 
-from accel.commands.arguments import natural_int, positive_int
+from accel.commands.arguments import add_package_argument, natural_int, positive_int
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", default="auto", help="a device type")
     parser.add_argument("--backend", default="auto", help="torch's communication backend")
     parser.add_argument("--timeout", type=float, default=120, metavar="SECONDS")
+    add_package_argument(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -25,8 +26,10 @@ def run(arguments: argparse.Namespace) -> None:
 
     from accel.cluster.settings import ClusterSettings
     from accel.cluster.start import run_job
+    from accel.common.plugins import import_plugins
     from accel.offline.doctor import examine
 
+    import_plugins(arguments.include_package)
     keys = ("num_processes", "num_nodes", "device", "backend", "timeout")
     settings = ClusterSettings.from_config({key: getattr(arguments, key) for key in keys})
     if report := run_job(partial(examine, arguments.calibrate), settings, arguments.node_rank, "doctor")[0]:

@@ -5,6 +5,7 @@ Starts its own workers, unless torchrun, srun or mpirun already did.
 
 import argparse
 import gc
+import math
 import os
 import sys
 from contextlib import suppress
@@ -33,12 +34,12 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.dry_run:
         _print_plan(arguments)
         return
-    from accel.cluster.signals import stop_requests
+    from accel.cluster.signals import SecondInterrupt, stop_requests
 
     if arguments.file_friendly_logging:
         os.environ["FILE_FRIENDLY_LOGGING"] = "true"
     # Signals are heard from before torch loads, so that an early one is not a plain kill.
-    with stop_requests(), tolerant_streams():
+    with stop_requests(SecondInterrupt.EXIT), tolerant_streams():
         _load_torch(will_train_here=not _warm_up_workers(arguments))
         from accel.training.run import train
 
@@ -94,8 +95,13 @@ def _print_plan(arguments: argparse.Namespace) -> None:
 
     import_plugins(arguments.include_package)
     config = Config.load(arguments.config, arguments.overrides)
-    cluster, layout = config.parse().cluster, detect_layout()
-    world_size = layout.world_size if layout else cluster.processes_per_node * cluster.num_nodes
-    nodes = -(-world_size // (layout.local_size or world_size)) if layout else cluster.num_nodes
+    cluster = config.parse().cluster
+    layout = detect_layout()
+    if layout:
+        world_size = layout.world_size
+        nodes = math.ceil(world_size / (layout.local_size or world_size))
+    else:
+        world_size = cluster.processes_per_node * cluster.num_nodes
+        nodes = cluster.num_nodes
     if not layout or layout.rank == 0:
         print(describe_plan(config, world_size, nodes))

@@ -24,8 +24,9 @@ class ConsoleLogger(TrainerCallback):
 
     def __init__(self, serialization_dir: str = "", interval: float = 10.0, should_log_inputs: bool = False) -> None:
         super().__init__(serialization_dir)
-        self._interval, self._should_log_inputs = interval, should_log_inputs
-        self._recent: deque[tuple[float, int]] = deque(maxlen=50)
+        self._interval = interval
+        self._should_log_inputs = should_log_inputs
+        self._recent: deque[tuple[float, int]] = deque(maxlen=50)  # each step's seconds and tokens
         self._last_line = float("-inf")
         self._bar: Any = None
 
@@ -40,16 +41,13 @@ class ConsoleLogger(TrainerCallback):
     def on_batch(self, trainer: "GradientDescentTrainer", *args: Any, **call: Any) -> None:
         if not (call["is_primary"] and call["is_training"]):
             return
-        metrics, step, total = call["batch_metrics"], trainer.progress.step, trainer.total_steps
+        metrics = call["batch_metrics"]
+        step = trainer.progress.step
+        total = trainer.total_steps
         if self._should_log_inputs and not self._recent:
             logger.info("First batch: %s", call["batch_inputs"][:1])
         self._recent.append((metrics["seconds"], metrics["tokens"]))
-        seconds, tokens = map(sum, zip(*self._recent, strict=True))
-        loss = "none" if metrics["batch_loss"] is None else f"{metrics['batch_loss']:.4f}"
-        parts = [f"step {step}" + (f"/{total}" if total else ""), f"loss {loss}", f"{tokens / seconds:,.0f} tokens/s"]
-        if total:
-            parts.append(f"{timedelta(seconds=round(max(total - step, 0) * seconds / len(self._recent)))} left")
-        status = "  ".join(parts)
+        status = self._status(step, total, metrics["batch_loss"])
         if self._bar:
             self._bar.update(self._task, completed=step, description=f"epoch {call['epoch']}", status=status)
         if time.monotonic() - self._last_line >= self._interval or step == total:
@@ -71,3 +69,16 @@ class ConsoleLogger(TrainerCallback):
     def on_end(self, *args: Any, **call: Any) -> None:
         if self._bar:
             self._bar.stop()
+
+    def _status(self, step: int, total: int | None, loss: float | None) -> str:
+        seconds = sum(seconds for seconds, _ in self._recent)
+        tokens = sum(tokens for _, tokens in self._recent)
+        parts = [
+            f"step {step}/{total}" if total else f"step {step}",
+            "loss none" if loss is None else f"loss {loss:.4f}",
+            f"{tokens / seconds:,.0f} tokens/s",
+        ]
+        if total:
+            seconds_left = max(total - step, 0) * seconds / len(self._recent)
+            parts.append(f"{timedelta(seconds=round(seconds_left))} left")
+        return "  ".join(parts)

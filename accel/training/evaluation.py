@@ -7,7 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from accel.checkpoint.sources import open_saved
-from accel.common import devices
+from accel.cluster.placement import choose_device
+from accel.cluster.settings import ClusterSettings
 from accel.common.config import Overrides
 from accel.common.errors import ConfigurationError
 from accel.parallel.accelerator import DdpAccelerator
@@ -25,7 +26,8 @@ def evaluate(
     serialization_dir: str | os.PathLike[str], data_path: str, overrides: Overrides = None, device: str = "auto"
 ) -> dict[str, Any]:
     folder = RunFolder(serialization_dir)
-    record, config = folder.read_record(), Config.load(folder.config, overrides)
+    record = folder.read_record()
+    config = Config.load(folder.config, overrides)
     if not folder.best.exists():
         raise ConfigurationError(
             f"{folder.path}: has no {folder.best.name} yet. Finish the run with `accel train --recover`."
@@ -39,12 +41,13 @@ def evaluate(
         model = experiment.build_model(reader, DdpAccelerator())
     for batch in itertools.islice(loader.samples(), 1):
         check_fields(model, loader, batch)
-    wrapped = DdpWrappedModel(model.to(devices.choose_device(device, 0, 1)).eval())
+    wrapped = DdpWrappedModel(model.to(choose_device(ClusterSettings(device=device))).eval())
     if experiment.trainer.use_amp:
         wrapped.options = replace(wrapped.options, amp_dtype=experiment.trainer.half_dtype)
     wrapped.load_weights(open_saved([folder.best]).weights)
     logger.info("Evaluating the weights in %s.", folder.best)
-    runner, tally = StepRunner(model, wrapped, {}, Stopwatch()), Tally()
+    runner = StepRunner(model, wrapped, {}, Stopwatch())
+    tally = Tally()
     try:
         for step in loader.steps():
             outcome = runner.evaluate(step)

@@ -27,6 +27,8 @@ _MAY_CHANGE = (
     "validation_data_loader.global_batch_size",
     "trainer.activation_checkpointing",
     "trainer.compile",
+    "trainer.matmul_precision",
+    "trainer.deterministic",
     *(f"{loader}.{key}" for loader in ("data_loader", "validation_data_loader") for key in _LOADER_MECHANICS),
     *(f"trainer.{key}" for key in _TRAINER_MECHANICS),
 )

@@ -41,7 +41,6 @@ class _Request:
     folder: str
     recover: bool
     force: bool
-    packages: tuple[str, ...]
     allow_changed_data: bool
 
 
@@ -67,7 +66,6 @@ def train(
         folder=os.fspath(serialization_dir),
         recover=recover,
         force=force,
-        packages=tuple(include_package),
         allow_changed_data=allow_changed_data,
     )
     experiment = request.config.parse()
@@ -82,7 +80,6 @@ def train(
 
 def _train_rank(request: _Request, job: Job) -> dict[str, Any]:
     with tolerant_streams(), reporting_full_disk(), ExitStack() as held:
-        import_plugins(request.packages)
         experiment = request.config.parse()
         with request.config.naming_errors():
             return _train(request, experiment, job, held)
