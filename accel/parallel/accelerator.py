@@ -11,7 +11,10 @@ from accel.cluster.job import current_job
 from accel.common import devices
 from accel.common.registrable import Registrable
 from accel.parallel.blocks import transform_blocks
+from accel.parallel.habits import find_habits
 from accel.parallel.options import TrainingOptions
+from accel.parallel.refusals import refuse_on_several_ranks
+from accel.parallel.sparse_rows import with_dense_gradients
 from accel.parallel.wrapped_model import DdpWrappedModel
 
 M = TypeVar("M", bound=nn.Module)
@@ -89,7 +92,9 @@ class DdpAccelerator(Registrable):
 
     def configure(self, model: nn.Module, options: TrainingOptions) -> None:
         """The trainer calls this before `wrap_model`. By default it checkpoints and compiles the blocks as asked."""
-        self.options = options
+        self.options = with_dense_gradients(model, options)
+        if self.world_size > 1:
+            refuse_on_several_ranks(find_habits(model, None, self.device))
         transform_blocks(model, options)
 
     def estimate_memory(self, size: ModelSize, options: TrainingOptions) -> int:

@@ -1,7 +1,6 @@
 """The `fairscale_fsdp` backend: FairScale's FullyShardedDataParallel."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 from functools import partial
 from typing import Any, Literal
 
@@ -10,15 +9,17 @@ import torch.distributed as dist
 from torch import nn
 
 from accel.checkpoint.regions import even_share
+from accel.checkpoint.tensors import plain_name
 from accel.common.errors import ConfigurationError
-from accel.common.ranks import Ranks
 from accel.parallel.accelerator import DdpAccelerator, M
+from accel.parallel.flat_members import FlatMembers
 from accel.parallel.microbatches import Microbatch
-from accel.parallel.sharded_model import ShardedWrappedModel
+from accel.parallel.optimizer_trial import OptimizerFactory
+from accel.parallel.route import RoutedWrappedModel
 from accel.parallel.sharding import ShardingAccelerator, autocast_forward, keeps_float32
 from accel.parallel.shards import ModelOutline, Shard, flat_shards
 from accel.parallel.stash import retire
-from accel.parallel.wrapped_model import OptimizerFactory
+from accel.parallel.wrapped_model import ShardedModuleMixin
 
 
 @DdpAccelerator.register("fairscale_fsdp")
@@ -105,8 +106,9 @@ class FairScaleFsdpAccelerator(ShardingAccelerator):
         )
 
 
-class FairScaleFsdpWrappedModel(ShardedWrappedModel):
+class FairScaleFsdpWrappedModel(RoutedWrappedModel):
     model: Any
+    advice_on_routes = "Use the 'torch' backend, or 'torch_fsdp' if what is skipped lies within a block."
 
     def __init__(
         self,
@@ -118,7 +120,11 @@ class FairScaleFsdpWrappedModel(ShardedWrappedModel):
     ) -> None:
         super().__init__(model, outline, local_rank, world_size)
         self._shards = list(shards)
-        self._unused: list[Shard] = []
+        self._flat_members = FlatMembers([])
+        for path, unit in model.named_modules():
+            if isinstance(unit, ShardedModuleMixin):
+                place = f"'{plain_name(path)}'" if path else "the model"
+                unit.before_turn = partial(self._take_turn, place)  # type: ignore[assignment]
 
     def parameter_shards(self) -> list[Shard]:
         return self._shards
@@ -128,45 +134,32 @@ class FairScaleFsdpWrappedModel(ShardedWrappedModel):
             unit.reduce_gradients()
 
     def prepare(self, example_batch: dict[str, Any]) -> None:
-        """Find the parameters that the model never uses. Inside a flat one they get a zero gradient, and not none."""
-        unused: dict[str, Shard] = {}
-
-        def notice(name: str, gradient: torch.Tensor | None) -> None:
-            if gradient is not None:
-                unused.pop(name, None)
-
-        def watch(members: list[Shard], module: nn.Module, inputs: Any) -> None:
-            for shard, view in zip(members, vars(module)["_unflattened_param_views"], strict=True):
-                view.register_hook(partial(notice, shard.name))
-
-        with ExitStack() as hooks:
-            for unit in self.model.units():
-                for flat in filter(lambda parameter: parameter.requires_grad, unit.module.flat_params):
-                    members = [shard for shard in self._shards if shard.holder is flat]
-                    unused |= {shard.name: shard for shard in members}
-                    hooks.enter_context(unit.get_original_module().register_forward_pre_hook(partial(watch, members)))
-            if unused:
-                with self.leaving_no_trace():
-                    self.forward_backward([Microbatch.filler(example_batch)])
-        self._unused = list(unused.values())
+        """From now on, note which members of the flat parameters get a gradient."""
+        watched: list[Shard] = []
+        for unit in self.model.units():
+            for flat in filter(lambda parameter: parameter.requires_grad, unit.module.flat_params):
+                members = [shard for shard in self._shards if shard.holder is flat]
+                unit.get_original_module().register_forward_pre_hook(partial(self._watch_views, members))
+                watched += members
+        self._flat_members = FlatMembers(watched)
 
     def build_optimizer(self, factory: OptimizerFactory) -> torch.optim.Optimizer:
-        """Weight decay must not reach a parameter that has no gradient, so those found by `prepare` are put back."""
         optimizer = super().build_optimizer(factory)
-        kept: list[tuple[Shard, torch.Tensor]] = []
-
-        def before_step(*unused: Any) -> None:
-            # One that only some batches use is updated in the steps that give it a gradient.
-            used = Ranks().sum([s.holder.grad is not None and bool(s.view(s.holder.grad).any()) for s in self._unused])
-            kept[:] = [
-                (shard, shard.view().clone()) for shard, count in zip(self._unused, used, strict=True) if not count
-            ]
-
-        def after_step(*unused: Any) -> None:
-            for shard, values in kept:
-                shard.view().copy_(values)
-
-        if self._unused:
-            optimizer.register_step_pre_hook(before_step)
-            optimizer.register_step_post_hook(after_step)
+        self._flat_members.spare_unused(optimizer)
         return optimizer
+
+    def _backward(self, loss: torch.Tensor, microbatch: Microbatch) -> None:
+        with self._flat_members.usage.counting(not microbatch.is_filler):
+            loss.backward()
+
+    def _take_turn(self, place: str, turn: str) -> None:
+        self.route.take(f"{turn} of {place}")
+
+    def _watch_views(self, members: list[Shard], module: nn.Module, inputs: Any) -> None:
+        if torch.is_grad_enabled():
+            for shard, view in zip(members, vars(module)["_unflattened_param_views"], strict=True):
+                view.register_hook(partial(self._note_gradient, shard.name))
+
+    def _note_gradient(self, name: str, gradient: torch.Tensor | None) -> None:
+        if gradient is not None:
+            self._flat_members.usage.note(name)

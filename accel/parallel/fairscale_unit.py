@@ -1,7 +1,7 @@
 """FairScale's FullyShardedDataParallel, with the cases mended in which it would not match one process."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -36,6 +36,8 @@ class FairScaleUnit(FullyShardedDataParallel, ShardedModuleMixin):
     def __init__(self, module: nn.Module, **options: Any) -> None:
         super().__init__(module, **options)
         self._has_unreduced = False
+        self.before_turn: Callable[[str], None] = lambda turn: None
+        """Is told of each gather and reduction before it begins."""
         self._hooks: list[Any] = []
         self.module.register_forward_pre_hook(lambda _, args, kwargs: (args[0].args, args[0].kwargs), with_kwargs=True)
         self.get_original_module().register_forward_pre_hook(self._list_views, prepend=True)
@@ -115,6 +117,7 @@ class FairScaleUnit(FullyShardedDataParallel, ShardedModuleMixin):
                 parameter._saved_grad_shard, parameter.grad = parameter.grad.data, None
 
     def _wait_for_post_backward(self) -> None:
+        self.before_turn("the end of the backward pass")
         units = list(self.units())
         for unit in units:  # FairScale takes it for an error if none of a unit's parameters was used
             is_trainable = any(parameter.requires_grad for parameter in unit.params)
@@ -143,9 +146,17 @@ class FairScaleUnit(FullyShardedDataParallel, ShardedModuleMixin):
     def _on_this_device(self) -> AbstractContextManager[Any]:
         return NoStreams() if devices.is_host(self.compute_device) else nullcontext()
 
-    def _post_backward_hook(self, *args: Any) -> None:
+    def _rebuild_full_params(self, force_full_precision: bool = False) -> Any:
+        if not self.has_full_params:
+            self.before_turn("the weights")
+        return super()._rebuild_full_params(force_full_precision)
+
+    def _post_backward_hook(self, param: nn.Parameter, *unused: Any) -> None:
+        if param.grad is not None:
+            number = next(number for number, other in enumerate(self.params) if other is param)
+            self.before_turn(f"gradient {number}")
         with self._on_this_device():
-            super()._post_backward_hook(*args)
+            super()._post_backward_hook(param, *unused)
 
     def _free_full_params(self, params: Any = None) -> None:
         with self._on_this_device():

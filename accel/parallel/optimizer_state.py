@@ -13,7 +13,7 @@ from accel.checkpoint.tensors import Catalog, StoredPiece, TensorInfo, TensorSou
 from accel.common.errors import CheckpointError, ConfigurationError
 from accel.parallel.shards import Shard
 
-_SCALARS = {"step", "eta", "mu", "mu_product"}  # these have a scalar parameter's shape, but not its layout
+SCALARS = {"step", "eta", "mu", "mu_product"}  # these have a scalar parameter's shape, but not its layout
 _OF_THIS_PROCESS = {"params", "param_names", "fused", "foreach", "capturable", "differentiable"}
 
 
@@ -32,7 +32,7 @@ def save_optimizer(
             if id(parameter) not in by_holder:
                 raise ConfigurationError("The optimizer holds a parameter that is not in the wrapped model's state.")
             entries = optimizer.state.get(parameter, {})
-            elementwise = {key: value for key, value in entries.items() if _is_elementwise(key, value, parameter)}
+            elementwise = {key: value for key, value in entries.items() if is_elementwise(key, value, parameter)}
             others = {key: value for key, value in entries.items() if key not in elementwise}
             for shard in by_holder[id(parameter)]:
                 if not (shard.owned or is_own):
@@ -102,7 +102,7 @@ def from_state_dict(full: Mapping[str, Any], catalog: Catalog) -> StateReader:
     for name, entries in full["state"].items():
         if name not in catalog:
             raise CheckpointError(f"The optimizer's state names '{name}', which is not a parameter of this model.")
-        elementwise = {key: value for key, value in entries.items() if _is_elementwise(key, value, catalog[name])}
+        elementwise = {key: value for key, value in entries.items() if is_elementwise(key, value, catalog[name])}
         for key, value in elementwise.items():
             state.add_piece(f"{OPTIMIZER}{name}/{key}", TensorInfo.of(value), whole(value.shape), value)
         state.add_value(OPTIMIZER + name, {key: value for key, value in entries.items() if key not in elementwise})
@@ -110,8 +110,8 @@ def from_state_dict(full: Mapping[str, Any], catalog: Catalog) -> StateReader:
     return StateReader(TensorSource("The optimizer's state", state.catalog, pieces), state.values)
 
 
-def _is_elementwise(key: str, value: Any, parameter: torch.Tensor | TensorInfo) -> bool:
-    return torch.is_tensor(value) and tuple(value.shape) == tuple(parameter.shape) and key not in _SCALARS
+def is_elementwise(key: str, value: Any, parameter: torch.Tensor | TensorInfo) -> bool:
+    return torch.is_tensor(value) and tuple(value.shape) == tuple(parameter.shape) and key not in SCALARS
 
 
 def _options(group: Mapping[str, Any]) -> dict[str, Any]:

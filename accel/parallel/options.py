@@ -20,6 +20,8 @@ class TrainingOptions:
     """Whether the optimizer treats parameters differently by name."""
     optimizer_states: int = 2
     """How many tensors of a parameter's size the optimizer keeps for it."""
+    sparse_parameters: frozenset[str] = frozenset()
+    """Those whose gradients the model wanted sparse. The backend adds them when it makes the gradients dense."""
     global_batch_size: int | None = None
     batch_size: int | None = None
     example_batch: dict[str, Any] | None = None

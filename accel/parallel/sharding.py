@@ -1,6 +1,6 @@
 """What the two FSDP backends share: preparing a model and its units, and mixed precision."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -11,13 +11,17 @@ from torch.utils._pytree import tree_any, tree_map_only
 from accel.common import devices
 from accel.common.errors import ConfigurationError, some_of
 from accel.common.processes import return_freed_memory
+from accel.common.ranks import Ranks
 from accel.parallel.accelerator import DdpAccelerator, M, ModelSize
 from accel.parallel.blocks import find_blocks
 from accel.parallel.gradients import broadcast_from_first
+from accel.parallel.habits import SKIPPED_AT_RANDOM, Habits, find_habits
 from accel.parallel.options import TrainingOptions
 from accel.parallel.recurrent import keep_weights_in_place
+from accel.parallel.refusals import refuse_on_several_ranks, refuse_on_shards
+from accel.parallel.sparse_rows import with_dense_gradients
 from accel.parallel.stash import Stash
-from accel.parallel.units import choose_units
+from accel.parallel.units import choose_units, possible_units
 
 _LARGE_MODEL_BYTES = 256 << 20
 
@@ -70,9 +74,7 @@ class ShardingAccelerator(DdpAccelerator):
         for buffer in model.buffers():
             buffer.data = buffer.data.to(self.device)
         broadcast_from_first(model.buffers())
-        for module in model.modules():
-            if isinstance(module, nn.Embedding | nn.EmbeddingBag):
-                module.sparse = False  # the same gradient, in a form that can be scattered
+        self.options = with_dense_gradients(model, self.options)
         keep_weights_in_place(model)
         taken: set[nn.Parameter] = set()
         units = []
@@ -89,7 +91,23 @@ class ShardingAccelerator(DdpAccelerator):
         wanted = set(self._marked or (find_blocks(model) if self.auto_wrap else []))
         if self.mixed_precision:  # these need weights of the type of their float32 statistics
             wanted.update(module for module in model.modules() if keeps_float32(module))
-        return choose_units(model, wanted, self._example_batch or self.options.example_batch, self.device)
+        possible = possible_units(model, wanted)
+
+        example = self._example_batch or self.options.example_batch
+        habits = Habits(**Ranks().broadcast(asdict(find_habits(model, example, self.device, possible))))
+        self._check(habits)
+        return choose_units(possible, habits)
+
+    def _check(self, habits: Habits) -> None:
+        refuse_on_shards(habits)
+        if self.world_size > 1:
+            refuse_on_several_ranks(habits)
+        skipped = [path for path, obstacle in habits.obstacles.items() if obstacle == SKIPPED_AT_RANDOM]
+        if skipped and not self.allows_skipped_layers:
+            raise ConfigurationError(
+                f"model: skips {some_of(skipped, 3)} at random (layerdrop), and this backend needs every rank to run "
+                "the same layers. Turn that off, or use the 'torch' or 'torch_fsdp' backend."
+            )
 
 
 def _copy_views(unit: nn.Module, inputs: Any, output: Any) -> Any:

@@ -2,11 +2,13 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.hooks import unserializable_hook
 
 from accel.checkpoint.state import CheckpointState, StateReader
 from accel.common import devices
@@ -15,10 +17,13 @@ from accel.common.ranks import Ranks
 from accel.common.torch_versions import ddp_options_to_leave_buffers
 from accel.parallel import gradients, optimizer_state
 from accel.parallel.accelerator import DdpAccelerator, M, ModelSize
-from accel.parallel.microbatches import to_device
+from accel.parallel.microbatches import Microbatch, StepResult, to_device
+from accel.parallel.optimizer_trial import SOME_PARAMETERS, Holding, OptimizerFactory
 from accel.parallel.options import TrainingOptions
+from accel.parallel.shards import Shard
 from accel.parallel.shared_memory import SharedMemoryReducer
-from accel.parallel.wrapped_model import DdpWrappedModel, OptimizerFactory
+from accel.parallel.usage import Usage
+from accel.parallel.wrapped_model import DdpWrappedModel
 from accel.tuning.bank import bank_key, look_up
 from accel.tuning.readiness import Gradient, trace_gradients
 from accel.tuning.splits import bucket_sizes, check_split_indices
@@ -30,9 +35,10 @@ logger = logging.getLogger(__name__)
 class TorchDdpAccelerator(DdpAccelerator):
     """DistributedDataParallel: every rank holds the whole model, and gradients are averaged.
 
-    `find_unused_parameters` is turned on by itself if the first batch leaves a parameter without a gradient; set it if
-    only some batches do. `shard_optimizer` divides the optimizer's state among the ranks (ZeRO-1). `split_indices`
-    gives the last gradient of each all-reduce, counted from 0 in the order that they become ready.
+    `find_unused_parameters` is turned on by itself if the first batch leaves a parameter without a gradient; only a
+    hand-written loop must set it if later batches do. `shard_optimizer` divides the optimizer's state among the ranks
+    (ZeRO-1). `split_indices` gives the last gradient of each all-reduce, counted from 0 in the order that they become
+    ready.
     """
 
     def __init__(
@@ -125,6 +131,9 @@ class TorchDdpWrappedModel(DdpWrappedModel):
         self.options, self._accelerator = accelerator.options, accelerator
         self.lockstep = any(isinstance(module, nn.SyncBatchNorm) for module in model.modules())
         self._reducer: SharedMemoryReducer | None = None
+        self._trainable: dict[str, nn.Parameter] = {}
+        self._usage = Usage([])
+        self._reached: set[str] = set()
         if torch.distributed.is_initialized() and any(parameter.requires_grad for parameter in model.parameters()):
             gradients.broadcast_from_first(model.buffers())  # not every release of DDP does
             self.model = LateBucketsDataParallel(
@@ -139,14 +148,13 @@ class TorchDdpWrappedModel(DdpWrappedModel):
     def communication_seconds(self) -> float:  # type: ignore[override]
         return self._reducer.busy_seconds if self._reducer else 0.0
 
-    def prepare(self, example_batch: dict[str, Any]) -> None:
-        if isinstance(self.model, LateBucketsDataParallel) and not self.model.is_settled:
-            with self.autocast():
-                self._settle((), example_batch)
-            if self.world_size == 1 and not self.model.requested_hook:  # nothing to reduce, so nothing to copy
-                self.model._remove_autograd_hooks()
-                self.model = self.module
-        super().prepare(example_batch)
+    def forward_backward(
+        self, microbatches: Sequence[Microbatch], scaler: torch.amp.GradScaler | None = None
+    ) -> StepResult:
+        if not self._is_reducing:
+            return super().forward_backward(microbatches, scaler)
+        with self._usage.dropping_unused(self._trainable):
+            return super().forward_backward(microbatches, scaler)
 
     def build_optimizer(self, factory: OptimizerFactory) -> torch.optim.Optimizer:
         optimizer = super().build_optimizer(factory)
@@ -157,7 +165,8 @@ class TorchDdpWrappedModel(DdpWrappedModel):
         names = {id(shard.holder): shard.name for shard in self.shards()}
 
         def build_local(groups: list[dict[str, Any]], **defaults: Any) -> torch.optim.Optimizer:
-            return factory([(names[id(parameter)], parameter) for group in groups for parameter in group["params"]])
+            own = [(names[id(parameter)], parameter) for group in groups for parameter in group["params"]]
+            return self._told_of_sparse_rows(factory(own))
 
         return ZeroRedundancyOptimizer(optimizer.param_groups, build_local, **optimizer.defaults)  # type: ignore[arg-type]
 
@@ -171,6 +180,49 @@ class TorchDdpWrappedModel(DdpWrappedModel):
     def load_optimizer(self, saved: StateReader, optimizer: torch.optim.Optimizer) -> None:
         optimizer_state.load_group_options(saved, optimizer)
         super().load_optimizer(saved, getattr(optimizer, "optim", optimizer))
+
+    @property
+    def _is_reducing(self) -> bool:
+        """Whether a backward pass now sends its gradients, and the parameters that it reaches are known."""
+        return bool(self._trainable) and bool(self.model.require_backward_grad_sync)
+
+    def _holding(self, trainable: Sequence[Shard]) -> Holding | None:
+        is_divided = self._accelerator.shard_optimizer and self.world_size > 1
+        return SOME_PARAMETERS if is_divided else super()._holding(trainable)
+
+    def _settle_on(self, example_batch: dict[str, Any]) -> None:
+        ddp = self.model
+        if not isinstance(ddp, LateBucketsDataParallel):
+            return
+        if not ddp.is_settled:
+            with self.autocast():
+                self._settle((), example_batch)
+            if self.world_size == 1 and not ddp.requested_hook:  # nothing to reduce, so nothing to copy
+                ddp._remove_autograd_hooks()
+                self.model = self.module
+        if self.model is ddp and not self._trainable:
+            self._trainable = {name: p for name, p in self.module.named_parameters() if p.requires_grad}
+            self._usage = Usage(self._trainable)
+            for name, parameter in self._trainable.items():
+                parameter.register_hook(unserializable_hook(partial(self._note_gradient, name)))
+
+    def _note_gradient(self, name: str, gradient: torch.Tensor | None) -> None:
+        self._reached.add(name)
+        if gradient is not None:
+            self._usage.note(name)
+
+    def _backward(self, loss: torch.Tensor, microbatch: Microbatch) -> None:
+        self._reached.clear()
+        with self._usage.counting(not microbatch.is_filler):
+            loss.backward()
+        if not self._is_reducing or self.model.find_unused_parameters:
+            return
+
+        # DDP sends nothing past a bucket that lacks a gradient, and the other ranks would wait for ever.
+        skipped = [p for name, p in self._trainable.items() if name not in self._reached and p.requires_grad]
+        if skipped:
+            with self._usage.counting(False):
+                torch.autograd.backward(skipped, [torch.zeros_like(parameter) for parameter in skipped])
 
     def _settle(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Collective. Watch one backward pass, and set DDP up for what it shows."""

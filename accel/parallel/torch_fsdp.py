@@ -1,7 +1,7 @@
 """The `torch_fsdp` backend: torch's `fully_shard` (FSDP2)."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -16,11 +16,14 @@ from accel.common import devices
 from accel.common.errors import ConfigurationError
 from accel.common.torch_versions import allow_fsdp_to_finish_backward, fsdp_parameter_groups
 from accel.parallel.accelerator import DdpAccelerator, M, ModelSize
+from accel.parallel.microbatches import Microbatch, StepResult
+from accel.parallel.optimizer_trial import FLAT_RANGES, Holding
 from accel.parallel.options import TrainingOptions
-from accel.parallel.sharded_model import ShardedWrappedModel
+from accel.parallel.route import RoutedWrappedModel
 from accel.parallel.sharding import ShardingAccelerator, autocast_forward, keeps_float32
 from accel.parallel.shards import ModelOutline, Shard
 from accel.parallel.stash import retire
+from accel.parallel.usage import Usage
 
 
 @DdpAccelerator.register("torch_fsdp")
@@ -117,7 +120,11 @@ class TorchFsdpAccelerator(ShardingAccelerator):
         return DeviceMesh.from_group([column, row], self.device.type, grid, mesh_dim_names=("replicate", "shard"))
 
 
-class TorchFsdpWrappedModel(ShardedWrappedModel):
+class TorchFsdpWrappedModel(RoutedWrappedModel):
+    advice_on_routes = (
+        "Call wrap_module only on parts that every batch runs, or set auto_wrap to false; or use the 'torch' backend."
+    )
+
     def __init__(
         self,
         model: nn.Module,
@@ -145,6 +152,13 @@ class TorchFsdpWrappedModel(ShardedWrappedModel):
             self._shards.append(Shard(name, parameter, region, owned=self.rank < shard_size))
         model.register_forward_hook(self._after_forward)
 
+        self._parameters = {shard.name: shard.holder for shard in self._shards}
+        self._names = {shard.holder: shard.name for shard in self._shards}
+        self._usage = Usage(self._parameters)
+        self._is_filling = False
+        if self.world_size > 1:
+            self._watch_units()
+
     @property
     def device(self) -> torch.device:
         """Offloaded parameters are not where the model runs."""
@@ -152,6 +166,18 @@ class TorchFsdpWrappedModel(ShardedWrappedModel):
 
     def parameter_shards(self) -> list[Shard]:
         return self._shards
+
+    def forward_backward(
+        self, microbatches: Sequence[Microbatch], scaler: torch.amp.GradScaler | None = None
+    ) -> StepResult:
+        if self.world_size == 1 or self._has_unreduced or not self._is_syncing:
+            return super().forward_backward(microbatches, scaler)
+        self._is_filling = True
+        try:
+            with self._usage.dropping_unused(self._parameters):
+                return super().forward_backward(microbatches, scaler)
+        finally:
+            self._is_filling = False
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -177,6 +203,50 @@ class TorchFsdpWrappedModel(ShardedWrappedModel):
         state._root_post_backward_final_callback()
         self._units[0].set_requires_gradient_sync(self._is_syncing)
         self._has_unreduced = False
+
+    def _backward(self, loss: torch.Tensor, microbatch: Microbatch) -> None:
+        with self._usage.counting(not microbatch.is_filler):
+            loss.backward()
+
+    def _holding(self, trainable: Sequence[Shard]) -> Holding | None:
+        """The optimizer gets DTensors, whose operations see the whole parameter; but not those of offloaded ones."""
+        from torch.distributed.tensor import distribute_tensor
+
+        sample: Any = trainable[0].holder
+        if sample.device.type != self.device.type:
+            return FLAT_RANGES
+
+        def part(number: int, tensor: torch.Tensor) -> torch.Tensor:
+            return distribute_tensor(tensor, sample.device_mesh, sample.placements, src_data_rank=None)
+
+        # Muon computes in bfloat16, where another order of sums moves the update by some hundredths.
+        return replace(FLAT_RANGES, part=part, tolerance=0.08)
+
+    def _watch_units(self) -> None:
+        paths = {module: path for path, module in self.model.named_modules()}
+        for unit in self._units:
+            place = f"'{paths[unit]}'" if paths[unit] else "the model's own parameters"
+            if unit is not self.model:
+                unit.register_forward_pre_hook(partial(self.route.take, place), prepend=True)
+            for group in fsdp_parameter_groups(unit._get_fsdp_state()):
+                group.post_backward = partial(self._reduce, group, group.post_backward, place)
+
+    def _reduce(self, group: Any, post_backward: Callable[..., None], place: str, *arguments: Any) -> None:
+        """FSDP joins the gradients that a unit has into one message, so every rank must have the same ones."""
+        self.route.take(f"the gradients of {place}")
+        members = [member for member in group.fsdp_params if hasattr(member, "_unsharded_param")]
+        gathered = {self._names[member.sharded_param]: member.unsharded_param for member in members}
+        used = [name for name, parameter in gathered.items() if parameter.grad is not None]
+        for name in used:
+            self._usage.note(name)
+
+        # At the end of the pass FSDP also comes here for the units that took no part in it.
+        takes_part = bool(used) or group._training_state.name == "PRE_BACKWARD"
+        if self._is_filling and takes_part:
+            for parameter in gathered.values():
+                if parameter.requires_grad and parameter.grad is None:
+                    parameter.grad = parameter.new_zeros(parameter.shape)
+        post_backward(*arguments)
 
     def _after_forward(self, module: nn.Module, inputs: Any, output: Any) -> None:
         if torch.is_grad_enabled():

@@ -1,7 +1,7 @@
 """A model as a backend runs it. Every default here is right for a model that each rank holds whole."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
@@ -19,12 +19,22 @@ from accel.common import devices
 from accel.common.errors import CheckpointError, some_of
 from accel.common.randomness import preserved_randomness
 from accel.parallel import gradients, optimizer_state
+from accel.parallel.habits import attributes_kept, find_habits
 from accel.parallel.microbatches import Microbatch, StepResult, loss_of, to_device
+from accel.parallel.optimizer_trial import (
+    FLAT_RANGES,
+    REPLICAS,
+    SOME_PARAMETERS,
+    Holding,
+    OptimizerFactory,
+    try_optimizer,
+)
 from accel.parallel.options import TrainingOptions
+from accel.parallel.refusals import refuse_on_several_ranks, refuse_writes_that_add_up
 from accel.parallel.shards import Shard, gather_state, spread
+from accel.parallel.sparse_rows import make_dense, touch_finders
 
 StateDictType = dict[str, Any]
-OptimizerFactory = Callable[[list[tuple[str, nn.Parameter]]], torch.optim.Optimizer]
 
 
 class LoadStateDictReturnType(NamedTuple):
@@ -48,6 +58,10 @@ class DdpWrappedModel:
     """What one more microbatch costs, in tokens. The loader weighs it against padding."""
     communication_seconds = 0.0
     """A running total of the time that this thread was busy, and not merely waiting, with communication."""
+    _written: Sequence[nn.Parameter] = ()
+    """The parameters that a forward pass changes."""
+    _sparse: frozenset[str] = frozenset()
+    """The parameters that a function, and not a layer, gives sparse gradients."""
 
     def __init__(self, model: nn.Module, local_rank: int | None = None, world_size: int | None = None) -> None:
         self.model = model
@@ -108,17 +122,29 @@ class DdpWrappedModel:
         DDP lays out its buckets anew after its first backward pass, which changes the order of sums. A pass here
         that counts for nothing makes the first step of a resumed run add up exactly like any other.
         """
-        if self.world_size > 1 and not self.is_sharded:
+        if self.is_sharded:
+            return
+        self._adapt_to_habits(example_batch)
+        self._settle_on(example_batch)
+        if self.world_size > 1:
             with self.leaving_no_trace():
                 self.forward_backward([Microbatch.filler(example_batch)])
 
     def build_optimizer(self, factory: OptimizerFactory) -> torch.optim.Optimizer:
-        """The factory gets the trainable parameters that this rank updates, under their unwrapped names."""
+        """The factory gets the trainable parameters that this rank updates, under their unwrapped names.
+
+        Before that it is tried on small stand-ins, and refused if its update would not be that of one process.
+        """
+        catalog = self.catalog()
+        trainable = [s for s in self.shards() if isinstance(s.holder, nn.Parameter) and s.holder.requires_grad]
+        if trainable and (holding := self._holding(trainable)):
+            dimensions = {shard.name: len(catalog[shard.name].shape) for shard in trainable}
+            try_optimizer(factory, dimensions, trainable[0].holder.device, holding)
+
         named: dict[int, tuple[str, Any]] = {}
-        for shard in self.shards():
-            if isinstance(shard.holder, nn.Parameter) and shard.holder.requires_grad:
-                named.setdefault(id(shard.holder), (shard.name, shard.holder))
-        return factory(list(named.values()))
+        for shard in trainable:
+            named.setdefault(id(shard.holder), (shard.name, shard.holder))
+        return self._told_of_sparse_rows(factory(list(named.values())))
 
     def forward_backward(
         self, microbatches: Sequence[Microbatch], scaler: torch.amp.GradScaler | None = None
@@ -132,7 +158,7 @@ class DdpWrappedModel:
                 with self.autocast():
                     output = self.model(**to_device(microbatch.batch, self.device))
                 loss = loss_of(output) * (microbatch.share * self.data_parallel_size)  # the backend averages
-                (scaler.scale(loss) if scaler else loss).backward()
+                self._backward(scaler.scale(loss) if scaler else loss, microbatch)
             result.add(microbatch, output)
         return result
 
@@ -196,9 +222,12 @@ class DdpWrappedModel:
 
     @contextmanager
     def leaving_no_trace(self) -> Iterator[None]:
-        """For passes between steps that must not change the gradients, the buffers or the random generators."""
+        """For passes between steps that must not change weights, gradients, buffers or random generators."""
+        weights = [parameter.detach().clone() for parameter in self._written]
         with preserved_randomness(self.device), self._buffers_kept(True):
             yield
+        for parameter, values in zip(self._written, weights, strict=True):
+            parameter.data.copy_(values)
         self.model.zero_grad()
 
     # State.
@@ -293,6 +322,47 @@ class DdpWrappedModel:
         self.set_extra_state(checkpoint.extra_state())
         if optimizer is not None:
             self.load_optimizer(checkpoint, optimizer)
+
+    def _adapt_to_habits(self, example_batch: dict[str, Any]) -> None:
+        """Watch a forward pass of a model that is held whole. All ranks see the same, and so refuse the same."""
+        with self.autocast():
+            habits = find_habits(self.module, example_batch, self.device)
+        parameters = {plain_name(name): parameter for name, parameter in self.module.named_parameters()}
+        written = {name: parameters[name] for name in habits.written}
+        self._written = list(written.values())
+
+        if self.options.example_batch is not None:  # a hand-written loop may count on its gradients being sparse
+            self._sparse = frozenset(habits.sparse)
+            for name in self._sparse:
+                parameters[name].register_post_accumulate_grad_hook(make_dense)
+
+        if self.world_size > 1:
+            refuse_on_several_ranks(habits)
+        if self.world_size > 1 and written:
+            batch = to_device(example_batch, self.device)
+            with self.leaving_no_trace(), attributes_kept(self.module), self.autocast():
+                refuse_writes_that_add_up(written, lambda: self.module(**batch))
+
+    def _settle_on(self, example_batch: dict[str, Any]) -> None:
+        """Collective. What a backend must decide before its first pass."""
+
+    def _backward(self, loss: torch.Tensor, microbatch: Microbatch) -> None:
+        loss.backward()
+
+    def _holding(self, trainable: Sequence[Shard]) -> Holding | None:
+        """How this rank's optimizer sees the model; `None` if as in one process."""
+        catalog = self.catalog()
+        if any(tuple(shard.holder.shape) != catalog[shard.name].shape for shard in trainable):
+            return FLAT_RANGES
+        if catalog.tensors.keys() - {shard.name for shard in self.shards()}:
+            return SOME_PARAMETERS
+        return REPLICAS if self.world_size > 1 else None
+
+    def _told_of_sparse_rows(self, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
+        if hasattr(optimizer, "touch_finders"):
+            sparse = self.options.sparse_parameters | self._sparse
+            optimizer.touch_finders = touch_finders(self.shards(), self.catalog(), sparse)
+        return optimizer
 
     def _plain_state(self, *args: Any, **kwargs: Any) -> StateDictType:
         state = self.module.state_dict(*args, **kwargs)

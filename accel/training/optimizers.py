@@ -10,9 +10,13 @@ import torch
 from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat
 from torch import nn
 
+from accel.common import devices
 from accel.common.blueprint import check_arguments, located
 from accel.common.errors import ConfigurationError
+from accel.common.randomness import preserved_randomness
 from accel.common.registrable import Registrable
+from accel.parallel.optimizer_trial import refuse_closure
+from accel.training.lazy_adam import LazyAdam
 
 logger = logging.getLogger(__name__)
 
@@ -36,8 +40,6 @@ class Optimizer(Registrable):
     default_implementation = "adam"
     builtin_modules = ("accel.training.optimizers",)
     refused_types = {
-        "sparse_adam": "sparse gradients can't be sharded; use 'adam'.",
-        "dense_sparse_adam": "sparse gradients can't be sharded; use 'adam'.",
         "huggingface_adafactor": "its statistics over rows and columns would differ on shards; use 'adamw'.",
         "multi": "use one optimizer with `parameter_groups`.",
     }
@@ -54,10 +56,18 @@ class Optimizer(Registrable):
     @property
     def states(self) -> int:
         """How many tensors of a parameter's size it keeps for each."""
-        parameter = nn.Parameter(torch.zeros(2))
-        parameter.grad = torch.ones(2)
-        (optimizer := self.create([{"params": [parameter]}])).step()
-        return sum(torch.is_tensor(value) and value.dim() > 0 for value in optimizer.state[parameter].values())
+        parameter = nn.Parameter(torch.ones(8, 8))  # a matrix, since some optimizers take nothing else
+        parameter.grad = torch.eye(8)
+        try:
+            optimizer = self.create([{"params": [parameter]}])
+            refuse_closure(optimizer)
+            with preserved_randomness(devices.HOST):
+                optimizer.step()
+        except (RuntimeError, ValueError, AssertionError) as error:  # it may have kernels for a GPU alone
+            logger.debug("The optimizer doesn't run on the host, so its memory is taken to be Adam's: %r", error)
+            return 2
+        kept = optimizer.state[parameter].values()
+        return sum(torch.is_tensor(value) and value.shape == parameter.shape for value in kept)
 
     def options(self) -> dict[str, Any]:
         return {option.name: getattr(self, option.name) for option in fields(self) if option.name != "parameter_groups"}
@@ -140,6 +150,23 @@ class HuggingfaceAdamW(AdamW):
 
     def options(self) -> dict[str, Any]:
         return {key: value for key, value in super().options().items() if key != "correct_bias"}
+
+
+@Optimizer.register("dense_sparse_adam")
+@dataclass(frozen=True, kw_only=True)
+class DenseSparseAdam(Optimizer):
+    """Adam that updates only the rows of a sparse embedding that a step touches, and other parameters whole."""
+
+    torch_class = LazyAdam
+    lr: NonNegativeFloat = 1e-3
+    betas: tuple[Beta, Beta] = (0.9, 0.999)
+    eps: PositiveFloat = 1e-8
+
+
+@Optimizer.register("sparse_adam")
+@dataclass(frozen=True, kw_only=True)
+class SparseAdam(DenseSparseAdam):
+    """The update of torch's SparseAdam. Unlike that class it takes dense parameters too, as `dense_sparse_adam`."""
 
 
 @Optimizer.register("sgd")

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from accel.common import devices
+from accel.common import devices, outputs
 from accel.common.errors import ConfigurationError
 from accel.common.files import parse_record, read_json, write_json, writing_to
 from accel.common.paths import cache_root
@@ -92,6 +92,7 @@ def link_path(device: torch.device, world_size: int) -> Path:
 def store(path: Path, entry: SplitsEntry | LinkEntry) -> None:
     """One rename, so that of two users who write at once, one's whole entry stands."""
     with writing_to(path):
+        outputs.make_way(path, outputs.BANK_ENTRY)
         write_json(path, entry.model_dump(mode="json"))
 
 

@@ -1,0 +1,147 @@
+"""Finding out, before training, whether an optimizer makes the same update from what one rank holds.
+
+Nothing declares that an optimizer works element by element. So it takes a few steps on a miniature of the model, once
+with whole parameters and once with only a rank's part of them. Where the two disagree, it needs what the rank lacks.
+"""
+
+import inspect
+import logging
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from accel.common import devices
+from accel.common.errors import ConfigurationError
+from accel.common.randomness import preserved_randomness
+from accel.parallel.gradients import local
+from accel.parallel.optimizer_state import SCALARS
+
+logger = logging.getLogger(__name__)
+
+OptimizerFactory = Callable[[list[tuple[str, nn.Parameter]]], torch.optim.Optimizer]
+
+_SIZES = (12, 8)  # of a miniature's first dimensions; any others have 2
+_GRADIENT_SCALES = (1.0, 30.0, 0.1)  # one for each step; far apart, so as to cross any threshold for clipping
+_RATE = 0.01
+
+
+@dataclass(frozen=True, kw_only=True)
+class Holding:
+    """How a backend lays parameters out, as one rank's optimizer sees them."""
+
+    part: Callable[[int, torch.Tensor], torch.Tensor | None]
+    """What the rank has of the parameter of that number, or of its gradient."""
+    fault: str
+    """Follows the optimizer's name in the refusal."""
+    cuts_parameters: bool = False
+    tolerance: float = 1e-3
+    """As a share of the update."""
+
+
+REPLICAS = Holding(
+    part=lambda number, tensor: tensor,
+    fault="draws random numbers, so the ranks' copies of the model would drift apart. "
+    "Give it a generator of its own, with the same seed on every rank.",
+)
+SOME_PARAMETERS = Holding(
+    part=lambda number, tensor: None if number % 2 else tensor,
+    fault="needs all parameters together, or draws random numbers, and here a rank's optimizer has only some of them. "
+    "Use the 'torch' backend without shard_optimizer.",
+)
+FLAT_RANGES = Holding(
+    part=lambda number, tensor: tensor.flatten()[: tensor.numel() // 2],
+    fault="needs whole parameters, or draws random numbers, and here a rank's optimizer has only a piece of each. "
+    "Use the 'torch' backend, which keeps parameters whole; its shard_optimizer saves memory too.",
+    cuts_parameters=True,
+)
+
+
+def try_optimizer(
+    factory: OptimizerFactory, dimensions: Mapping[str, int], device: torch.device, holding: Holding
+) -> None:
+    """Refuse an optimizer that would go wrong under `holding`. `dimensions` has each trainable parameter's number."""
+    # The blocks of a model repeat, so one name of each pattern will do.
+    names = {(re.sub(r"\d+", "", name), count): name for name, count in dimensions.items()}
+    names_kept = list(names.values()) if len(names) > 1 else list(dimensions)[:2]
+    miniature = _Miniature({name: dimensions[name] for name in names_kept}, device)
+    with preserved_randomness(device):
+        try:
+            optimizer, expected = miniature.train(factory, REPLICAS)
+        except Exception as error:  # it can't be judged; a real fault comes again with the real parameters
+            logger.debug("The optimizer doesn't run on a miniature of the model: %r", error)
+            return
+        refusal = ConfigurationError(f"trainer.optimizer: {type(optimizer).__name__} {holding.fault}")
+        try:
+            optimizer, results = miniature.train(factory, holding)
+        except Exception as error:
+            raise refusal from error
+
+    for number, result in results.items():
+        wanted = holding.part(number, expected[number])
+        start = holding.part(number, miniature.values[number])
+        assert wanted is not None and start is not None
+        update = (local(wanted) - local(start)).norm()
+        rounding = 1e-6 * local(wanted).norm()
+        if (local(result) - local(wanted)).norm() > holding.tolerance * update + rounding:
+            raise refusal
+    if holding.cuts_parameters and _has_state_of_another_shape(optimizer):
+        raise refusal
+
+
+def refuse_closure(optimizer: torch.optim.Optimizer) -> None:
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    if closure is not None and closure.default is inspect.Parameter.empty:
+        raise ConfigurationError(
+            f"trainer.optimizer: {type(optimizer).__name__} evaluates the loss again within a step, through a "
+            "closure, and the trainer gives it none. Use an optimizer that needs only the gradient."
+        )
+
+
+class _Miniature:
+    def __init__(self, dimensions: Mapping[str, int], device: torch.device) -> None:
+        generator = torch.Generator(devices.HOST).manual_seed(0)
+
+        def draw(count: int) -> torch.Tensor:
+            shape = (*_SIZES, *[2] * count)[: max(count, 1)]
+            # Rows of unequal size make every statistic of a part differ from that of the whole.
+            growth = torch.linspace(0.2, 3, shape[0]).view(-1, *[1] * (len(shape) - 1))  # (rows, 1, ...)
+            return (torch.randn(shape, generator=generator) * growth).to(device)
+
+        self._names = list(dimensions)
+        self.values = [draw(count) / 10 for count in dimensions.values()]
+        self._gradients = [[draw(count) * scale for count in dimensions.values()] for scale in _GRADIENT_SCALES]
+
+    def train(
+        self, factory: OptimizerFactory, holding: Holding
+    ) -> tuple[torch.optim.Optimizer, dict[int, torch.Tensor]]:
+        """The optimizer, and by their numbers the parts of the parameters after the last step."""
+        parts = {number: holding.part(number, value.clone()) for number, value in enumerate(self.values)}
+        parameters = {number: nn.Parameter(part) for number, part in parts.items() if part is not None}
+        optimizer = factory([(self._names[number], parameter) for number, parameter in parameters.items()])
+
+        given = set(parameters.values())
+        if not all(given.issuperset(group["params"]) for group in optimizer.param_groups):
+            raise ValueError("The factory takes parameters from elsewhere, which a trial must not update.")
+        for group in optimizer.param_groups:
+            if isinstance(group.get("lr"), float):  # a tiny rate would hide the update in rounding
+                group["lr"] = _RATE
+
+        for gradients in self._gradients:
+            for number, parameter in parameters.items():
+                parameter.grad = holding.part(number, gradients[number].clone())
+            optimizer.step()
+        return optimizer, {number: parameter.detach() for number, parameter in parameters.items()}
+
+
+def _has_state_of_another_shape(optimizer: torch.optim.Optimizer) -> bool:
+    """Such as statistics of rows or columns. A checkpoint couldn't say which part of them a rank has."""
+    for parameter, state in optimizer.state.items():
+        for key, value in state.items():
+            if torch.is_tensor(value) and key not in SCALARS and value.shape != parameter.shape:
+                is_spread = type(value) is not torch.Tensor  # a DTensor
+                if value.dim() or is_spread:
+                    return True
+    return False
