@@ -1,5 +1,7 @@
 """`accel train --dry-run`: the plan of a run, and its memory on each backend."""
 
+import math
+
 import torch
 from torch.utils._pytree import tree_map_only
 
@@ -9,64 +11,109 @@ from accel.offline.rehearsal import Rehearsal
 from accel.parallel.accelerator import DdpAccelerator, ModelSize
 from accel.parallel.blocks import find_blocks, transform_blocks
 from accel.parallel.options import TrainingOptions
+from accel.pipeline.batches import count_rows
 from accel.training.experiment import Config
 
 
 def describe_plan(config: Config, world_size: int, nodes: int) -> str:
     """The text of `accel train --dry-run`."""
-    plan = Rehearsal.build(config, world_size, allocate=False)
-    experiment, loader, trainer = plan.experiment, plan.loader, plan.experiment.trainer
-    rows, most = loader.settings.global_batch_size or 1, loader.settings.batch_size or 1
-    share, total = -(-rows // world_size), trainer.total_steps(loader.steps_per_epoch)
-    data = [f"{loader.order.size:,} training examples" if loader.order.size else "a stream of training examples"]
-    for name, path in ("validation", experiment.validation_data_path), ("test", experiment.test_data_path):
-        if path and (name != "test" or experiment.evaluate_on_test):
-            count = experiment.evaluation_loader(loader.reader, path, world_size, rows).order.size
-            data.append(f"{count:,} for {name}" if count else f"a stream for {name}")
-    if trainer.learning_rate_scheduler:
+    plan = Rehearsal.build(config, world_size, allocate=False, nodes=nodes)
+    trainer = plan.experiment.trainer
+    epoch_steps = plan.loader.steps_per_epoch
+    total_steps = trainer.total_steps(epoch_steps)
+    if trainer.learning_rate_scheduler:  # it checks its options against the run's length
         with config.naming_errors():
-            trainer.learning_rate_scheduler.build().attach(trainer.optimizer.build([]), total)
-    size, parameters = _measure(plan), list(plan.model.parameters())
-    allocation = "" if plan.is_allocated else " (not allocated)"
+            trainer.learning_rate_scheduler.build().attach(trainer.optimizer.build([]), total_steps)
+
+    step_rows = plan.loader.settings.global_batch_size or 1
+    rank_rows = math.ceil(step_rows / world_size)
+    microbatch_rows = min(plan.loader.settings.batch_size or 1, rank_rows)
+    microbatches = math.ceil(rank_rows / microbatch_rows)
+
     lines = [
-        f"Ranks    {world_size} on {nodes} node{'s' * (nodes > 1)}, backend '{experiment.accelerator.name}'",
-        f"Data     {', '.join(data)}",
-        f"Batch    {rows} rows a step: up to {share} for each rank, "
-        f"in {-(-share // most)} or more microbatches of up to {most}",
-        f"Steps    {loader.steps_per_epoch or 'an unknown number'} an epoch, {total or 'an unknown number'} in all",
-        f"Model    {type(plan.model).__name__}: {sum(p.numel() for p in parameters):,} parameters, "
-        f"{sum(p.numel() for p in parameters if p.requires_grad):,} trainable{allocation}",
-        "Memory   estimated for each rank, above an idle process" + ", without activations" * (not size.activations),
+        f"Ranks    {world_size} on {nodes} node{'s' * (nodes > 1)}, backend '{plan.experiment.accelerator.name}'",
+        f"Device   {plan.target}",
+        f"Data     {_describe_data(plan, step_rows)}",
+        f"Batch    {step_rows} rows a step: up to {rank_rows} for each rank, "
+        f"in {microbatches} or more microbatches of up to {microbatch_rows}",
+        f"Steps    {epoch_steps or 'an unknown number'} an epoch, {total_steps or 'an unknown number'} in all",
+        f"Model    {_describe_model(plan)}",
+        *_describe_memory(plan, microbatch_rows),
     ]
-    for name in DdpAccelerator.list_available():
-        is_chosen = name == experiment.accelerator.name
-        try:
-            if is_chosen:
-                backend = experiment.build_accelerator(world_size)
-            else:
-                backend = DdpAccelerator.from_config(name, world_size=world_size)
-        except (AccelError, ImportError):  # a plugin that needs options, or a launcher
-            continue
-        megabytes = backend.estimate_memory(size, plan.options) / 2**20
-        lines.append(f"  {name:<16}{megabytes:>10,.0f} MB" + ("  (chosen)" if is_chosen else ""))
     return "\n".join(lines)
 
 
-def _measure(plan: Rehearsal) -> ModelSize:
+def _describe_data(plan: Rehearsal, step_rows: int) -> str:
+    experiment = plan.experiment
+    size = plan.loader.order.size
+    parts = [f"{size:,} training examples" if size else "a stream of training examples"]
+
+    paths = {
+        "validation": experiment.validation_data_path,
+        "test": experiment.test_data_path if experiment.evaluate_on_test else None,
+    }
+    for purpose, path in paths.items():
+        if path:
+            size = experiment.evaluation_loader(plan.loader.reader, path, plan.world_size, step_rows).order.size
+            parts.append(f"{size:,} for {purpose}" if size else f"a stream for {purpose}")
+    return ", ".join(parts)
+
+
+def _describe_model(plan: Rehearsal) -> str:
+    total = sum(parameter.numel() for parameter in plan.model.parameters())
+    trainable = sum(parameter.numel() for parameter in plan.model.parameters() if parameter.requires_grad)
+    allocation = "" if plan.is_allocated else " (not allocated)"
+    return f"{type(plan.model).__name__}: {total:,} parameters, {trainable:,} trainable{allocation}"
+
+
+def _describe_memory(plan: Rehearsal, microbatch_rows: int) -> list[str]:
+    size = _measure(plan, microbatch_rows)
+    heading = "Memory   estimated for each rank, above an idle process"
+    lines = [heading if size.activations else f"{heading}, without activations"]
+
+    device = plan.target.device
+    available = plan.target.memory or math.inf
+    for name in DdpAccelerator.list_available():
+        is_chosen = name == plan.experiment.accelerator.name
+        try:
+            if is_chosen:
+                backend = plan.experiment.build_accelerator(plan.world_size, device=device)
+            else:
+                backend = DdpAccelerator.from_config(name, world_size=plan.world_size, cuda_device=device)
+        except (AccelError, ImportError):  # a plugin that needs options, or a launcher
+            continue
+
+        needed = backend.estimate_memory(size, plan.options)
+        line = f"  {name:<16}{needed / 2**20:>10,.0f} MB"
+        if is_chosen:
+            line += "  (chosen)"
+        if needed > available:
+            line += "  (more than a rank has)"
+        lines.append(line)
+    return lines
+
+
+def _measure(plan: Rehearsal, microbatch_rows: int) -> ModelSize:
     parameters = list(plan.model.parameters())
-    blocks = [sum(parameter.nbytes for parameter in block.parameters()) for block in find_blocks(plan.model)]
     total = sum(parameter.nbytes for parameter in parameters)
     trainable = sum(parameter.nbytes for parameter in parameters if parameter.requires_grad)
-    return ModelSize(total, trainable, max(total - sum(blocks), 0) + max(blocks, default=0), _activation_bytes(plan))
+
+    blocks = [sum(parameter.nbytes for parameter in block.parameters()) for block in find_blocks(plan.model)]
+    outside_blocks = max(total - sum(blocks), 0)
+
+    # The example may have fewer rows than a microbatch, but it has the longest.
+    example_rows = count_rows(plan.example) or microbatch_rows
+    activations = _activation_bytes(plan) * microbatch_rows // example_rows
+    return ModelSize(total, trainable, outside_blocks + max(blocks, default=0), activations)
 
 
 def _activation_bytes(plan: Rehearsal) -> int:
     """What a forward pass over the example keeps for the backward pass; 0 if it can't run without real values."""
     transform_blocks(plan.model, TrainingOptions(activation_checkpointing=plan.options.activation_checkpointing))
-    batch = (
-        plan.example if plan.is_allocated else tree_map_only(torch.Tensor, lambda t: t.to(devices.META), plan.example)
-    )
-    weights = {parameter.untyped_storage() for parameter in plan.model.parameters()}
+    batch = plan.example
+    if not plan.is_allocated:
+        batch = tree_map_only(torch.Tensor, lambda tensor: tensor.to(devices.META), batch)
+
     kept: set[torch.UntypedStorage] = set()
 
     def keep(tensor: torch.Tensor) -> torch.Tensor:
@@ -80,4 +127,7 @@ def _activation_bytes(plan: Rehearsal) -> int:
         if plan.is_allocated:
             raise
         return 0
-    return sum(storage.nbytes() for storage in kept - weights) // (2 if plan.options.amp_dtype else 1)
+
+    weights = {parameter.untyped_storage() for parameter in plan.model.parameters()}
+    full_precision = sum(storage.nbytes() for storage in kept - weights)
+    return full_precision // 2 if plan.options.amp_dtype else full_precision

@@ -1,12 +1,18 @@
 """`accel partition`: a deployment, without the cluster."""
 
-from accel.cluster.job import choose_device
+import logging
+
+from accel.common import devices
+from accel.common.errors import ConfigurationError
 from accel.offline.rehearsal import Rehearsal
 from accel.parallel.pipeline import PipelineAccelerator
 from accel.pipeline.deployment import Deployment
+from accel.pipeline.memory import usable_memory
 from accel.pipeline.program import Program
 from accel.training.experiment import Config
 from accel.tuning.bank import choose_link
+
+logger = logging.getLogger("accel.pipeline")
 
 _MOST_PROFILED_PARAMETERS = 10**9
 
@@ -23,15 +29,34 @@ def partition(
     The model is never allocated: profiling needs one layer's weights at a time.
     """
     rehearsal = Rehearsal.build(config, world_size, allocate=False)
-    model, device = rehearsal.model, choose_device(rehearsal.experiment.cluster, 0, 1)
-    accelerator = rehearsal.experiment.build_accelerator(world_size, device=device)
+    model = rehearsal.model
+    target = rehearsal.target
+    devices.activate(target.device)
+
+    accelerator = rehearsal.experiment.build_accelerator(world_size, device=target.device)
     if not isinstance(accelerator, PipelineAccelerator):
-        accelerator = PipelineAccelerator(world_size=world_size, cuda_device=device)
+        accelerator = PipelineAccelerator(world_size=world_size, cuda_device=target.device)
     accelerator.configure(model, rehearsal.options)
+
+    if target.missing and (not accelerator.memory_limit_gb or estimate is False):
+        raise ConfigurationError(
+            f"{config.name}: {target.missing}, but this machine has no such device to measure. Run the command on "
+            "one that has; or give the device's memory as the pipeline's memory_limit_gb, and pass --estimate."
+        )
     if estimate is None:
-        estimate = sum(parameter.numel() for parameter in model.parameters()) > _MOST_PROFILED_PARAMETERS
-    program = Program(model, device)
+        is_large = sum(parameter.numel() for parameter in model.parameters()) > _MOST_PROFILED_PARAMETERS
+        estimate = is_large or target.missing is not None
+    logger.info("The device is %s.", target)
+
+    program = Program(model, target.device)
     program.amp_dtype = rehearsal.options.amp_dtype
-    link = choose_link(device, world_size, bandwidth, latency)
-    deployment = accelerator.plan(model, rehearsal.example, program, link, measure=not estimate)
+    deployment = accelerator.plan(
+        model,
+        rehearsal.example,
+        program,
+        link=choose_link(target.device, world_size, bandwidth, latency),
+        usable_memory=usable_memory(target.device, target.sharing_ranks),
+        measure=not estimate,
+        for_accelerator=target.missing is not None,
+    )
     return deployment, rehearsal.options.global_batch_size or 1

@@ -1,12 +1,15 @@
 """A run's model and data, built in one process."""
 
 import logging
+import math
 from dataclasses import dataclass
 from typing import Any
 
 from accel.common import devices
 from accel.data.loader import DataLoader
+from accel.data.reader import DatasetReader
 from accel.models.model import Model
+from accel.offline.target import Target
 from accel.parallel.accelerator import DdpAccelerator
 from accel.parallel.options import TrainingOptions
 from accel.training.experiment import Config, Experiment
@@ -22,33 +25,44 @@ class Rehearsal:
 
     experiment: Experiment
     world_size: int
+    target: Target
     model: Model
     loader: DataLoader
     example: dict[str, Any]
     options: TrainingOptions
 
     @staticmethod
-    def build(config: Config, world_size: int, allocate: bool) -> "Rehearsal":
+    def build(config: Config, world_size: int, allocate: bool, nodes: int | None = None) -> "Rehearsal":
         """Without `allocate`, the model is built on the meta device, if its constructor allows that."""
         experiment = config.parse()
+        cluster = experiment.cluster
+        ranks_per_node = math.ceil(world_size / (nodes or cluster.num_nodes))
+        if nodes is None and cluster.num_processes:  # more ranks than the config has then mean more nodes
+            ranks_per_node = min(cluster.num_processes, world_size)
+        target = Target.of(cluster, ranks_per_node)
+
         with config.naming_errors():
             experiment.check_paths()
-            experiment.build_accelerator(world_size)
+            experiment.build_accelerator(world_size, device=target.device)  # only to check its options
             reader = experiment.build_reader()
             loader = experiment.training_loader(reader, experiment.global_batch_size(world_size))
-            model = None
-            if not allocate:
-                try:
-                    with devices.META:
-                        model = experiment.build_model(reader, DdpAccelerator())
-                except (RuntimeError, NotImplementedError, TypeError) as error:
-                    logger.info("The model can't be built without its weights (%s), so they are allocated.", error)
-            model = experiment.build_model(reader, DdpAccelerator()) if model is None else model
+            model = _build_model(experiment, reader, allocate)
             freeze(model, experiment.trainer)
+
         example = find_example(model, loader)
         options = training_options(experiment.trainer, loader, example)
-        return Rehearsal(experiment, world_size, model.train(), loader, example, options)
+        return Rehearsal(experiment, world_size, target, model.train(), loader, example, options)
 
     @property
     def is_allocated(self) -> bool:
         return not any(parameter.is_meta for parameter in self.model.parameters())
+
+
+def _build_model(experiment: Experiment, reader: DatasetReader, allocate: bool) -> Model:
+    if not allocate:
+        try:
+            with devices.META:
+                return experiment.build_model(reader, DdpAccelerator())
+        except (RuntimeError, NotImplementedError, TypeError) as error:
+            logger.info("The model can't be built without its weights (%s), so they are allocated.", error)
+    return experiment.build_model(reader, DdpAccelerator())

@@ -6,6 +6,7 @@ import statistics
 import time
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -22,64 +23,40 @@ from accel.tuning.splits import best_splits, default_splits, finish_time
 
 logger = logging.getLogger(__name__)
 
-_WARM_UP_STEPS, _TIMED_STEPS = 2, 5
+_WARM_UP_STEPS = 2
+_TIMED_STEPS = 5
 
 
 def tune(
     config: Config, world_size: int, force: bool = False, bandwidth: float | None = None, latency: float | None = None
 ) -> bank.SplitsEntry:
-    experiment = config.parse()
-    device = choose_device(experiment.cluster, 0, 1)
-    with config.naming_errors():
-        accelerator = experiment.build_accelerator(world_size, device=device)
-    if not isinstance(accelerator, TorchDdpAccelerator):
-        raise ConfigurationError(
-            f"{config.name}: only the 'torch' backend all-reduces gradients in groups, "
-            f"so '{experiment.accelerator.name}' "
-            "has no splits to tune. A sharded backend reduces block by block; "
-            "a pipeline is planned by `accel partition`."
-        )
-    if world_size < 2 or accelerator.find_unused_parameters:
-        cause = "one process reduces nothing" if world_size < 2 else "DDP ignores splits under find_unused_parameters"
-        raise ConfigurationError(f"{config.name}: there is nothing to tune: {cause}.")
+    device = choose_device(config.parse().cluster, 0, 1)
+    devices.activate(device)
+    accelerator = _tunable_accelerator(config, world_size, device)
+
     rehearsal = Rehearsal.build(config, world_size, allocate=True)
-    model, options = rehearsal.model.to(device), rehearsal.options
+    model = rehearsal.model.to(device)
+    options = rehearsal.options
     accelerator.configure(model, options)
-    key = bank.bank_key(model, rehearsal.example, options.global_batch_size, options.amp_dtype, device, world_size)
 
-    def trace(batch: dict) -> tuple[list[Gradient], float]:
-        start = time.perf_counter()
-        with torch.autocast(device.type, options.amp_dtype, enabled=options.amp_dtype is not None):
-            gradients = trace_gradients(model, (), to_device(batch, device))
-        return gradients, time.perf_counter() - start - gradients[-1].ready
-
-    order, _ = trace(rehearsal.example)
+    order, _ = _trace(rehearsal, rehearsal.example)
     trainable = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
     if unused := trainable - {gradient.name for gradient in order}:
         raise ConfigurationError(
             f"{config.name}: no gradient reaches {min(unused)}. Freeze it with trainer.no_grad first."
         )
+
+    key = bank.bank_key(model, rehearsal.example, options.global_batch_size, options.amp_dtype, device, world_size)
     if not force and (entry := bank.read_splits(key, order)):
         logger.info("The bank has this entry already. Pass --force to tune again.")
         return entry
-    # Only a step's last microbatch overlaps with communication.
-    rehearsal.loader.distribute(0, world_size)
-    steps = itertools.islice(rehearsal.loader.steps(), _WARM_UP_STEPS + _TIMED_STEPS)
-    batches = [step.batches[-1] for step in steps if step.batches and model.loss_weight(step.batches[-1])]
-    cycled = itertools.cycle(batches or [rehearsal.example])
-    rehearsal.loader.close()
-    threads = torch.get_num_threads()
-    torch.set_num_threads(devices.thread_share(min(experiment.cluster.num_processes or world_size, world_size)))
-    try:
-        traces = [trace(next(cycled)) for _ in range(_WARM_UP_STEPS + _TIMED_STEPS)][_WARM_UP_STEPS:]
-    finally:
-        torch.set_num_threads(threads)
-    times = [{gradient.name: gradient.ready for gradient in gradients} for gradients, _ in traces]
-    gradients = [replace(g, ready=statistics.median(ready.get(g.name, g.ready) for ready in times)) for g in order]
+
+    gradients, forward_seconds = _time_steps(rehearsal, order)
     link = bank.choose_link(device, world_size, bandwidth, latency)
     splits = best_splits(gradients, partial(link.all_reduce_seconds, world_size=world_size))
-    forward = statistics.median(seconds for _, seconds in traces)
-    entry = bank.SplitsEntry(key=key, split_indices=splits, gradients=gradients, link=link, forward_seconds=forward)
+    entry = bank.SplitsEntry(
+        key=key, split_indices=splits, gradients=gradients, link=link, forward_seconds=forward_seconds
+    )
     bank.store(key.path, entry)
     return entry
 
@@ -88,22 +65,80 @@ def describe_entry(entry: bank.SplitsEntry) -> str:
     width = max(len(gradient.name) for gradient in entry.gradients)
     lines = [f"index  {'gradient':<{width}}  {'kB':>10}  ready (ms)"]
     for index, gradient in enumerate(entry.gradients):
-        mark = "  <- all-reduce" * (index in entry.split_indices)
-        lines.append(
-            f"{index:>5}  {gradient.name:<{width}}  {gradient.nbytes / 1e3:>10,.1f}  "
-            f"{gradient.ready * 1e3:>10.2f}{mark}"
-        )
+        line = f"{index:>5}  {gradient.name:<{width}}  {gradient.nbytes / 1e3:>10,.1f}  {gradient.ready * 1e3:>10.2f}"
+        lines.append(f"{line}  <- all-reduce" if index in entry.split_indices else line)
+
     cost = partial(entry.link.all_reduce_seconds, world_size=entry.key.world_size)
-    tuned, default = (
-        finish_time(entry.gradients, s, cost) for s in (entry.split_indices, default_splits(entry.gradients))
-    )
-    return "\n".join(
-        [
-            *lines,
-            f"Link: {entry.link}",
-            f"Predicted backward pass with its all-reduces: {tuned * 1e3:.1f} ms; "
-            f"{default * 1e3:.1f} ms with DDP's own buckets",
-            f"split_indices: {entry.split_indices}",
-            f"Bank entry: {entry.key.path}",
-        ]
-    )
+    tuned = finish_time(entry.gradients, entry.split_indices, cost)
+    default = finish_time(entry.gradients, default_splits(entry.gradients), cost)
+    lines += [
+        f"Link: {entry.link}",
+        f"Predicted backward pass with its all-reduces: {tuned * 1e3:.1f} ms; "
+        f"{default * 1e3:.1f} ms with DDP's own buckets",
+        f"split_indices: {entry.split_indices}",
+        f"Bank entry: {entry.key.path}",
+    ]
+    return "\n".join(lines)
+
+
+def _tunable_accelerator(config: Config, world_size: int, device: torch.device) -> TorchDdpAccelerator:
+    experiment = config.parse()
+    with config.naming_errors():
+        accelerator = experiment.build_accelerator(world_size, device=device)
+
+    if not isinstance(accelerator, TorchDdpAccelerator):
+        raise ConfigurationError(
+            f"{config.name}: only the 'torch' backend all-reduces gradients in groups, so "
+            f"'{experiment.accelerator.name}' has no splits to tune. A sharded backend reduces block by block; "
+            "a pipeline is planned by `accel partition`."
+        )
+    if world_size < 2:
+        raise ConfigurationError(f"{config.name}: there is nothing to tune: one process reduces nothing.")
+    if accelerator.find_unused_parameters:
+        raise ConfigurationError(
+            f"{config.name}: there is nothing to tune: DDP ignores splits under find_unused_parameters."
+        )
+    return accelerator
+
+
+def _time_steps(rehearsal: Rehearsal, order: list[Gradient]) -> tuple[list[Gradient], float]:
+    """The gradients with their median times, and the median seconds of the forward pass."""
+    count = _WARM_UP_STEPS + _TIMED_STEPS
+    batches = itertools.islice(itertools.cycle(_last_microbatches(rehearsal, count)), count)
+
+    # A rank has only its share of the node's cores.
+    world_size = rehearsal.world_size
+    ranks_per_node = min(rehearsal.experiment.cluster.num_processes or world_size, world_size)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(devices.thread_share(ranks_per_node))
+    try:
+        traces = [_trace(rehearsal, batch) for batch in batches][_WARM_UP_STEPS:]
+    finally:
+        torch.set_num_threads(threads)
+
+    ready_by_step = [{gradient.name: gradient.ready for gradient in gradients} for gradients, _ in traces]
+    medians = []
+    for gradient in order:
+        times = [ready.get(gradient.name, gradient.ready) for ready in ready_by_step]
+        medians.append(replace(gradient, ready=statistics.median(times)))
+    return medians, statistics.median(seconds for _, seconds in traces)
+
+
+def _last_microbatches(rehearsal: Rehearsal, count: int) -> list[dict[str, Any]]:
+    """Of the first rank's first steps. Only a step's last microbatch overlaps with communication."""
+    loader = rehearsal.loader
+    loader.distribute(0, rehearsal.world_size)
+    lasts = [step.batches[-1] for step in itertools.islice(loader.steps(), count) if step.batches]
+    loader.close()
+    return [batch for batch in lasts if rehearsal.model.loss_weight(batch)] or [rehearsal.example]
+
+
+def _trace(rehearsal: Rehearsal, batch: dict[str, Any]) -> tuple[list[Gradient], float]:
+    """When each gradient of one pass was ready, and the seconds of its forward half."""
+    device = rehearsal.target.device
+    amp_dtype = rehearsal.options.amp_dtype
+    start = time.perf_counter()
+    with torch.autocast(device.type, amp_dtype, enabled=amp_dtype is not None):
+        gradients = trace_gradients(rehearsal.model, (), to_device(batch, device))
+    backward_seconds = gradients[-1].ready
+    return gradients, time.perf_counter() - start - backward_seconds

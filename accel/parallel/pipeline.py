@@ -10,8 +10,7 @@ import torch
 from pydantic import PositiveFloat, PositiveInt
 from torch import nn
 
-from accel.cluster.job import current_job
-from accel.common import devices
+from accel.common import devices, outputs
 from accel.common.blueprint import check_arguments
 from accel.common.errors import ConfigurationError
 from accel.common.randomness import preserved_randomness
@@ -20,16 +19,16 @@ from accel.parallel.accelerator import DdpAccelerator, M, ModelSize
 from accel.parallel.options import TrainingOptions
 from accel.parallel.pipeline_model import PipelineWrappedModel
 from accel.parallel.stash import Stash
+from accel.pipeline.batches import FlatBatch, count_rows
 from accel.pipeline.deployment import Deployment
-from accel.pipeline.planner import Hardware, count_rows, parameter_shapes, plan_deployment
+from accel.pipeline.memory import least_usable_memory
+from accel.pipeline.planner import Example, Hardware, parameter_shapes, plan_deployment
 from accel.pipeline.program import Program
 from accel.pipeline.schedules import Schedule
 from accel.pipeline.search import Problem
 from accel.tuning.link import DEFAULT_LINK, Link, calibrate
 
 logger = logging.getLogger("accel.pipeline")
-
-_USABLE_MEMORY = 0.85
 
 
 @DdpAccelerator.register("pipeline")
@@ -39,6 +38,8 @@ class PipelineAccelerator(DdpAccelerator):
     The search decides whatever is unset. `save_deployment` and `load_deployment` are true, for `deployment_file`, or
     a path; with `deployment_file` alone, it is loaded if it exists and saved if not.
     """
+
+    allows_skipped_layers = False  # a graph can't branch on a random draw
 
     def __init__(
         self,
@@ -55,7 +56,7 @@ class PipelineAccelerator(DdpAccelerator):
         example_batch: Mapping[str, Any] | None = None,
         local_rank: int | None = None,
         world_size: int | None = None,
-        cuda_device: int | torch.device = -1,
+        cuda_device: int | torch.device | None = None,
     ) -> None:
         super().__init__(local_rank=local_rank, world_size=world_size, cuda_device=cuda_device)
         fixed = {
@@ -65,21 +66,21 @@ class PipelineAccelerator(DdpAccelerator):
             "recompute": recompute,
         }
         self.fixed = check_arguments(PipelineAccelerator, fixed)
-        self.memory_limit_gb, self.split_points, self.example_batch = memory_limit_gb, split_points, example_batch
         if num_stages and self.world_size % num_stages:
             raise ConfigurationError(
                 f"num_stages ({num_stages}) must divide the number of processes ({self.world_size})."
             )
+
+        self.memory_limit_gb = memory_limit_gb
+        self.split_points = split_points
+        self.example_batch = example_batch
+        self.stash = Stash(self.device)
+
         if deployment_file and save_deployment is None and load_deployment is None:
             load_deployment = os.path.exists(deployment_file) or "://" in str(deployment_file)
             save_deployment = not load_deployment
-        if not deployment_file and (save_deployment is True or load_deployment is True):
-            raise ConfigurationError(
-                "save_deployment and load_deployment need a deployment_file, or must be paths themselves."
-            )
-        self.save_to = deployment_file if save_deployment is True else save_deployment or None
-        self.load_from = deployment_file if load_deployment is True else load_deployment or None
-        self.stash = Stash(self.device)
+        self.save_to = _deployment_path(save_deployment, deployment_file)
+        self.load_from = _deployment_path(load_deployment, deployment_file)
 
     def wrap_module(self, module: M) -> M:
         self.stash.add(module)
@@ -104,70 +105,111 @@ class PipelineAccelerator(DdpAccelerator):
     def estimate_memory(self, size: ModelSize, options: TrainingOptions) -> int:
         """A stage has its share of the layers, and as many microbatches in flight as there are stages."""
         state = super().estimate_memory(replace(size, activations=0), options)
-        return state // (self.fixed["num_stages"] or self.world_size) + size.activations
+        num_stages = self.fixed["num_stages"] or self.world_size
+        return state // num_stages + size.activations
 
     def plan(
-        self, model: nn.Module, example: Mapping[str, Any], program: Program, link: Link, measure: bool = True
+        self,
+        model: nn.Module,
+        example: Mapping[str, Any],
+        program: Program,
+        link: Link,
+        usable_memory: float,
+        measure: bool = True,
+        for_accelerator: bool = False,
     ) -> Deployment:
-        """Profile and search, in this process alone."""
-        options, recompute = self.options, self.fixed["recompute"]
+        """Profile and search, in this process alone.
+
+        `usable_memory` is a rank's bytes, and `memory_limit_gb` overrules it. With `for_accelerator`, an estimate
+        takes an accelerator's rates even if it is made on the host.
+        """
+        options = self.options
+        recompute = self.fixed["recompute"]
         if recompute is None and options.activation_checkpointing:
             recompute = True
+
         problem = Problem(
             world_size=self.world_size,
             schedule=self.fixed["schedule"] or "1f1b",
-            memory_limit=self._memory_limit(),
+            memory_limit=self._memory_limit(usable_memory),
             batch_size=options.batch_size or count_rows(example) or 1,
             global_batch_size=options.global_batch_size,
             num_stages=self.fixed["num_stages"],
             num_microbatches=self.fixed["num_microbatches"],
             recompute=recompute,
         )
-        hardware = Hardware(self.device, options.amp_dtype, options.optimizer_states, link.bandwidth, link.latency)
+        hardware = Hardware(
+            device=self.device,
+            is_accelerator=for_accelerator or not devices.is_host(self.device),
+            amp_dtype=options.amp_dtype,
+            optimizer_states=options.optimizer_states,
+            bandwidth=link.bandwidth,
+            latency=link.latency,
+        )
         with preserved_randomness(self.device):
-            return plan_deployment(
-                model,
-                example,
-                lambda batch: program.bind(batch).variant.graph,
-                problem,
-                hardware,
-                self.split_points,
-                measure,
-            )
+            graph = program.bind(FlatBatch.of(example)).variant.graph
+            return plan_deployment(model, Example(example, graph), problem, hardware, self.split_points, measure)
 
-    def _memory_limit(self) -> float:
-        if self.memory_limit_gb:
-            return self.memory_limit_gb * 2**30
-        job = current_job()
-        sharing = job.local_size if job and devices.is_host(self.device) else 1
-        return devices.total_memory(self.device) * _USABLE_MEMORY / sharing
+    def _memory_limit(self, usable_memory: float) -> float:
+        return self.memory_limit_gb * 2**30 if self.memory_limit_gb else usable_memory
 
     def _deploy(self, model: nn.Module, example: Mapping[str, Any], program: Program) -> Deployment:
         """Collective. One rank decides for all."""
-        ranks, decisions = Ranks(), self.options.decisions
+        ranks = Ranks()
+        save_to = self.save_to
+        if save_to:  # a file that must not be overwritten is found before the time is spent
+            ranks.on_first(lambda: str(outputs.claim(save_to, outputs.DEPLOYMENT)))
+
+        decisions = self.options.decisions
         if "deployment" in decisions:
             logger.info("Using the deployment with which this run began.")
-        elif self.load_from:
-            decisions["deployment"] = ranks.on_first(lambda: self._load(model).model_dump(mode="json"))
+            record = decisions["deployment"]
         else:
-            link = calibrate(self.device, quick=True) if ranks.size > 1 else DEFAULT_LINK
-            decisions["deployment"] = ranks.on_first(
-                lambda: self.plan(model, example, program, link).model_dump(mode="json")
-            )
-        deployment = Deployment.model_validate(decisions["deployment"])
-        if not self.options.batch_size:  # a hand-written loop, which may wrap another model next
-            del decisions["deployment"]
-        if self.save_to:
-            ranks.on_first(lambda: deployment.write(str(self.save_to)))
+            record = self._decide(model, example, program)
+        if self.options.batch_size:  # not in a hand-written loop, which may wrap another model next
+            decisions["deployment"] = record
+
+        deployment = Deployment.model_validate(record)
+        if save_to:
+            ranks.on_first(lambda: deployment.write(save_to))
         return deployment
 
-    def _load(self, model: nn.Module) -> Deployment:
-        deployment = Deployment.read(str(self.load_from))
-        deployment.check_fits(parameter_shapes(model), self.world_size, str(self.load_from))
-        for key, value in self.fixed.items():
-            if value is not None and value != getattr(deployment, key):
-                raise ConfigurationError(
-                    f"{self.load_from}: has {key} {getattr(deployment, key)}, but the config asks for {value}."
-                )
-        logger.info("Loaded the deployment %s.", self.load_from)
+    def _decide(self, model: nn.Module, example: Mapping[str, Any], program: Program) -> dict[str, Any]:
+        """Collective. Load a deployment or plan one, and return it as JSON."""
+        ranks = Ranks()
+        memory = least_usable_memory(self.device)
+        if self.load_from:
+            return ranks.on_first(lambda: self._load(model, memory).model_dump(mode="json"))
+        link = calibrate(self.device, quick=True) if ranks.size > 1 else DEFAULT_LINK
+        return ranks.on_first(lambda: self.plan(model, example, program, link, memory).model_dump(mode="json"))
+
+    def _load(self, model: nn.Module, usable_memory: float) -> Deployment:
+        path = str(self.load_from)
+        deployment = Deployment.read(path)
+        deployment.check_fits(parameter_shapes(model), self.world_size, path)
+        for key, asked in self.fixed.items():
+            planned = getattr(deployment, key)
+            if asked is not None and asked != planned:
+                raise ConfigurationError(f"{path}: has {key} {planned}, but the config asks for {asked}.")
+
+        logger.info("Loaded the deployment %s.", path)
+        limit = self._memory_limit(usable_memory)
+        if deployment.memory > limit:
+            logger.warning(
+                "%s: plans on %.3g GB for a rank, which has %.3g GB here. If it runs out, plan a new deployment.",
+                path,
+                deployment.memory / 2**30,
+                limit / 2**30,
+            )
         return deployment
+
+
+def _deployment_path(choice: bool | str | None, deployment_file: str | None) -> str | None:
+    """The file that `save_deployment` or `load_deployment` stands for, if any."""
+    if choice is not True:
+        return choice or None
+    if not deployment_file:
+        raise ConfigurationError(
+            "save_deployment and load_deployment need a deployment_file, or must be paths themselves."
+        )
+    return deployment_file

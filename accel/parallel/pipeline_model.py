@@ -1,8 +1,15 @@
-"""A model whose stages are on different ranks."""
+"""A model whose stages are on different ranks.
 
+Each rank holds the weights that its stage uses on the example batch. A weight that several stages use is held by each,
+and its gradient summed over them. A weight that only some other batch uses in a stage is *lent* to it for that step.
+"""
+
+import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,22 +19,25 @@ from torch import nn
 from accel.checkpoint.regions import whole
 from accel.checkpoint.tensors import plain_name
 from accel.common import devices
-from accel.common.errors import ConfigurationError, some_of
 from accel.common.ranks import Ranks
 from accel.parallel import gradients
-from accel.parallel.blocks import recomputed
-from accel.parallel.groups import grid_groups, subgroup
 from accel.parallel.microbatches import Microbatch, StepResult, default_loss_weight
-from accel.parallel.pipeline_stage import StageModule, cut_finer, with_backward
+from accel.parallel.pipeline_groups import PipelineGroups
+from accel.parallel.pipeline_microbatches import Largest, cut_finer
+from accel.parallel.pipeline_stage import StageModule, with_backward
 from accel.parallel.sharded_model import ShardedWrappedModel
 from accel.parallel.shards import ModelOutline, Shard
 from accel.parallel.stash import Stash
-from accel.pipeline.capture import FlatBatch
+from accel.pipeline.batches import FlatBatch, row_size
 from accel.pipeline.deployment import Deployment
+from accel.pipeline.messages import Messenger
+from accel.pipeline.placement import Placement, check_written_weights
 from accel.pipeline.program import Program
-from accel.pipeline.runner import Runner, Work
+from accel.pipeline.runner import Stage, Step, Work
 
 Deploy = Callable[[nn.Module, Mapping[str, Any], Program], Deployment]
+Loans = dict[str, torch.Tensor]
+"""The weights that are lent for one step, by name. Every stage of the pipeline has a copy of each."""
 
 
 class PipelineWrappedModel(ShardedWrappedModel):
@@ -47,13 +57,15 @@ class PipelineWrappedModel(ShardedWrappedModel):
         world_size: int | None,
     ) -> None:
         super().__init__(StageModule(model, self._forward), ModelOutline(model), local_rank, world_size)
-        self._whole, self._stash, self._device, self._deploy = model, stash, device, deploy
         self.program = Program(model, device)
-        self._pipeline: dist.ProcessGroup | None = None
-        self._replicas: dist.ProcessGroup | None = None
-        self._borrowed: dict[str, torch.Tensor] = {}
-        self._compiled: dict[object, Callable[..., Any]] = {}
-        self._is_syncing, self._has_unreduced = True, False
+        self._whole = model
+        self._stash = stash
+        self._device = device
+        self._deploy = deploy
+        self._is_syncing = True
+        self._has_unreduced = False
+
+    # Where things are.
 
     @property
     def device(self) -> torch.device:
@@ -70,182 +82,230 @@ class PipelineWrappedModel(ShardedWrappedModel):
     def save_deployment(self, path: str | os.PathLike[str]) -> None:
         self.deployment.write(path)
 
+    def parameter_shards(self) -> list[Shard]:
+        """The first replica owns everything; its ranks have the numbers of their stages."""
+        return [
+            Shard(plain_name(name), weight, whole(weight.shape), owned=self.rank == self._placement.holders[name][0])
+            for name, weight in self.model.held.items()
+        ]
+
+    def shards(self) -> list[Shard]:
+        buffers = [
+            replace(shard, owned=self.rank == self._buffer_stages.get(shard.name, 0))
+            for shard in self.outline.buffer_shards(owned=False)
+        ]
+        return self.parameter_shards() + buffers
+
+    def saved_buffers(self) -> list[torch.Tensor]:
+        return list(self.outline.buffers().values())
+
+    # Partitioning.
+
     def prepare(self, example_batch: dict[str, Any]) -> None:
         if self.model.is_partitioned:
             return
         for buffer in self._whole.buffers():
             buffer.data = buffer.data.to(self._device)
         gradients.broadcast_from_first(self._whole.buffers())
+
+        # All ranks capture at once, or the others would start only when the first has planned.
+        example = FlatBatch.of(example_batch)
         self.program.amp_dtype = self.options.amp_dtype
-        Ranks().together(lambda: self.program.bind(FlatBatch.of(example_batch)))  # all ranks capture at once
-        self.deployment = deployment = self._deploy(self._whole, example_batch, self.program)
-        self.program.anchors = [chunk.starts_at for chunk in deployment.chunks[1:]]
-        self._stage = self.rank % deployment.num_stages
-        pipelines = [
-            range(first, first + deployment.num_stages) for first in range(0, self.world_size, deployment.num_stages)
-        ]
-        if self.world_size > 1:
-            self._pipeline, self._replicas = grid_groups(pipelines)
-        self._place_state(self.program.bind(FlatBatch.of(example_batch)).variant.state_names)
-        self._ties = []
-        for stages in sorted({stages for stages in self._holders.values() if len(stages) > 1}):
-            if group := subgroup([[pipeline[stage] for stage in stages] for pipeline in pipelines]):
-                self._ties.append((group, [p for name, p in self.model.held.items() if self._holders[name] == stages]))
-        self._runner = Runner(deployment, self._pipeline, self._device, self._call)
+        Ranks().together(lambda: self.program.bind(example))
 
-    def parameter_shards(self) -> list[Shard]:
-        return [
-            Shard(plain_name(name), p, whole(p.shape), owned=self.rank == self._holders[name][0])
-            for name, p in self.model.held.items()
-        ]
+        self.deployment = self._deploy(self._whole, example_batch, self.program)
+        num_stages = self.deployment.num_stages
+        self.program.anchors = [chunk.starts_at for chunk in self.deployment.chunks[1:]]
+        variant = self.program.bind(example).variant
+        check_written_weights(variant.graph, self.world_size, num_stages)
 
-    def shards(self) -> list[Shard]:
-        """Every rank keeps every buffer, but only the copy in the stage that uses one is up to date."""
-        buffers = self.outline.buffer_shards(owned=False)
-        return self.parameter_shards() + [
-            Shard(s.name, s.holder, s.region, owned=self.rank == self._buffer_stages.get(s.name, (0,))[0])
-            for s in buffers
-        ]
+        self._placement = Placement(variant, dict(self._whole.named_parameters()), num_stages)
+        self._buffer_stages = {plain_name(name): stage for name, stage in self._placement.buffer_stages.items()}
+        self._largest = self._largest_microbatch(example_batch)
+        self._groups = PipelineGroups(self.world_size, num_stages, self._placement.ties)
+        self._stage = Stage(
+            deployment=self.deployment,
+            number=self.rank % num_stages,
+            messenger=Messenger(self._groups.pipeline.device if self._groups.pipeline else None, self._device),
+            device=self._device,
+            compile=self.options.compile,
+        )
+        self._keep_own_parameters()
 
-    def saved_buffers(self) -> list[torch.Tensor]:
-        return list(self.outline.buffers().values())
+    def _keep_own_parameters(self) -> None:
+        own = {}
+        for name, parameter in self._whole.named_parameters():
+            is_own = self._stage.number in self._placement.holders[name]
+            self._stash.restore([parameter], keep=is_own)
+            if is_own:
+                own[name] = parameter
+        self.model.hold(own)
+        self._stash.fill(self)
 
-    def sync_buffers(self) -> None:
-        buffers = self.outline.buffers()
-        for stage in sorted({stages[0] for stages in self._buffer_stages.values()}) if self.world_size > 1 else []:
-            own = [
-                buffers[name].data
-                for name, stages in self._buffer_stages.items()
-                if stages[0] == stage and name in buffers
-            ]
-            gradients.in_buckets(own, lambda flat, source=stage: dist.broadcast(flat.view(torch.uint8), source))  # type: ignore[misc]
+    def _largest_microbatch(self, example_batch: dict[str, Any]) -> Largest | None:
+        """Unknown in a hand-written loop, whose example need not be its largest batch."""
+        if not self.options.global_batch_size:
+            return None
+        replica_rows = math.ceil(self.options.global_batch_size / self.deployment.replicas)
+        return Largest(math.ceil(replica_rows / self.deployment.num_microbatches), row_size(example_batch))
+
+    # One step.
 
     def forward_backward(
         self, microbatches: Sequence[Microbatch], scaler: torch.amp.GradScaler | None = None
     ) -> StepResult:
         self.sync_buffers()
-        microbatches = self._cut_finer(microbatches)
+        microbatches = cut_finer(microbatches, self.deployment.num_microbatches, self._loss_weight, self._largest)
         works = self._bind(microbatches)
-        scales = torch.tensor(
-            [microbatch.share * self.data_parallel_size for microbatch in microbatches], device=self._device
-        )
-        with self._backward_pass(), self._buffers_kept(all(microbatch.is_filler for microbatch in microbatches)):
-            self._runner.train(works, scaler.scale(scales) if scaler else scales)
+        loans = self._lend(works)
+
+        # Made on the device: a copy from the host would wait for all the work that is queued there.
+        unit = torch.ones((), device=self._device)
+        if scaler:
+            unit = scaler.scale(unit)
+        scales = [unit * (microbatch.share * self.data_parallel_size) for microbatch in microbatches]  # to be averaged
+
+        only_fillers = all(microbatch.is_filler for microbatch in microbatches)
+        with self._backward_pass(loans), self._buffers_kept(only_fillers):
+            self._step(works, loans).train(scales)
         return _collect(microbatches, works)
 
     @torch.no_grad()
     def evaluate(self, microbatches: Sequence[Microbatch]) -> StepResult:
-        microbatches = self._cut_finer([microbatch for microbatch in microbatches if not microbatch.is_filler])
-        self._runner.forward(works := self._bind(microbatches))
+        real = [microbatch for microbatch in microbatches if not microbatch.is_filler]
+        microbatches = cut_finer(real, self.deployment.num_microbatches, self._loss_weight)
+        works = self._bind(microbatches)
+        self._step(works, self._lend(works)).forward()
         return _collect(microbatches, works)
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
-        before, self._is_syncing = self._is_syncing, False
+        was_syncing = self._is_syncing
+        self._is_syncing = False
         try:
             yield
         finally:
-            self._is_syncing = before
+            self._is_syncing = was_syncing
 
     def allreduce_grads(self) -> None:
         """Average over the replicas, and sum each tied weight's gradient over the stages that hold it."""
-        if self._has_unreduced and self.world_size > 1:
-            gradients.all_reduce_gradients(self.model.held.values(), self._replicas)
-            for group, parameters in self._ties:
-                gradients.all_reduce_gradients(parameters, group, divisor=1)
+        if not self._has_unreduced:
+            return
+        held = self.model.held
+        if self._groups.replicas:
+            self._groups.replicas.average_gradients(held.values())
+        for stages, group in self._groups.ties.items():
+            group.sum_gradients(weight for name, weight in held.items() if self._placement.holders[name] == stages)
         self._has_unreduced = False
 
-    def _place_state(self, used: list[list[str]]) -> None:
-        """Decide which stages hold what, and drop the rest."""
-        stages: dict[str, set[int]] = {}
-        for index, names in enumerate(used):
-            for name in names:
-                stages.setdefault(name, set()).add(index % self.deployment.num_stages)
-        parameters, last = dict(self._whole.named_parameters()), self.deployment.num_stages - 1
-        self._holders = {name: tuple(sorted(stages.pop(name, {last}))) for name in parameters}
-        self._buffer_stages = {plain_name(name): tuple(sorted(users)) for name, users in stages.items()}
-        for name, parameter in parameters.items():
-            self._stash.restore([parameter], keep=self._stage in self._holders[name])
-        self.model.hold({name: p for name, p in parameters.items() if self._stage in self._holders[name]})
-        self._stash.fill(self)
+    def sync_buffers(self) -> None:
+        """Give every rank each buffer as the first replica has it, in the stage that uses it."""
+        if self.world_size == 1:
+            return
+        by_stage: dict[int, list[torch.Tensor]] = {}
+        for name, buffer in self.outline.buffers().items():
+            if name in self._buffer_stages:
+                by_stage.setdefault(self._buffer_stages[name], []).append(buffer.data)
+        for stage, buffers in by_stage.items():
+            gradients.in_buckets(buffers, partial(_broadcast_bytes, source=stage))
 
-    def _cut_finer(self, microbatches: Sequence[Microbatch]) -> list[Microbatch]:
-        return cut_finer(microbatches, self.deployment.num_microbatches, self._loss_weight)
+    def _forward(self, batch: dict[str, Any]) -> dict[str, Any]:
+        """For a hand-written loop: the replica's loss and counts on all its ranks, with a backward pass attached."""
+        microbatches = cut_finer([Microbatch(batch)], self.deployment.num_microbatches, self._loss_weight)
+        works = self._bind(microbatches)
+        loans = self._lend(works)
+        step = self._step(works, loans)
+        step.forward()
+
+        def backward(gradient: torch.Tensor) -> None:
+            with self._backward_pass(loans):
+                step.backward([gradient * microbatch.share for microbatch in microbatches])
+
+        result = _collect(microbatches, works)
+        numbers: Any = [float(result.loss), {name: count.tolist() for name, count in result.counts.items()}]
+        if self._groups.pipeline:
+            numbers = self._groups.pipeline.ranks.gather(numbers)[-1]
+        loss, counts = numbers
+
+        output: dict[str, Any] = {"loss": with_backward(torch.tensor(loss, device=self._device), backward)}
+        if counts:
+            as_tensor = partial(torch.tensor, dtype=torch.float64, device=devices.HOST)
+            output["counts"] = {name: as_tensor(count) for name, count in counts.items()}
+        return output
 
     def _loss_weight(self, batch: dict[str, Any]) -> float:
         return float(getattr(self._whole, "loss_weight", default_loss_weight)(batch))
 
     def _bind(self, microbatches: Sequence[Microbatch]) -> list[Work]:
-        """Find each microbatch's graph. One for evaluation may use parameters that training placed elsewhere."""
-        is_autocast = torch.is_autocast_enabled(self._device.type)
-        self.program.amp_dtype = torch.get_autocast_dtype(self._device.type) if is_autocast else self.options.amp_dtype
-        works = [Work(flat := FlatBatch.of(microbatch.batch), self.program.bind(flat)) for microbatch in microbatches]
-        astray = [
-            name
-            for variant in dict.fromkeys(work.bound.variant for work in works)
-            for index, names in enumerate(variant.state_names)
-            for name in names
-            if name in self._holders and index % self.deployment.num_stages not in self._holders[name]
-        ]
-        if astray and torch.is_grad_enabled():
-            raise ConfigurationError(
-                f"This batch uses {some_of(astray)} in a stage where the example batch did not. "
-                "A pipeline needs every training batch to take the same way through the model."
-            )
-        self._borrowed = {}
-        for name in dict.fromkeys(astray):
-            mine, shape = self.model.held.get(name), self._whole.get_parameter(name)
-            self._borrowed[name] = (
-                torch.empty(shape.shape, dtype=shape.dtype, device=self._device) if mine is None else mine.data
-            )
-            dist.broadcast(self._borrowed[name], group=self._pipeline, group_src=self._holders[name][0])
-        return works
+        """Find each microbatch's graph."""
+        self.program.amp_dtype = self.options.amp_dtype
+        if torch.is_autocast_enabled(self._device.type):  # a hand-written loop's own
+            self.program.amp_dtype = torch.get_autocast_dtype(self._device.type)
 
-    def _call(self, work: Work, chunk: int, inputs: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
-        subgraph, dtype = work.bound.variant.chunk(chunk), self.program.amp_dtype
-        arguments = subgraph.arguments(self._state_named, work.batch.tensors, work.bound.sizes, self._device)
-        run = subgraph.module
-        if self.options.compile:
-            if subgraph not in self._compiled:
-                self._compiled[subgraph] = torch.compile(run)
-            run = self._compiled[subgraph]
-        with torch.autocast(self._device.type, dtype, enabled=dtype is not None):
-            if self.deployment.recompute:
-                return recomputed(self._whole, run, *inputs, *arguments)
-            return run(*inputs, *arguments)
+        batches = [FlatBatch.of(microbatch.batch) for microbatch in microbatches]
+        bounds = self.program.bind_all(batches)
+        for variant in dict.fromkeys(bound.variant for bound in bounds):
+            check_written_weights(variant.graph, self.world_size, self.deployment.num_stages)
+            self._placement.check_updates(variant)
+        return [Work(batch, bound) for batch, bound in zip(batches, bounds, strict=True)]
 
-    def _state_named(self, name: str) -> torch.Tensor:
-        if name in self._holders:
-            return self.model.held[name] if name in self.model.held else self._borrowed[name]
-        return self._whole.get_buffer(name)
+    def _step(self, works: Sequence[Work], loans: Loans) -> Step:
+        held = self.model.held
+
+        def state(name: str) -> torch.Tensor:
+            if name in held:
+                return held[name]
+            return loans[name] if name in loans else self._whole.get_buffer(name)
+
+        return Step(self._stage, works, state, self.program.amp_dtype)
 
     @contextmanager
-    def _backward_pass(self) -> Iterator[None]:
-        if not self._has_unreduced:  # an earlier sum must enter the next one once, and not once for each stage
+    def _backward_pass(self, loans: Loans) -> Iterator[None]:
+        if not self._has_unreduced:
+            # A tied weight's earlier sum must enter the next one once, and not once for each of its stages.
             for name, parameter in self.model.held.items():
-                parameter.grad = parameter.grad if self._stage == self._holders[name][0] else None
+                if not self._is_first_holder(name):
+                    parameter.grad = None
         yield
+        self._return_gradients(loans)
         self._has_unreduced = True
         if self._is_syncing:
             self.allreduce_grads()
 
-    def _forward(self, batch: dict[str, Any]) -> dict[str, Any]:
-        """For a hand-written loop: the replica's loss and counts on all its ranks, with a backward pass attached."""
-        microbatches = self._cut_finer([Microbatch(batch)])
-        backward = self._runner.forward(works := self._bind(microbatches))
-        result = _collect(microbatches, works)
-        mine = [float(result.loss), {name: count.tolist() for name, count in result.counts.items()}]
-        loss, counts = Ranks(self._pipeline).gather(mine)[-1]
+    # Lending weights, for layers that the example batch skipped or that only evaluation runs.
 
-        def run_backward(gradient: torch.Tensor) -> None:
-            with self._backward_pass():
-                backward([gradient * microbatch.share for microbatch in microbatches])
+    def _lend(self, works: Sequence[Work]) -> Loans:
+        """Collective over the pipeline, whose ranks all have the same batches and so find the same names."""
+        variants = dict.fromkeys(work.bound.variant for work in works)
+        names = dict.fromkeys(name for variant in variants for name in self._placement.strays(variant))
 
-        output = {"loss": with_backward(torch.tensor(loss, device=self._device), run_backward)}
-        tensors = {
-            name: torch.tensor(count, dtype=torch.float64, device=devices.HOST) for name, count in counts.items()
-        }
-        return output | ({"counts": tensors} if counts else {})
+        loans = {}
+        for name in names:
+            assert self._groups.pipeline, "a single stage holds everything"
+            weight = self._whole.get_parameter(name)  # only a shape, unless it is held here
+            loan = torch.empty(weight.shape, dtype=weight.dtype, device=self._device)
+            if self._is_first_holder(name):
+                loan.copy_(weight.detach())
+            dist.broadcast(loan, group=self._groups.pipeline.device, group_src=self._placement.holders[name][0])
+            loans[name] = loan.requires_grad_(weight.requires_grad)
+        return loans
+
+    def _return_gradients(self, loans: Loans) -> None:
+        if not self._groups.pipeline:
+            return
+        self._groups.pipeline.sum_gradients(loans.values())
+        for name, loan in loans.items():
+            if loan.grad is not None and self._is_first_holder(name):
+                weight = self.model.held[name]
+                weight.grad = loan.grad if weight.grad is None else loan.grad + weight.grad
+
+    def _is_first_holder(self, name: str) -> bool:
+        return self._stage.number == self._placement.holders[name][0]
+
+
+def _broadcast_bytes(flat: torch.Tensor, source: int) -> None:
+    """As bytes, since not every backend sends every type."""
+    dist.broadcast(flat.view(torch.uint8), source)
 
 
 def _collect(microbatches: Sequence[Microbatch], works: Sequence[Work]) -> StepResult:

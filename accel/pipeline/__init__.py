@@ -1,1 +1,1 @@
-"""Capturing a model as a graph, and deciding how to cut it into pipeline stages."""
+"""Capturing a model as a graph, deciding how to cut it into pipeline stages, and running those."""

@@ -1,139 +1,114 @@
-"""A model's forward pass, loss included, as a graph that takes batches of any size."""
+"""A model's forward pass, loss included, as a graph that takes batches of any size.
+
+`torch.export` traces the model on stand-ins that have shapes and no data, with a symbol for each of the batch's sizes.
+It notes what the trace assumed of those symbols, and `Capture.bind` holds each later batch against those assumptions.
+"""
 
 import logging
-import random
 import traceback
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, redirect_stderr
-from dataclasses import dataclass
-from functools import partial
 from io import StringIO
-from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
-import numpy as np
 import torch
 from torch import fx, nn
-from torch.utils import _pytree as pytree
-from torch.utils.checkpoint import CheckpointFunction
 
 from accel.common.errors import STALE_PARAMETER, ConfigurationError
+from accel.pipeline.batches import FlatBatch
+from accel.pipeline.side_effects import Attribute, refusal, watched
 
-logger = logging.getLogger("accel.pipeline")
+Sizes = dict[Any, int]
+"""The value of each of the graph's size symbols."""
 
 _CHECKS = ("_assert_tensor_metadata", "_assert_scalar", "sym_constrain_range", "_assert_async")
+"""Export's checks at run time. `bind` stands in for them."""
 
-
-class _Text:
-    """Stands for a list of strings, which differs in every batch and so can't be a constant of the graph."""
-
-    def __iter__(self) -> Any:
-        raise TypeError("a list of strings in the batch can be passed along, but not read")
-
-    __len__ = __getitem__ = __iter__
-
-
-_TEXT = _Text()
-
-
-@dataclass(frozen=True)
-class FlatBatch:
-    tensors: list[torch.Tensor]
-    constants: list[Any]
-    """The batch's leaves, with `torch.Tensor` standing where a tensor was."""
-    structure: pytree.TreeSpec
-
-    @staticmethod
-    def of(batch: Mapping[str, Any]) -> "FlatBatch":
-        def is_text(value: Any) -> bool:
-            return isinstance(value, list) and any(isinstance(leaf, str) for leaf in pytree.tree_leaves(value))
-
-        leaves, structure = pytree.tree_flatten(dict(sorted(batch.items())), is_leaf=is_text)
-        constants = [torch.Tensor if torch.is_tensor(leaf) else _TEXT if is_text(leaf) else leaf for leaf in leaves]
-        return FlatBatch([leaf for leaf in leaves if torch.is_tensor(leaf)], constants, structure)
-
-    @property
-    def signature(self) -> str:
-        """Batches with the same signature differ only in the sizes and values of their tensors."""
-        return repr([self.structure, self.constants, [(tensor.dtype, tensor.dim()) for tensor in self.tensors]])
-
-
-class _Root(nn.Module):
-    """Takes the batch's tensors, and returns the loss and then each count."""
-
-    def __init__(self, model: nn.Module, batch: FlatBatch, count_names: list[str]) -> None:
-        super().__init__()
-        self.model, self._batch, self._count_names = model, batch, count_names.append
-
-    def forward(self, tensors: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
-        given = iter(tensors)
-        leaves = [next(given) if leaf is torch.Tensor else leaf for leaf in self._batch.constants]
-        generators = _plain_generators()
-        output = self.model(**pytree.tree_unflatten(leaves, self._batch.structure))
-        if generators != _plain_generators():
-            raise ConfigurationError(
-                "model: forward draws from Python's or NumPy's random generator, and the pipeline's graph would "
-                "repeat one draw for ever. Draw with torch.rand and select with torch.where, or choose another backend."
-            )
-        if not isinstance(output, Mapping) or not torch.is_tensor(output.get("loss")):
-            raise ConfigurationError("model: forward must return a dict whose 'loss' is a scalar tensor.")
-        results = [output["loss"].reshape(())]
-        for name, count in (output.get("counts") or {}).items():
-            self._count_names(name)
-            results.append(count if torch.is_tensor(count) else torch.full((), count, dtype=torch.float64))
-        return tuple(results)
+_TRACER_MODULES = ("torch.fx", "torch._dynamo", "torch._export", "torch._subclasses")
+_TRACER_WORDS = (
+    "FakeTensor",
+    "tensor subclass",
+    "SymInt",
+    "symbolic",
+    "torch.export",
+    "list of strings",
+    "data pointer",
+)
+_BRANCHING_ADVICE = (
+    "A forward pass must not branch on a tensor's value or make it a Python number: use torch.where or a mask."
+)
 
 
 class Capture:
     """Needs only the parameters' shapes, so a rank can capture again after it has dropped most of them."""
 
     def __init__(self, model: nn.Module, batch: FlatBatch, device: torch.device, amp_dtype: torch.dtype | None) -> None:
-        self.count_names: list[str] = []
-        program = _export(_Root(model, batch, self.count_names), batch, device, amp_dtype)
+        notes = _Notes()
+        program = _export(_Root(model, batch, notes), batch, device, amp_dtype)
+
         self.module: fx.GraphModule = program.graph_module
+        self.count_names = notes.count_names
+        """Of the graph's outputs after the first, which is the loss."""
         self.inputs: list[fx.Node] = []
+        """The nodes of the batch's tensors."""
         self.state: dict[fx.Node, str] = {}
         """The nodes of parameters and buffers, each with its first name in the model."""
         self.constants: dict[fx.Node, torch.Tensor] = {}
-        first_names, weights = _first_names(model), {parameter.untyped_storage() for parameter in model.parameters()}
+        self._sort_placeholders(program, model)
+        self._erase_checks()
+
+        # Export has stand-ins in some attributes while it traces, so their values are taken now.
+        self._attributes = [Attribute.of(attribute.module, attribute.name) for attribute in notes.attributes]
+        self._shapes = [[expression(size) for size in node.meta["val"].shape] for node in self.inputs]
+        self._ranges = {symbol: bounds for symbol, bounds in program.range_constraints.items() if symbol.is_Symbol}
+        self._guards = _guards_on(self.inputs)
+
+    @property
+    def is_current(self) -> bool:
+        """Whether the attributes that the forward pass read are as they were. A callback may have set one since."""
+        return all(attribute.is_unchanged for attribute in self._attributes)
+
+    def bind(self, batch: FlatBatch) -> Sizes | None:
+        """The value of each size symbol for this batch; `None` if the graph doesn't hold for its shapes."""
+        import sympy
+
+        pairs: list[tuple[Any, int]] = []  # each size as the graph has it, and as the batch has it
+        for shape, tensor in zip(self._shapes, batch.tensors, strict=True):
+            pairs += zip(shape, tensor.shape, strict=True)
+        values = {size: sympy.Integer(actual) for size, actual in pairs if getattr(size, "is_Symbol", False)}
+
+        for symbol, value in values.items():
+            bounds = self._ranges.get(symbol)
+            # Sizes 0 and 1 broadcast and squeeze differently, so a graph for general sizes says nothing about them.
+            if bounds is not None and not max(2, bounds.lower) <= value <= bounds.upper:
+                return None
+        if any(sympy.sympify(size).xreplace(values) != actual for size, actual in pairs):
+            return None
+        if any(guard.xreplace(values) is sympy.false for guard in self._guards):
+            return None
+        return values
+
+    def _sort_placeholders(self, program: Any, model: nn.Module) -> None:
+        first_names = _first_names(model)
+        weights = {parameter.untyped_storage() for parameter in model.parameters()}
         placeholders = self.module.graph.find_nodes(op="placeholder")
+
         for node, spec in zip(placeholders, program.graph_signature.input_specs, strict=True):
             if spec.kind.name == "USER_INPUT":
                 self.inputs.append(node)
             elif spec.kind.name in ("PARAMETER", "BUFFER"):
                 self.state[node] = first_names[str(spec.target).removeprefix("model.")]
             else:
-                self.constants[node] = program.constants[str(spec.target)]
-                if torch.is_tensor(self.constants[node]) and self.constants[node].untyped_storage() in weights:
+                constant = program.constants[str(spec.target)]
+                if torch.is_tensor(constant) and constant.untyped_storage() in weights:
                     raise ConfigurationError(STALE_PARAMETER)
+                self.constants[node] = constant
+
+    def _erase_checks(self) -> None:
         for node in reversed(self.module.graph.nodes):
             if node.op == "call_function" and any(check in str(node.target) for check in _CHECKS):
                 self.module.graph.erase_node(node)
-        self._sizes = [[expression(size) for size in node.meta["val"].shape] for node in self.inputs]
-        self._ranges = {symbol: bounds for symbol, bounds in program.range_constraints.items() if symbol.is_Symbol}
-        symbolic = [size for node in self.inputs for size in node.meta["val"].shape if isinstance(size, torch.SymInt)]
-        shapes = symbolic[0].node.shape_env if symbolic else None
-        self._guards = list({shapes.replace(guard.expr) for guard in shapes.guards}) if shapes else []
-
-    def bind(self, batch: FlatBatch) -> dict[Any, int] | None:
-        """The value of each size symbol for this batch; `None` if the graph doesn't hold for its shapes."""
-        import sympy
-
-        pairs = [
-            pair
-            for sizes, t in zip(self._sizes, batch.tensors, strict=True)
-            for pair in zip(sizes, t.shape, strict=True)
-        ]
-        values = {size: sympy.Integer(actual) for size, actual in pairs if getattr(size, "is_Symbol", False)}
-        # Sizes 0 and 1 broadcast and squeeze differently, so a graph for general sizes says nothing about them.
-        in_range = all(
-            max(2, self._ranges[s].lower) <= v <= self._ranges[s].upper for s, v in values.items() if s in self._ranges
-        )
-        if not in_range or any(sympy.sympify(size).xreplace(values) != actual for size, actual in pairs):
-            return None
-        return None if any(guard.xreplace(values) is sympy.false for guard in self._guards) else values
 
 
 def expression(size: Any) -> Any:
@@ -147,15 +122,37 @@ def module_path(node: fx.Node) -> str:
     return str(paths[-1]).removeprefix("model").removeprefix(".") if paths else ""
 
 
-def _plain_generators() -> tuple[Any, ...]:
-    _, words, *position = np.random.get_state()
-    return random.getstate(), np.asarray(words).tobytes(), position
+class _Notes:
+    """What a trace finds beside the graph. Export undoes any change to a module's own attributes."""
+
+    def __init__(self) -> None:
+        self.count_names: list[str] = []
+        self.attributes: list[Attribute] = []
 
 
-def _first_names(model: nn.Module) -> dict[str, str]:
-    first: dict[int, str] = {}
-    named = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
-    return {name: first.setdefault(id(tensor), name) for name, tensor in named}
+class _Root(nn.Module):
+    """Takes the batch's tensors, and returns the loss and then each count."""
+
+    def __init__(self, model: nn.Module, batch: FlatBatch, notes: _Notes) -> None:
+        super().__init__()
+        self.model = model
+        self._batch = batch
+        self._notes = notes
+
+    def forward(self, tensors: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        with watched(self.model) as attributes:
+            output = self.model(**self._batch.with_tensors(tensors))
+        if not isinstance(output, Mapping) or not torch.is_tensor(output.get("loss")):
+            raise ConfigurationError("model: forward must return a dict whose 'loss' is a scalar tensor.")
+
+        counts = output.get("counts") or {}
+        self._notes.count_names = list(counts)
+        self._notes.attributes = attributes
+
+        results = [output["loss"].reshape(())]
+        for count in counts.values():
+            results.append(count if torch.is_tensor(count) else torch.full((), count, dtype=torch.float64))
+        return tuple(results)
 
 
 def _export(root: _Root, batch: FlatBatch, device: torch.device, amp_dtype: torch.dtype | None) -> Any:
@@ -163,85 +160,67 @@ def _export(root: _Root, batch: FlatBatch, device: torch.device, amp_dtype: torc
 
     with FakeTensorMode(allow_non_fake_inputs=True) as mode:
         tensors = [torch.empty(tensor.shape, dtype=tensor.dtype, device=device) for tensor in batch.tensors]
-    shapes = [
-        [{dimension: torch.export.Dim.AUTO for dimension, size in enumerate(t.shape) if size > 1} for t in tensors]
+    free_sizes = [
+        {dimension: torch.export.Dim.AUTO for dimension, size in enumerate(tensor.shape) if size > 1}
+        for tensor in tensors
     ]
     autocast = torch.autocast(device.type, amp_dtype, cache_enabled=False) if amp_dtype else nullcontext()
+
     try:
-        with _shapes_only(root, mode, device), _quiet(), _no_custom_backward(), autocast, torch.enable_grad():
-            return torch.export.export(root, (tensors,), dynamic_shapes=shapes, strict=False)
+        with _shapes_only(root, mode, device), _quiet(), autocast, torch.enable_grad():
+            return torch.export.export(root, (tensors,), dynamic_shapes=[free_sizes], strict=False)
     except ConfigurationError:
         raise
     except Exception as error:
         if not _is_capture_limit(error):
             raise  # the model's own fault, which it would have on any backend
-        raise _refusal(error, str(error).strip().partition("\n")[0][:200]) from None
+        first_line = str(error).strip().partition("\n")[0]
+        raise refusal(first_line[:200], traceback.extract_tb(error.__traceback__), _BRANCHING_ADVICE) from None
 
 
 def _is_capture_limit(error: Exception) -> bool:
-    is_torchs = type(error).__module__.startswith(("torch.fx", "torch._dynamo", "torch._export", "torch._subclasses"))
-    signs = ("FakeTensor", "tensor subclass", "SymInt", "symbolic", "torch.export", "list of strings", "data pointer")
-    return is_torchs or any(sign in str(error) for sign in signs)
+    return type(error).__module__.startswith(_TRACER_MODULES) or any(word in str(error) for word in _TRACER_WORDS)
 
 
-def _refusal(error: Exception | None, cause: str) -> ConfigurationError:
-    libraries = (str(Path(torch.__file__).parent), str(Path(__file__).parent), "<")
-    frames = traceback.extract_tb(error.__traceback__) if error else traceback.extract_stack()
-    own = [frame for frame in frames if not frame.filename.startswith(libraries)]
-    place = f"{own[-1].filename}:{own[-1].lineno}: `{own[-1].line}`" if own else "model"
-    advice = (
-        "A forward pass must not branch on a tensor's value or make it a Python number: use torch.where or a mask. "
-    )
-    return ConfigurationError(
-        f"{place}: the pipeline can't capture this as a graph: {cause}\n{advice if error else ''}"
-        "The other backends, such as 'torch_fsdp', run a model as it is."
-    )
+def _guards_on(inputs: list[fx.Node]) -> list[Any]:
+    """What the trace assumed of the batch's sizes, as sympy expressions."""
+    symbols = [size for node in inputs for size in node.meta["val"].shape if isinstance(size, torch.SymInt)]
+    if not symbols:
+        return []
+    environment = symbols[0].node.shape_env
+    return list({environment.replace(guard.expr) for guard in environment.guards})
+
+
+def _first_names(model: nn.Module) -> dict[str, str]:
+    """For each name of a parameter or a buffer, the first name of the same tensor."""
+    first: dict[int, str] = {}
+    named = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
+    return {name: first.setdefault(id(tensor), name) for name, tensor in named}
 
 
 @contextmanager
 def _shapes_only(root: nn.Module, mode: Any, device: torch.device) -> Iterator[None]:
     """Put stand-ins without data in place of the parameters and buffers."""
-    places = [
-        (table, key, table[key]) for m in root.modules() for table in (m._parameters, m._buffers) for key in table
-    ]
-    fakes: dict[int, Any] = {}
+    tables: list[dict[str, Any]] = [table for m in root.modules() for table in (m._parameters, m._buffers)]
+    places = [(table, key, tensor) for table in tables for key, tensor in table.items()]
+
+    def stand_in(tensor: torch.Tensor) -> torch.Tensor:
+        with mode:
+            fake = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+            return nn.Parameter(fake, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else fake
+
+    fakes: dict[int, torch.Tensor] = {}  # tied tensors share one
     try:
         for table, key, tensor in places:
-            if tensor is not None:
-                if id(tensor) not in fakes:
-                    with mode:
-                        fake = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
-                        fakes[id(tensor)] = (
-                            nn.Parameter(fake, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else fake
-                        )
-                table[key] = fakes[id(tensor)]
+            if tensor is None:
+                continue
+            if id(tensor) not in fakes:
+                fakes[id(tensor)] = stand_in(tensor)
+            table[key] = fakes[id(tensor)]
         yield
     finally:
         for table, key, tensor in places:
-            table[key] = tensor  # type: ignore[assignment]
-
-
-@contextmanager
-def _no_custom_backward() -> Iterator[None]:
-    """Export keeps only the forward half of an autograd function, and no hook, so the gradient would be wrong."""
-    apply = vars(torch.autograd.Function)["apply"]
-
-    def checked_apply(function: type, *args: Any, **kwargs: Any) -> Any:
-        if function is CheckpointFunction:  # it only saves memory, and the planner decides on recomputation
-            return args[0](*args[2:])
-        if not function.__module__.startswith("torch._"):  # export knows the backward pass of its own
-            raise _refusal(None, f"the backward pass of {function.__name__} would be lost.")
-        return apply.__func__(function, *args, **kwargs)
-
-    def refuse(cause: str, *args: Any, **kwargs: Any) -> Any:
-        raise _refusal(None, cause)
-
-    with (
-        patch.object(torch.autograd.Function, "apply", classmethod(checked_apply)),
-        patch.object(torch.Tensor, "register_hook", partial(refuse, "the hook on this gradient would be lost.")),
-        patch.object(torch.autograd, "grad", partial(refuse, "a gradient can't be taken across stages in mid-pass.")),
-    ):
-        yield
+            table[key] = tensor
 
 
 @contextmanager

@@ -1,15 +1,15 @@
 """A deployment: a pipeline's plan as a JSON file. Using one needs neither profiling nor a search."""
 
 import os
-from pathlib import Path
 from typing import Self
 
 from pydantic import BaseModel, ConfigDict, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
+from accel.common import outputs
 from accel.common.errors import ConfigurationError, some_of
 from accel.common.files import parse_record, read_json, write_json, writing_to
 from accel.common.paths import local_path
-from accel.pipeline.schedules import Schedule, chunks_per_rank
+from accel.pipeline.schedules import Schedule, chunks_per_rank, in_flight, messages_held
 
 FORMAT_VERSION = 1
 
@@ -65,23 +65,45 @@ class Deployment(_Record):
         """Neighbouring ranks form one pipeline."""
         return list(range(stage, self.world_size, self.num_stages))
 
+    def chunk_memory(self, index: int, count: int, rows: int) -> float:
+        """A chunk's predicted bytes, in a step of `count` microbatches of up to that many rows."""
+        chunk = self.chunks[index]
+        place = (self.schedule, self.num_stages, count, index)
+        alive = 1 if self.recompute else in_flight(*place)
+
+        is_last = index == len(self.chunks) - 1
+        output_bytes = 0 if is_last else self.chunks[index + 1].input_bytes
+        passing = alive * chunk.activation_bytes + messages_held(*place) * (chunk.input_bytes + output_bytes)
+        return chunk.state_bytes + passing * rows / self.microbatch_rows
+
+    @property
+    def memory(self) -> float:
+        """The predicted bytes of the stage that needs most."""
+        by_stage = [0.0] * self.num_stages
+        for index in range(len(self.chunks)):
+            by_stage[index % self.num_stages] += self.chunk_memory(index, self.num_microbatches, self.microbatch_rows)
+        return max(by_stage)
+
     @staticmethod
     def read(location: str | os.PathLike[str]) -> "Deployment":
         """From a deployment file, or the folder of a run that used a pipeline."""
         path = local_path(location)
         if path.is_dir():
-            record = read_json(path := local_path(path / "run.json"))
+            path = local_path(path / "run.json")
+            record = read_json(path)
             data = record.get("decisions", {}).get("deployment") if isinstance(record, dict) else None
         else:
             data = read_json(path)
         return parse_record(Deployment, data, path, "deployment", FORMAT_VERSION)
 
     def write(self, path: str | os.PathLike[str]) -> None:
-        with writing_to(Path(path)):
-            write_json(Path(path), self.model_dump(mode="json"))
+        target = outputs.claim(path, outputs.DEPLOYMENT)
+        with writing_to(target):
+            write_json(target, self.model_dump(mode="json"))
 
     def check_fits(self, shapes: dict[str, list[int]], world_size: int, origin: str) -> None:
-        own, differences = self.parameter_shapes, []
+        own = self.parameter_shapes
+        differences = []
         if self.world_size != world_size:
             differences.append(f"it is for {self.world_size} processes, not {world_size}")
         if lacking := [name for name in shapes if name not in own]:
@@ -89,7 +111,8 @@ class Deployment(_Record):
         if extra := [name for name in own if name not in shapes]:
             differences.append(f"the model lacks {some_of(extra, 3)}")
         if changed := [name for name, shape in shapes.items() if own.get(name, shape) != shape]:
-            differences.append(some_of((f"{name} is {own[name]} there and {shapes[name]} here" for name in changed), 3))
+            changes = [f"{name} is {own[name]} there and {shapes[name]} here" for name in changed]
+            differences.append(some_of(changes, 3))
         if differences:
             raise ConfigurationError(
                 f"{origin}: this deployment doesn't fit: {'; '.join(differences)}. Plan a new one."

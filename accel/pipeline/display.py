@@ -9,10 +9,14 @@ from typing import Any
 
 from accel.common.errors import ConfigurationError
 from accel.pipeline.deployment import Deployment
-from accel.pipeline.schedules import in_flight, simulate
+from accel.pipeline.schedules import simulate
 
+_TEXT_WIDTH = 110
 _TIMELINE_WIDTH = 96
 _MOST_DRAWN = 64
+_FORWARD_MARKS = "0123456789"
+_BACKWARD_MARKS = "abcdefghij"
+_NUMBERED_BLOCK = re.compile(r".*?\.\d+\.")
 
 
 def show_deployment(path: str | os.PathLike[str], batch_size: int, as_json: bool = False) -> None:
@@ -25,23 +29,12 @@ def show_deployment(path: str | os.PathLike[str], batch_size: int, as_json: bool
 
 
 def summarize(deployment: Deployment, batch_size: int) -> dict[str, Any]:
-    sizes = [_split(rows, min(rows, deployment.num_microbatches)) for rows in _split(batch_size, deployment.replicas)]
-    scale, count, stages = sizes[0][0] / deployment.microbatch_rows, len(sizes[0]), []
-    for index, chunk in enumerate(deployment.chunks):
-        alive = 1 if deployment.recompute else in_flight(deployment.schedule, deployment.num_stages, count, index)
-        edges = chunk.input_bytes + sum(later.input_bytes for later in deployment.chunks[index + 1 : index + 2])
-        stage = {
-            "ranks": deployment.ranks_of(index % deployment.num_stages),
-            "modules": chunk.modules,
-            "operations": chunk.operations,
-            "parameters": chunk.parameters,
-            "parameter_count": chunk.parameter_count,
-            "memory_bytes": round(chunk.state_bytes + scale * (alive * chunk.activation_bytes + count * edges)),
-            "input_bytes": round(scale * chunk.input_bytes),
-            "forward_seconds": scale * chunk.forward_seconds,
-            "backward_seconds": scale * (chunk.backward_seconds + deployment.recompute * chunk.forward_seconds),
-        }
-        stages.append(stage)
+    replica_rows = _split(batch_size, deployment.replicas)
+    sizes = [_split(rows, min(rows, deployment.num_microbatches)) for rows in replica_rows]
+
+    # The first replica has the most rows, and its first microbatch is the largest.
+    count = len(sizes[0])
+    rows = sizes[0][0]
     return {
         **deployment.model_dump(include={"model", "world_size", "num_stages", "schedule", "recompute"}),
         "replicas": deployment.replicas,
@@ -49,62 +42,95 @@ def summarize(deployment: Deployment, batch_size: int) -> dict[str, Any]:
         "is_measured": deployment.is_measured,
         "batch_size": batch_size,
         "microbatch_sizes": sizes,
-        "stages": stages,
+        "stages": [_summarize_chunk(deployment, index, count, rows) for index in range(len(deployment.chunks))],
+    }
+
+
+def _summarize_chunk(deployment: Deployment, index: int, count: int, rows: int) -> dict[str, Any]:
+    chunk = deployment.chunks[index]
+    scale = rows / deployment.microbatch_rows
+    recomputing_seconds = chunk.forward_seconds if deployment.recompute else 0
+    return {
+        "ranks": deployment.ranks_of(index % deployment.num_stages),
+        "modules": chunk.modules,
+        "operations": chunk.operations,
+        "parameters": chunk.parameters,
+        "parameter_count": chunk.parameter_count,
+        "memory_bytes": round(deployment.chunk_memory(index, count, rows)),
+        "input_bytes": round(scale * chunk.input_bytes),
+        "forward_seconds": scale * chunk.forward_seconds,
+        "backward_seconds": scale * (chunk.backward_seconds + recomputing_seconds),
     }
 
 
 def _split(total: int, parts: int) -> list[int]:
-    return [total // parts + (index < total % parts) for index in range(parts)]
+    """As evenly as can be, the larger parts first."""
+    size, left_over = divmod(total, parts or 1)
+    return [size + 1 if index < left_over else size for index in range(parts)]
 
 
 def _as_text(deployment: Deployment, summary: dict[str, Any]) -> str:
+    layout = f"{deployment.num_stages} stages x {deployment.replicas} replicas, schedule {deployment.schedule}"
+    if deployment.recompute:
+        layout += ", recomputing"
     runs = [f"{len(list(same))} x {size}" for size, same in itertools.groupby(summary["microbatch_sizes"][0])]
+    source = "measured" if deployment.is_measured else "estimated"
+
     lines = [
-        f"{deployment.model} on {deployment.world_size} ranks: {deployment.num_stages} stages x {deployment.replicas} "
-        f"replicas, schedule {deployment.schedule}" + ", recomputing" * deployment.recompute,
+        f"{deployment.model} on {deployment.world_size} ranks: {layout}",
         f"A batch of {summary['batch_size']} gives a replica microbatches of {' and '.join(runs)} rows.",
-        f"Planned at {deployment.predicted_seconds:.3g} s a step, "
-        f"from {'measured' if deployment.is_measured else 'estimated'} costs.",
+        f"Planned at {deployment.predicted_seconds:.3g} s a step, from {source} costs.",
     ]
     for index, stage in enumerate(summary["stages"]):
-        subgraph = " > ".join(_outline(stage["modules"]))
-        lines += [
-            f"\nStage {index}, on ranks {', '.join(map(str, stage['ranks']))}",
-            f"  parameters  {stage['parameter_count']:,} in {len(stage['parameters'])} tensors",
-            f"  memory      {stage['memory_bytes'] / 2**20:,.1f} MB",
-            f"  microbatch  {stage['input_bytes'] / 2**20:,.2f} MB in, "
-            f"{stage['forward_seconds'] * 1e3:,.1f} ms forward, "
-            f"{stage['backward_seconds'] * 1e3:,.1f} ms backward",
-            textwrap.fill(
-                f"{subgraph} ({len(stage['operations'])} operations)",
-                110,
-                initial_indent="  subgraph    ",
-                subsequent_indent=" " * 14,
-            ),
-        ]
-    return "\n".join([*lines, "", *_timeline(deployment, summary)])
+        lines += ["", *_stage_lines(index, stage)]
+    lines += ["", *_timeline(deployment, summary)]
+    return "\n".join(lines)
+
+
+def _stage_lines(index: int, stage: dict[str, Any]) -> list[str]:
+    passes = f"{stage['forward_seconds'] * 1e3:,.1f} ms forward, {stage['backward_seconds'] * 1e3:,.1f} ms backward"
+    subgraph = f"{' > '.join(_outline(stage['modules']))} ({len(stage['operations'])} operations)"
+    label = "  subgraph    "
+    return [
+        f"Stage {index}, on ranks {', '.join(map(str, stage['ranks']))}",
+        f"  parameters  {stage['parameter_count']:,} in {len(stage['parameters'])} tensors",
+        f"  memory      {stage['memory_bytes'] / 2**20:,.1f} MB",
+        f"  microbatch  {stage['input_bytes'] / 2**20:,.2f} MB in, {passes}",
+        textwrap.fill(subgraph, _TEXT_WIDTH, initial_indent=label, subsequent_indent=" " * len(label)),
+    ]
 
 
 def _outline(modules: list[str]) -> list[str]:
-    """Modules in order, with those inside one numbered block shown as a range."""
+    """Modules in order, with those inside one numbered block shown as a range: 'blocks.0.[norm .. down]'."""
+
+    def block_of(name: str) -> str:
+        match = _NUMBERED_BLOCK.match(name)
+        return match[0] if match else name
+
     outline = []
-    for block, group in itertools.groupby(modules, lambda name: (re.match(r".*?\.\d+\.|.*", name) or [""])[0]):
+    for block, group in itertools.groupby(modules, block_of):
         inside = [name.removeprefix(block) for name in group]
-        outline.append(f"{block}[{inside[0]} .. {inside[-1]}]" if len(inside) > 1 else (block + inside[0]) or "(model)")
+        if len(inside) > 1:
+            outline.append(f"{block}[{inside[0]} .. {inside[-1]}]")
+        else:
+            outline.append(block + inside[0] or "(model)")
     return outline
 
 
 def _timeline(deployment: Deployment, summary: dict[str, Any]) -> list[str]:
     count = len(summary["microbatch_sizes"][0])
     seconds = [(stage["forward_seconds"], stage["backward_seconds"]) for stage in summary["stages"]]
-    stages = simulate(deployment.schedule, deployment.num_stages, min(count, _MOST_DRAWN), seconds)
-    scale = _TIMELINE_WIDTH / (max(line[-1][2] for line in stages) or 1)
-    cut_short = f", the first {_MOST_DRAWN} only" * (count > _MOST_DRAWN)
+    timelines = simulate(deployment.schedule, deployment.num_stages, min(count, _MOST_DRAWN), seconds)
+    total_seconds = max(timeline[-1].end for timeline in timelines)
+    columns_per_second = _TIMELINE_WIDTH / (total_seconds or 1)
+
+    cut_short = f", the first {_MOST_DRAWN} only" if count > _MOST_DRAWN else ""
     lines = [f"Timeline (digits: forward passes, letters: backward passes, dots: idle{cut_short})"]
-    for stage, tasks in enumerate(stages):
+    for stage, timeline in enumerate(timelines):
         row = ["."] * _TIMELINE_WIDTH
-        for task, start, end in tasks:
-            for column in range(round(start * scale), round(end * scale)):
-                row[column] = ("abcdefghij" if task.is_backward else "0123456789")[task.microbatch % 10]
+        for task, start, end in timeline:
+            marks = _BACKWARD_MARKS if task.is_backward else _FORWARD_MARKS
+            for column in range(round(start * columns_per_second), round(end * columns_per_second)):
+                row[column] = marks[task.microbatch % len(marks)]
         lines.append(f"  rank {stage:<3} {''.join(row)}")
     return lines

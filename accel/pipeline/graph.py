@@ -3,18 +3,29 @@
 A node is *pinned* if it must run exactly once: it depends on a parameter or a saved buffer, draws random numbers, or
 takes part in an in-place update. Any other node (a mask, a size) is computed again by each stage that needs it, so only
 pinned values cross. Cuts lie just before uses of parameters, which is what lets one cut be found again in the graphs
-of other modes and shapes.
+of other modes and shapes. A cut is given by the position of the first node after it.
 """
 
 from collections import Counter
-from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import torch
-from torch import fx
+from torch import fx, nn
 
-from accel.pipeline.capture import Capture, expression, module_path
+from accel.common.errors import ConfigurationError
+from accel.pipeline.batches import FlatBatch
+from accel.pipeline.capture import Capture, module_path
+from accel.pipeline.nodes import (
+    has_known_shape,
+    is_known_size,
+    is_random,
+    may_have_gradient,
+    memory_of,
+    sources_of,
+    written_by,
+)
+from accel.pipeline.side_effects import OTHER_BACKENDS
 
 Anchor = tuple[str, int]
 """A parameter's name, and which of its uses is meant."""
@@ -30,97 +41,146 @@ class Layer:
     stop: int
 
 
+class _Span(NamedTuple):
+    """The positions between which something is needed."""
+
+    first: int
+    last: int
+
+    def is_split_by(self, cut: int) -> bool:
+        return self.first < cut <= self.last
+
+
 class CutGraph:
-    def __init__(self, capture: Capture, parameters: Collection[str], saved_buffers: Collection[str]) -> None:
-        self.capture = capture
-        self.nodes: list[fx.Node] = [node for node in capture.module.graph.nodes if node.op != "placeholder"]
+    """The model's graph for batches like this one."""
+
+    def __init__(self, model: nn.Module, batch: FlatBatch, device: torch.device, amp_dtype: torch.dtype | None) -> None:
+        self.capture = Capture(model, batch, device, amp_dtype)
+        self.nodes: list[fx.Node] = [node for node in self.capture.module.graph.nodes if node.op != "placeholder"]
+        self.parameters = {name for name, _ in model.named_parameters()}
+
         self._position = {node: index for index, node in enumerate(self.nodes)}
-        self._last_write = self._find_writes()
-        kept = {node for node, name in capture.state.items() if name in parameters or name in saved_buffers}
-        self.state = {node: name for node, name in capture.state.items() if node in kept or self.is_written(node)}
+        self._writes = {node: [memory_of(target) for target in written_by(node)] for node in self.nodes}
+        self._last_write = {memory: self._position[node] for node in self.nodes for memory in self._writes[node]}
+        self._refuse_written_constants()
+
+        kept = self.parameters | _saved_buffers(model)
+        self.state = {node: name for node, name in self.capture.state.items() if name in kept or self.is_written(node)}
         """The parameters and buffers that belong to the stages which use them."""
-        self.pinned = {node for node in capture.inputs if self.is_written(node)}
-        for node in self.nodes:
-            depends = any(source in self.pinned or source in self.state for source in node.all_input_nodes)
-            if (depends or _is_random(node) or self.is_written(node)) and not self.is_known_size(node):
-                self.pinned.add(node)
-        self._spans = [
-            (node, self._position.get(node, -1), self._last_use(node))
-            for node in capture.module.graph.nodes
-            if node in self.pinned
-        ]
-        self.anchors: dict[Anchor, int] = {}
-        uses = Counter[str]()
-        for index, node in enumerate(self.nodes):
-            for name in dict.fromkeys(self.state.get(source, "") for source in self.sources(node)):
-                if name in parameters:
-                    self.anchors[name, uses[name]] = index
-                    uses[name] += 1
+        self.written_state = {name: node for node, name in self.state.items() if self.is_written(node)}
+        """Those of them that the forward pass updates."""
+        self.pinned = self._find_pinned()
+        self.differentiated = self._find_differentiated()
+        """The nodes that the loss's gradient may reach."""
+        self.anchors = self._find_anchors()
+        """The position of each use of each parameter."""
+
+        in_order = self.capture.module.graph.nodes
+        self._lives = {node: self._life_of(node) for node in in_order if node in self.pinned}
+        self._uncuttable = self._spans_of_written_state()
 
     def layers(self) -> list[Layer]:
-        first_at = {index: anchor for anchor, index in reversed(self.anchors.items())}
-        first, *later = sorted(first_at) or [0]
-        starts = [first, *filter(self.can_cut, later)]
-        return [
-            Layer(first_at.get(start, ("", 0)), module_path(self.nodes[start]), start if start > first else 0, stop)
-            for start, stop in zip(starts, [*starts[1:], len(self.nodes)], strict=True)
-        ]
+        """The finest way to cut the graph."""
+        anchor_at: dict[int, Anchor] = {}
+        for anchor, position in self.anchors.items():
+            anchor_at.setdefault(position, anchor)
+
+        first_use, *later_uses = sorted(anchor_at) or [0]
+        cuts = [position for position in later_uses if self.can_cut(position)]
+
+        # The first layer is named after its first parameter, and also has whatever comes before that.
+        layers = []
+        for named_at, start, stop in zip([first_use, *cuts], [0, *cuts], [*cuts, len(self.nodes)], strict=True):
+            anchor = anchor_at.get(named_at, ("", 0))
+            layers.append(Layer(anchor, module_path(self.nodes[named_at]), start, stop))
+        return layers
 
     def crossing(self, cut: int) -> list[fx.Node]:
-        """The pinned values that are made before node number `cut` and used from there on."""
-        return [node for node, made, used in self._spans if made < cut <= used] if 0 < cut < len(self.nodes) else []
+        """The pinned values that are made before the cut and used after it."""
+        if not 0 < cut < len(self.nodes):
+            return []
+        return [node for node, life in self._lives.items() if life.is_split_by(cut)]
 
     def can_cut(self, cut: int) -> bool:
-        """The receiver must know each shape, and two views of a tensor that is yet to be updated can't part."""
-        crossing = self.crossing(cut)
-        values = [node.meta.get("val") for node in crossing]
-        if not all(torch.is_tensor(v) and v.layout == torch.strided and all(map(_is_backed, v.shape)) for v in values):
+        # Each stage has its own copy of a buffer or a weight, and would not see another stage's update.
+        if any(span.is_split_by(cut) for span in self._uncuttable):
             return False
-        updated = Counter(_memory(node) for node in crossing if self._last_write.get(_memory(node), -1) >= cut)
-        return max(updated.values(), default=0) <= 1
+
+        crossing = self.crossing(cut)
+        if not all(map(has_known_shape, crossing)):
+            return False
+
+        # Two views of one tensor arrive as two tensors, so a later update of one would miss the other.
+        memories = Counter(map(memory_of, crossing))
+        return all(views == 1 or self._last_write.get(memory, -1) < cut for memory, views in memories.items())
 
     def state_in(self, start: int, stop: int) -> list[str]:
-        sources = (source for node in self.nodes[start:stop] for source in self.sources(node))
+        """The names of the parameters and buffers that a run of nodes uses."""
+        sources = (source for node in self.nodes[start:stop] for source in sources_of(node))
         return list(dict.fromkeys(self.state[source] for source in sources if source in self.state))
 
-    def sources(self, node: fx.Node) -> list[fx.Node]:
-        """What must exist for the node to run."""
-        return [] if self.is_known_size(node) else node.all_input_nodes
-
-    def is_known_size(self, node: fx.Node) -> bool:
-        """Whether it is a number that follows from the batch's shapes, whichever tensor it was read off."""
-        value = node.meta.get("val")
-        return node.op == "call_function" and isinstance(value, torch.SymInt | int) and _is_backed(value)
-
     def is_written(self, node: fx.Node) -> bool:
-        return _memory(node) in self._last_write
+        return memory_of(node) in self._last_write
 
-    def _last_use(self, node: fx.Node) -> int:
-        return max((self._position[user] for user in node.users if not self.is_known_size(user)), default=-1)
+    def _find_pinned(self) -> set[fx.Node]:
+        pinned = {node for node in self.capture.inputs if self.is_written(node)}
+        for node in self.nodes:
+            if is_known_size(node):
+                continue
+            depends = any(source in pinned or source in self.state for source in node.all_input_nodes)
+            if depends or is_random(node) or self.is_written(node):
+                pinned.add(node)
+        return pinned
 
-    def _find_writes(self) -> dict[object, int]:
-        writes: dict[object, int] = {}
-        for index, node in enumerate(self.nodes):
-            arguments = getattr(getattr(node.target, "_schema", None), "arguments", [])
-            given = dict(zip((argument.name for argument in arguments), node.args, strict=False)) | dict(node.kwargs)
-            for argument in arguments:
-                # batch_norm's schema doesn't say that it updates the statistics.
-                if (argument.alias_info and argument.alias_info.is_write) or argument.name.startswith("running_"):
-                    targets: list[fx.Node] = []
-                    fx.node.map_arg(given.get(argument.name), targets.append)
-                    writes |= {_memory(target): index for target in targets}
-        return writes
+    def _find_differentiated(self) -> set[fx.Node]:
+        """Walk back from the loss. After `x[0] = y`, what uses `x` depends on `y`, though no edge says so."""
+        loss = self.nodes[-1].all_input_nodes[0]
+        needed = {loss}
+        needed_memory = {memory_of(loss)}
+        differentiated = set()
+        for node in reversed(self.capture.module.graph.nodes):
+            is_needed = node in needed or not needed_memory.isdisjoint(self._writes.get(node, []))
+            if is_needed and may_have_gradient(node):
+                differentiated.add(node)
+                needed.update(sources_of(node))
+                needed_memory.update(map(memory_of, sources_of(node)))
+        return differentiated
+
+    def _find_anchors(self) -> dict[Anchor, int]:
+        anchors = {}
+        uses = Counter[str]()
+        for position in range(len(self.nodes)):
+            for name in self.state_in(position, position + 1):
+                if name in self.parameters:
+                    anchors[name, uses[name]] = position
+                    uses[name] += 1
+        return anchors
+
+    def _life_of(self, node: fx.Node) -> _Span:
+        uses = [self._position[user] for user in node.users if not is_known_size(user)]
+        return _Span(self._position.get(node, -1), max(uses, default=-1))
+
+    def _spans_of_written_state(self) -> list[_Span]:
+        """For each parameter or buffer that the pass updates, from its first use to its last, by any view."""
+        uses: dict[object, list[int]] = {memory_of(node): [] for node in self.written_state.values()}
+        for position, node in enumerate(self.nodes):
+            for memory in map(memory_of, sources_of(node)):
+                if memory in uses:
+                    uses[memory].append(position)
+        return [_Span(positions[0], positions[-1]) for positions in uses.values()]
+
+    def _refuse_written_constants(self) -> None:
+        for node in self.capture.constants:
+            if self.is_written(node):
+                raise ConfigurationError(
+                    f"model: forward updates a tensor that is no buffer ('{node.name.removeprefix('c_model_')}'), "
+                    f"and the pipeline would lose the update. Use register_buffer for it. {OTHER_BACKENDS}"
+                )
 
 
-def _memory(node: fx.Node) -> object:
-    value = node.meta.get("val")
-    return value.untyped_storage()._cdata if torch.is_tensor(value) and value.layout == torch.strided else node
-
-
-def _is_backed(size: Any) -> bool:
-    """Whether the batch's shapes decide it, and not its values."""
-    return not any(str(symbol).startswith("u") for symbol in getattr(expression(size), "free_symbols", ()))
-
-
-def _is_random(node: fx.Node) -> bool:
-    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+def _saved_buffers(model: nn.Module) -> set[str]:
+    names = set()
+    for path, module in model.named_modules():
+        for name in module._buffers.keys() - module._non_persistent_buffers_set:
+            names.add(f"{path}.{name}".lstrip("."))
+    return names

@@ -1,11 +1,11 @@
 """What each layer costs: measured one layer at a time on stand-in weights, or estimated from its shapes."""
 
 import math
-import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from statistics import median
 from typing import Any
 
@@ -13,14 +13,30 @@ import torch
 from torch import fx, nn
 
 from accel.common import devices
-from accel.pipeline.capture import FlatBatch
+from accel.pipeline.batches import FlatBatch
 from accel.pipeline.graph import CutGraph, Layer
 from accel.pipeline.stages import Subgraph, slots_at
+from accel.pipeline.timing import Laps
+
+Forward = Callable[[], Sequence[torch.Tensor]]
+Pricing = Callable[[Forward, int], tuple[float, float]]
+"""From a layer's forward pass and the bytes that it moves, to its forward and backward seconds."""
 
 _REPEATS = 3
-# For estimates. What matters most is how layers compare, not the absolute rates.
-_HOST_RATES = (5e10, 1e10)
-_ACCELERATOR_RATES = (1e14, 1e12)
+_SECONDS_PER_LAYER = 1e-5
+"""In an estimate, what even the smallest layer takes."""
+
+
+@dataclass(frozen=True)
+class Rates:
+    """For estimates. What matters most is how layers compare, not the absolute rates."""
+
+    flops: float
+    bytes_per_second: float
+
+
+HOST_RATES = Rates(flops=5e10, bytes_per_second=1e10)
+ACCELERATOR_RATES = Rates(flops=1e14, bytes_per_second=1e12)
 
 
 @dataclass(frozen=True)
@@ -42,25 +58,32 @@ class Profiler:
         model: nn.Module,
         device: torch.device,
         amp_dtype: torch.dtype | None,
+        rates: Rates,
     ) -> None:
-        self._graph, self._device, self._amp_dtype = graph, device, amp_dtype
+        self._graph = graph
+        self._device = device
+        self._amp_dtype = amp_dtype
+        self._rates = rates
         self._parts = [Subgraph(graph, layer.start, layer.stop) for layer in layers]
         self._works = [_describe_work(graph.nodes[layer.start : layer.stop]) for layer in layers]
         self._state: Mapping[str, torch.Tensor] = dict(model.named_parameters()) | dict(model.named_buffers())
-        self._rates = _HOST_RATES if devices.is_host(device) else _ACCELERATOR_RATES
 
     def measure(self, batch: FlatBatch) -> list[LayerCost]:
         """Layers that do the same work share one median, so that a slow moment doesn't move a cut between them."""
-        costs, alike = self._walk(batch, self._time), defaultdict(list)
+        costs = self._walk(batch, self._time)
+
         # What a layer keeps for the backward pass tells whether a gradient goes through it.
-        works = [(work, cost.activation_bytes) for work, cost in zip(self._works, costs, strict=True)]
-        for work, cost in zip(works, costs, strict=True):
-            alike[work].append(cost)
-        medians = {
-            work: {side: median(getattr(cost, side) for cost in group) for side in ("forward", "backward")}
-            for work, group in alike.items()
-        }
-        return [replace(cost, **medians[work]) for work, cost in zip(works, costs, strict=True)]
+        kinds = [(work, cost.activation_bytes) for work, cost in zip(self._works, costs, strict=True)]
+        alike = defaultdict(list)
+        for kind, cost in zip(kinds, costs, strict=True):
+            alike[kind].append(cost)
+
+        smoothed = []
+        for kind, cost in zip(kinds, costs, strict=True):
+            forward = median(other.forward for other in alike[kind])
+            backward = median(other.backward for other in alike[kind])
+            smoothed.append(replace(cost, forward=forward, backward=backward))
+        return smoothed
 
     def estimate(self, batch: FlatBatch) -> list[LayerCost]:
         """From operation counts, with nothing allocated."""
@@ -74,66 +97,80 @@ class Profiler:
         """An optimizer step reads the gradient twice, and reads and writes the weight and each state."""
         passes = 2 + optimizer_states
         if not is_measured:
-            return passes / self._rates[1]
-        weights, gradients = torch.zeros(2, 1 << 22, device=self._device)
-        return passes * min(self._seconds(lambda: weights.add_(gradients))[1] for _ in range(_REPEATS)) / weights.nbytes
+            return passes / self._rates.bytes_per_second
 
-    def _walk(self, batch: FlatBatch, cost: Callable[..., tuple[float, float]]) -> list[LayerCost]:
-        sizes, costs = self._graph.capture.bind(batch), []
+        # Larger than the cache, as a model's weights are.
+        elements = 1 << (22 if devices.is_host(self._device) else 24)
+        weights, gradients = torch.zeros(2, elements, device=self._device)
+        laps = Laps(self._device)
+        for _ in range(_REPEATS):
+            with laps.timing():
+                weights.add_(gradients)
+        return passes * min(laps.seconds()) / weights.nbytes
+
+    def _walk(self, batch: FlatBatch, price: Pricing) -> list[LayerCost]:
+        """Run each layer on the outputs of the one before, with only its own weights in memory."""
+        sizes = self._graph.capture.bind(batch)
         assert sizes is not None
+
+        costs = []
         crossing: Sequence[torch.Tensor] = []
         for part in self._parts:
             state = {name: self._stand_in(self._state[name]) for name in part.state_names}
-            crossing = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in crossing]
-            arguments = [*crossing, *part.arguments(state.__getitem__, batch.tensors, sizes, self._device)]
+            inputs = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in crossing]
+            arguments = part.arguments(state.__getitem__, batch.tensors, sizes, self._device)
+            forward = partial(self._forward, part, [*inputs, *arguments])
 
-            def forward(part: Subgraph = part, arguments: list[Any] = arguments) -> tuple[torch.Tensor, ...]:
-                with torch.autocast(self._device.type, self._amp_dtype) if self._amp_dtype else nullcontext():
-                    return part.module(*arguments)
-
-            crossing, kept = _with_saved_bytes(forward, list(state.values()))
-            received = sum(slot.numel * slot.dtype.itemsize for slot in slots_at(self._graph, part.start, sizes))
-            costs.append(
-                LayerCost(*cost(forward, kept + sum(t.nbytes for t in state.values() if t.dim() == 1)), kept, received)
-            )
+            crossing, kept_bytes = _with_saved_bytes(forward, list(state.values()))
+            # The reading of a matrix is in the price of its product.
+            vector_bytes = sum(tensor.nbytes for tensor in state.values() if tensor.dim() == 1)
+            forward_seconds, backward_seconds = price(forward, kept_bytes + vector_bytes)
+            input_bytes = sum(slot.nbytes for slot in slots_at(self._graph, part.start, sizes))
+            costs.append(LayerCost(forward_seconds, backward_seconds, kept_bytes, input_bytes))
         return costs
 
-    def _stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
-        if isinstance(tensor, nn.Parameter) or tensor.is_meta:  # the real values may be in shards on other ranks
-            value = torch.full(
-                tensor.shape, 0.01 if tensor.is_floating_point() else 0, dtype=tensor.dtype, device=self._device
-            )
-            return value.requires_grad_(tensor.requires_grad)
-        return tensor.to(self._device, copy=True)
+    def _forward(self, part: Subgraph, arguments: list[Any]) -> Sequence[torch.Tensor]:
+        with torch.autocast(self._device.type, self._amp_dtype) if self._amp_dtype else nullcontext():
+            return part.module(*arguments)
 
-    def _time(self, forward: Callable[[], Sequence[torch.Tensor]], moved_bytes: int) -> tuple[float, float]:
-        forwards, backwards = [], []
-        for _ in range(_REPEATS):  # all but the first add to existing gradients, as microbatches do
-            outputs, seconds = self._seconds(forward)
+    def _stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A weight's real values may be in shards on other ranks. A buffer's may be indices, and so are kept."""
+        if not isinstance(tensor, nn.Parameter) and not tensor.is_meta:
+            return tensor.to(self._device, copy=True)
+        fill = 0.01 if tensor.is_floating_point() else 0
+        stand_in = torch.full(tensor.shape, fill, dtype=tensor.dtype, device=self._device)
+        return stand_in.requires_grad_(tensor.requires_grad)
+
+    def _time(self, forward: Forward, moved_bytes: int) -> tuple[float, float]:
+        forwards = Laps(self._device)
+        backwards = Laps(self._device)
+        for _ in range(_REPEATS):
+            with forwards.timing():
+                outputs = forward()
             roots = [output for output in outputs if output.grad_fn]
             gradients = [torch.full_like(root, 1e-3) for root in roots]
-            forwards.append(seconds)
-            backwards.append(self._seconds(lambda: torch.autograd.backward(roots, gradients))[1])  # noqa: B023
-        return median(forwards), median(backwards[1:])
+            with backwards.timing():
+                torch.autograd.backward(roots, gradients)
 
-    def _count(self, forward: Callable[[], Any], moved_bytes: int) -> tuple[float, float]:
+        # All backward passes but the first add to existing gradients, as those of microbatches do.
+        return median(forwards.seconds()), median(backwards.seconds()[1:])
+
+    def _count(self, forward: Forward, moved_bytes: int) -> tuple[float, float]:
         from torch.utils.flop_counter import FlopCounterMode
 
-        def attention(query: Sequence[int], key: Sequence[int], *args: Any, **kwargs: Any) -> int:
-            return 4 * math.prod(query) * key[-2]
-
-        extra = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: attention}
-        with FlopCounterMode(display=False, custom_mapping=extra) as counter, torch.no_grad():
+        uncounted = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops}
+        with FlopCounterMode(display=False, custom_mapping=uncounted) as counter, torch.no_grad():
             forward()
-        seconds = _hint(counter.get_total_flops()) / self._rates[0] + 2 * moved_bytes / self._rates[1] + 1e-5
+
+        computing = _known(counter.get_total_flops()) / self._rates.flops
+        moving = 2 * moved_bytes / self._rates.bytes_per_second  # read, and written
+        seconds = computing + moving + _SECONDS_PER_LAYER
         return seconds, 2 * seconds
 
-    def _seconds(self, action: Callable[[], Any]) -> tuple[Any, float]:
-        devices.synchronize(self._device)
-        start = time.perf_counter()
-        result = action()
-        devices.synchronize(self._device)
-        return result, time.perf_counter() - start
+
+def _attention_flops(query: Sequence[int], key: Sequence[int], *args: Any, **kwargs: Any) -> int:
+    """Two products. Both shapes are (rows, heads, length, head size)."""
+    return 4 * math.prod(query) * key[-2]
 
 
 def _describe_work(nodes: Sequence[fx.Node]) -> str:
@@ -146,14 +183,23 @@ def _describe_work(nodes: Sequence[fx.Node]) -> str:
     return repr([(node.target, fx.node.map_arg((node.args, node.kwargs), describe)) for node in nodes])
 
 
-def _with_saved_bytes(forward: Callable[[], Any], weights: list[torch.Tensor]) -> tuple[Any, int]:
+def _with_saved_bytes(forward: Forward, weights: list[torch.Tensor]) -> tuple[Sequence[torch.Tensor], int]:
     """The outputs, and the bytes other than weights that the pass keeps for its backward pass."""
     kept: set[torch.UntypedStorage] = set()
-    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.add(tensor.untyped_storage()), lambda _: None):  # type: ignore[arg-type,return-value]
+
+    def note(tensor: torch.Tensor) -> None:
+        kept.add(tensor.untyped_storage())
+
+    def never_unpacked(_: None) -> torch.Tensor:
+        raise AssertionError("this pass has no backward pass")
+
+    with torch.autograd.graph.saved_tensors_hooks(note, never_unpacked):
         outputs = forward()
-    return outputs, sum(_hint(storage.nbytes()) for storage in kept - {weight.untyped_storage() for weight in weights})
+
+    activations = kept - {weight.untyped_storage() for weight in weights}
+    return outputs, sum(_known(storage.nbytes()) for storage in activations)
 
 
-def _hint(size: Any) -> int:
+def _known(size: Any) -> int:
     """A size that depends on the batch's values counts as nothing in an estimate."""
     return size if isinstance(size, int) else 0

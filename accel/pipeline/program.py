@@ -1,18 +1,20 @@
 """A model under a deployment: its captures, each cut into the same chunks."""
 
+import itertools
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
 from torch import nn
 
 from accel.common.errors import ConfigurationError
-from accel.pipeline.capture import FlatBatch
+from accel.pipeline.batches import FlatBatch
+from accel.pipeline.capture import Sizes
 from accel.pipeline.graph import Anchor, CutGraph
-from accel.pipeline.planner import cut_graph
-from accel.pipeline.stages import Sizes, Slot, Subgraph, slots_at
+from accel.pipeline.messages import Slot
+from accel.pipeline.stages import Subgraph, slots_at
 
 logger = logging.getLogger("accel.pipeline")
 
@@ -21,34 +23,62 @@ _MOST_CAPTURES = 64
 _MOST_SHAPES = 4096
 
 
+@dataclass(frozen=True)
+class _Mode:
+    """What decides a graph, apart from the batch."""
+
+    training: tuple[bool, ...]
+    """Of each module: a frozen part may stay in evaluation mode while the rest trains."""
+    amp_dtype: torch.dtype | None
+
+
 class Variant:
     """One capture. `cut` must be called before its chunks are asked for."""
 
-    def __init__(self, graph: CutGraph) -> None:
+    def __init__(self, graph: CutGraph, mode: _Mode, signature: str) -> None:
         self.graph = graph
+        self.mode = mode
         self.bounds: list[int] = []
+        """Chunk k is the nodes from `bounds[k]` to `bounds[k + 1]`."""
+
+        self._signature = signature
         self._chunks: dict[int, Subgraph] = {}
+        self._by_shapes: dict[object, Bound | None] = {}
+
+    def bind(self, batch: FlatBatch) -> "Bound | None":
+        """`None` if the graph doesn't hold for this batch."""
+        if batch.signature != self._signature:
+            return None
+        shapes = tuple(tensor.shape for tensor in batch.tensors)
+        if shapes not in self._by_shapes:  # sympy is slow
+            if len(self._by_shapes) >= _MOST_SHAPES:
+                self._by_shapes.clear()
+            sizes = self.graph.capture.bind(batch)
+            self._by_shapes[shapes] = None if sizes is None else Bound(self, sizes)
+        return self._by_shapes[shapes]
 
     def cut(self, anchors: Sequence[Anchor]) -> None:
         """A cut whose parameter this graph doesn't use falls together with the next, and leaves a chunk empty."""
-        bounds = [len(self.graph.nodes) - 1]
+        cuts: list[int] = []
+        cut = len(self.graph.nodes) - 1  # just before the output
         for anchor in reversed(anchors):
-            bounds.append(min(self.graph.anchors.get(anchor, bounds[-1]), bounds[-1]))
-            if not self.graph.can_cut(bounds[-1]):
+            cut = min(self.graph.anchors.get(anchor, cut), cut)
+            if not self.graph.can_cut(cut):
                 raise ConfigurationError(
                     f"The pipeline can't cut this batch's graph before {anchor[0]}. Set split_points."
                 )
-        self.bounds = [0, *bounds[:0:-1], len(self.graph.nodes)]
+            cuts.insert(0, cut)
+        self.bounds = [0, *cuts, len(self.graph.nodes)]
 
     def chunk(self, index: int) -> Subgraph:
         if index not in self._chunks:
-            self._chunks[index] = Subgraph(self.graph, *self.bounds[index : index + 2])
+            self._chunks[index] = Subgraph(self.graph, self.bounds[index], self.bounds[index + 1])
         return self._chunks[index]
 
     @cached_property
     def state_names(self) -> list[list[str]]:
         """The parameters and saved buffers that each chunk uses."""
-        return [self.graph.state_in(start, stop) for start, stop in zip(self.bounds, self.bounds[1:], strict=False)]
+        return [self.graph.state_in(start, stop) for start, stop in itertools.pairwise(self.bounds)]
 
 
 @dataclass(frozen=True)
@@ -57,59 +87,64 @@ class Bound:
 
     variant: Variant
     sizes: Sizes
-    _slots: dict[int, list[Slot]]
+    _slots: dict[int, list[Slot]] = field(default_factory=dict)
 
-    def slots(self, cut: int) -> list[Slot]:
-        """What enters chunk number `cut`."""
-        if cut not in self._slots:
-            self._slots[cut] = slots_at(self.variant.graph, self.variant.bounds[cut], self.sizes)
-        return self._slots[cut]
+    def slots(self, chunk: int) -> list[Slot]:
+        """What enters the chunk."""
+        if chunk not in self._slots:
+            self._slots[chunk] = slots_at(self.variant.graph, self.variant.bounds[chunk], self.sizes)
+        return self._slots[chunk]
 
 
 class Program:
     """Captures again only for what a graph can't express: another mode, other constants, or a size of 1."""
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
-        self._model, self._device = model, device
         self.amp_dtype: torch.dtype | None = None
         self.anchors: list[Anchor] | None = None
+        """Where each chunk but the first starts, once that is decided."""
         self.captures = 0
-        self._variants: list[tuple[object, Variant]] = []
-        self._bound: dict[object, Bound] = {}
+
+        self._model = model
+        self._device = device
+        self._variants: list[Variant] = []
 
     def bind(self, batch: FlatBatch) -> Bound:
-        kind = (tuple(module.training for module in self._model.modules()), self.amp_dtype, batch.signature)
-        key = (kind, tuple(tensor.shape for tensor in batch.tensors))
-        if key not in self._bound:
-            if len(self._bound) >= _MOST_SHAPES:
-                self._bound.clear()
-            self._bound[key] = self._find(kind, batch) or self._capture(kind, batch)
-        bound = self._bound[key]
-        if self.anchors is not None and not bound.variant.bounds:
-            bound.variant.cut(self.anchors)
-        return bound
+        """A graph of the model as it is now, which holds for this batch."""
+        return self.bind_all([batch])[0]
 
-    def _find(self, kind: object, batch: FlatBatch) -> Bound | None:
-        for its_kind, variant in self._variants:
-            if its_kind == kind and (sizes := variant.graph.capture.bind(batch)) is not None:
-                return Bound(variant, sizes, {})
-        return None
+    def bind_all(self, batches: Sequence[FlatBatch]) -> list[Bound]:
+        mode = _Mode(tuple(module.training for module in self._model.modules()), self.amp_dtype)
+        usable = [variant for variant in self._variants if variant.mode == mode and variant.graph.capture.is_current]
 
-    def _capture(self, kind: object, batch: FlatBatch) -> Bound:
-        mode = "training" if self._model.training else "evaluation"
-        logger.info("Capturing the model for %s, on shapes %s.", mode, [list(tensor.shape) for tensor in batch.tensors])
-        variant = Variant(cut_graph(self._model, batch, self._device, self.amp_dtype))
+        bounds = []
+        for batch in batches:
+            bound = next(filter(None, (variant.bind(batch) for variant in usable)), None)
+            if bound is None:
+                usable.append(self._capture(batch, mode))
+                bound = usable[-1].bind(batch)
+                assert bound is not None, "a graph holds for the batch that it was captured on"
+            if self.anchors is not None and not bound.variant.bounds:
+                bound.variant.cut(self.anchors)
+            bounds.append(bound)
+        return bounds
+
+    def _capture(self, batch: FlatBatch, mode: _Mode) -> Variant:
+        purpose = "training" if self._model.training else "evaluation"
+        shapes = [list(tensor.shape) for tensor in batch.tensors]
+        logger.info("Capturing the model for %s, on shapes %s.", purpose, shapes)
+        variant = Variant(CutGraph(self._model, batch, self._device, self.amp_dtype), mode, batch.signature)
+
         self.captures += 1
         if self.captures == _MANY_CAPTURES:
             logger.warning(
                 "The model keeps having to be captured again, which is slow. Its forward pass loops over a dimension "
-                "of the batch, or takes an argument that is not a tensor and changes. Pad to one size, "
-                "or pass a tensor."
+                "of the batch, or reads an argument or an attribute that is not a tensor and changes. "
+                "Pad to one size, or use a tensor."
             )
+
+        # The earliest graphs are the ones that keep being used, so it is the latest that makes room.
         if len(self._variants) >= _MOST_CAPTURES:
             self._variants.pop()
-            self._bound.clear()
-        self._variants.append((kind, variant))
-        sizes = variant.graph.capture.bind(batch)
-        assert sizes is not None, "a graph holds for the batch that it was captured on"
-        return Bound(variant, sizes, {})
+        self._variants.append(variant)
+        return variant

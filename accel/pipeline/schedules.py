@@ -1,17 +1,58 @@
-"""The order in which a rank runs its microbatches, for estimates and pictures. torch's schedules do the running."""
+"""The order in which each stage computes, sends and receives. The runner, the search and the pictures all read it here.
 
+A stage first runs some forward passes to fill the pipeline, then a forward and a backward pass in turn, and then the
+backward passes that are left. Any number of microbatches will do, and none needs more memory than `in_flight` says.
+
+NCCL matches the messages between two ranks by their order alone, and may hold a send up until its receive is posted.
+So all tasks of all stages are put in one order, that in which they would end, with each task's message right behind it.
+Every stage keeps to that order. The earliest thing not yet done can then always be done, so nothing waits for ever.
+"""
+
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from functools import lru_cache
+from typing import Literal, NamedTuple
 
 Schedule = Literal["1f1b", "gpipe", "interleaved_1f1b"]
+
+_TYPICAL_SECONDS = (1.0, 2.0)
+"""A forward and a backward pass. Other times would order the messages just as safely."""
 
 
 @dataclass(frozen=True)
 class Task:
+    """One pass of one microbatch through one chunk of the model."""
+
     chunk: int
     microbatch: int
     is_backward: bool
+
+    @property
+    def source(self) -> "Task":
+        """The task whose result this one takes. At the model's ends, its chunk is out of range."""
+        return Task(self.chunk - self._direction, self.microbatch, self.is_backward)
+
+    @property
+    def target(self) -> "Task":
+        """The task that takes this one's result."""
+        return Task(self.chunk + self._direction, self.microbatch, self.is_backward)
+
+    @property
+    def _direction(self) -> int:
+        return -1 if self.is_backward else 1
+
+
+class TimedTask(NamedTuple):
+    task: Task
+    start: float
+    end: float
+
+
+class Action(NamedTuple):
+    task: Task
+    is_receive: bool
+    """If so, post the receive of what the task takes. If not, run the task and send its result on."""
 
 
 def chunks_per_rank(schedule: Schedule, num_stages: int) -> int:
@@ -21,43 +62,81 @@ def chunks_per_rank(schedule: Schedule, num_stages: int) -> int:
 
 def in_flight(schedule: Schedule, num_stages: int, count: int, chunk: int) -> int:
     """How many of `count` microbatches may have their activations alive in a chunk at once."""
+    if num_stages == 1:
+        return 1
     if schedule == "gpipe":
         return count
-    return min(count, num_stages - chunk if chunks_per_rank(schedule, num_stages) == 1 else 2 * num_stages - chunk // 2)
+    if schedule == "1f1b":
+        return min(count, num_stages - chunk)
+    return min(count, 2 * num_stages - chunk // 2)
+
+
+def messages_held(schedule: Schedule, num_stages: int, count: int, chunk: int) -> int:
+    """How many copies of what crosses its cuts a chunk may hold: those in flight, one arriving and one leaving."""
+    return in_flight(schedule, num_stages, count, chunk) + 2
 
 
 def tasks_of(schedule: Schedule, num_stages: int, count: int, stage: int) -> list[Task]:
-    """Some forward passes to fill the pipeline, then one of each in turn, then the remaining backward passes."""
+    """A stage's passes over `count` microbatches, in order."""
     per_rank = chunks_per_rank(schedule, num_stages)
-    rounds = [range(start, min(start + num_stages, count)) for start in range(0, count, num_stages)]
-    if per_rank > 1 and count % num_stages:
-        rounds = [range(count)]
-    own = [stage + index * num_stages for index in range(per_rank)]
-    forwards = [Task(chunk, index, False) for round_ in rounds for chunk in own for index in round_]
-    backwards = [Task(chunk, index, True) for round_ in rounds for chunk in own[::-1] for index in round_]
-    ahead = (num_stages - stage - 1) * per_rank + (per_rank - 1) * len(rounds[0])
-    ahead = len(forwards) if schedule == "gpipe" or count < num_stages else min(ahead, len(forwards))
-    steady = [task for pair in zip(forwards[ahead:], backwards, strict=False) for task in pair]
-    return forwards[:ahead] + steady + backwards[len(forwards) - ahead :]
+    chunks = [stage + index * num_stages for index in range(per_rank)]
+
+    # A stage turns to its other chunk after a round of as many microbatches as there are stages. A short last round
+    # is filled up here, and its extra tasks dropped below, so that it is ordered like any other.
+    rounds = [range(start, start + num_stages) for start in range(0, count, num_stages)]
+    forwards = [Task(chunk, index, False) for round_ in rounds for chunk in chunks for index in round_]
+    backwards = [Task(chunk, index, True) for round_ in rounds for chunk in reversed(chunks) for index in round_]
+
+    later_stages = num_stages - stage - 1
+    ahead = later_stages * per_rank + (per_rank - 1) * num_stages
+    if schedule == "gpipe" and num_stages > 1:
+        ahead = len(forwards)
+
+    tasks = forwards[:ahead]
+    for index, backward in enumerate(backwards):
+        if ahead + index < len(forwards):
+            tasks.append(forwards[ahead + index])
+        tasks.append(backward)
+    return [task for task in tasks if task.microbatch < count]
 
 
 def simulate(
     schedule: Schedule, num_stages: int, count: int, seconds: Sequence[tuple[float, float]]
-) -> list[list[tuple[Task, float, float]]]:
+) -> list[list[TimedTask]]:
     """For each stage its tasks, with start and end, given each chunk's forward and backward seconds."""
-    waiting = [tasks_of(schedule, num_stages, count, stage)[::-1] for stage in range(num_stages)]
-    timeline: list[list[tuple[Task, float, float]]] = [[] for _ in waiting]
+    queues = [deque(tasks_of(schedule, num_stages, count, stage)) for stage in range(num_stages)]
+    timelines: list[list[TimedTask]] = [[] for _ in queues]
     ends: dict[Task, float] = {}
-    while any(waiting):
-        done = len(ends)
-        for tasks, line in zip(waiting, timeline, strict=True):
-            while tasks:
-                task = tasks[-1]
-                source = Task(task.chunk + (1 if task.is_backward else -1), task.microbatch, task.is_backward)
-                if 0 <= source.chunk < len(seconds) and source not in ends:
-                    break
-                start = max(ends.get(source, 0.0), line[-1][2] if line else 0.0)
-                ends[tasks.pop()] = start + seconds[task.chunk][task.is_backward]
-                line.append((task, start, ends[task]))
-        assert len(ends) > done, "the schedule waits for itself"
-    return timeline
+
+    def is_ready(task: Task) -> bool:
+        return task.source in ends or not 0 <= task.source.chunk < len(seconds)
+
+    while any(queues):
+        done_before = len(ends)
+        for queue, timeline in zip(queues, timelines, strict=True):
+            while queue and is_ready(queue[0]):
+                task = queue.popleft()
+                free_at = timeline[-1].end if timeline else 0.0
+                start = max(free_at, ends.get(task.source, 0.0))
+                ends[task] = start + seconds[task.chunk][task.is_backward]
+                timeline.append(TimedTask(task, start, ends[task]))
+        assert len(ends) > done_before, "the schedule waits for itself"
+    return timelines
+
+
+@lru_cache(maxsize=256)
+def actions_of(schedule: Schedule, num_stages: int, count: int, stage: int) -> tuple[Action, ...]:
+    """All that a stage does in a step of `count` microbatches, whatever their shapes."""
+    num_chunks = num_stages * chunks_per_rank(schedule, num_stages)
+    timelines = simulate(schedule, num_stages, count, [_TYPICAL_SECONDS] * num_chunks)
+    everything = [timed for timeline in timelines for timed in timeline]
+    everything.sort(key=lambda timed: (timed.end, timed.task.chunk))
+
+    actions = []
+    for task, _, _ in everything:
+        target = task.target
+        if task.chunk % num_stages == stage:
+            actions.append(Action(task, is_receive=False))
+        elif 0 <= target.chunk < num_chunks and target.chunk % num_stages == stage:
+            actions.append(Action(target, is_receive=True))
+    return tuple(actions)

@@ -1,80 +1,105 @@
 """A run of a graph's nodes as a function of its own."""
 
-import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import fx
 
-from accel.pipeline.capture import expression
+from accel.pipeline.capture import Sizes, expression
 from accel.pipeline.graph import CutGraph
+from accel.pipeline.messages import Slot
+from accel.pipeline.nodes import is_known_size, sources_of
 
-Sizes = dict[Any, int]
-"""The value of each of the graph's size symbols."""
-
-
-@dataclass(frozen=True)
-class Slot:
-    """A tensor that crosses a cut."""
-
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-
-    @property
-    def numel(self) -> int:
-        return math.prod(self.shape)
+Function = Callable[..., tuple[torch.Tensor, ...]]
 
 
 def slots_at(graph: CutGraph, cut: int, sizes: Sizes) -> list[Slot]:
-    values = [node.meta["val"] for node in graph.crossing(cut)]
-    return [Slot(tuple(_evaluate(expression(size), sizes) for size in value.shape), value.dtype) for value in values]
+    """What crosses the cut, for a batch of these sizes."""
+    slots = []
+    for node in graph.crossing(cut):
+        value = node.meta["val"]
+        shape = tuple(_evaluate(expression(size), sizes) for size in value.shape)
+        slots.append(Slot(shape, value.dtype, value.device, has_gradient=node in graph.differentiated))
+    return slots
 
 
 class Subgraph:
     """Takes what crosses the cut before it. Returns what crosses the cut after it, or else the loss and the counts."""
 
     def __init__(self, graph: CutGraph, start: int, stop: int) -> None:
-        self._capture, self.start, self.stop = graph.capture, start, stop
-        incoming, own = graph.crossing(start), graph.nodes[start:stop]
-        outgoing: list[fx.Node] = list(own[-1].args[0]) if own and own[-1].op == "output" else graph.crossing(stop)  # type: ignore[arg-type]
-        wanted = [node for node in own if node in graph.pinned and node.op != "output"] + outgoing
-        needed: set[fx.Node] = set()
-        while wanted:
-            if (node := wanted.pop()) not in needed and node not in incoming:
-                needed.add(node)
-                wanted += graph.sources(node)
+        self.start = start
+        self._capture = graph.capture
+
+        own = graph.nodes[start:stop]
+        incoming = graph.crossing(start)
+        outgoing = graph.crossing(stop)
+        if own and own[-1].op == "output":
+            fx.node.map_arg(own.pop().args, outgoing.append)
+
+        # Pinned nodes run here even if nothing reads them, since one may be an update in place.
+        pinned = [node for node in own if node in graph.pinned]
+        needed = _needed_for([*pinned, *outgoing], given=incoming)
         ordered = [node for node in graph.capture.module.graph.nodes if node in needed]
+
+        size_nodes = [node for node in ordered if is_known_size(node)]
+        self._sizes = [expression(node.meta["val"]) for node in size_nodes]
         self._placeholders = [node for node in ordered if node.op == "placeholder"]
-        self._sizes = [expression(node.meta["val"]) for node in ordered if graph.is_known_size(node)]
-        new = fx.Graph()
-        given = [*incoming, *self._placeholders, *filter(graph.is_known_size, ordered)]
-        copies = {node: new.placeholder(f"in_{node.name}") for node in given}
-        for node in given:  # an update in place must not reach a receive buffer, or the caller's batch
-            if graph.is_written(node) and node not in graph.capture.state:
-                copies[node] = new.call_method("clone", (copies[node],))
-        for node in ordered:
-            if node not in copies:
-                copies[node] = new.node_copy(node, copies.__getitem__)
-        new.output(tuple(copies[node] for node in outgoing))
-        self.module: Callable[..., tuple[torch.Tensor, ...]] = fx.GraphModule(graph.capture.module, new)
+        self.module = _as_function(graph, [*incoming, *self._placeholders, *size_nodes], ordered, outgoing)
+
         self.state_names = [graph.capture.state[node] for node in self._placeholders if node in graph.capture.state]
+        self.written_buffers = [
+            name for name in self.state_names if name in graph.written_state and name not in graph.parameters
+        ]
+
+    @cached_property
+    def compiled(self) -> Function:
+        return torch.compile(self.module)
 
     def arguments(
         self, state: Callable[[str], torch.Tensor], batch: Sequence[torch.Tensor], sizes: Sizes, device: torch.device
     ) -> list[Any]:
         """What `module` takes after the incoming tensors."""
         capture = self._capture
-
-        def value(node: fx.Node) -> torch.Tensor:
+        arguments: list[Any] = []
+        for node in self._placeholders:
             if node in capture.state:
-                return state(capture.state[node])
-            if node in capture.constants:
-                return capture.constants[node]
-            return batch[capture.inputs.index(node)].to(device, non_blocking=True).contiguous()
+                arguments.append(state(capture.state[node]))
+            elif node in capture.constants:
+                arguments.append(capture.constants[node])
+            else:
+                tensor = batch[capture.inputs.index(node)]
+                arguments.append(tensor.to(device, non_blocking=True).contiguous())
+        return arguments + [_evaluate(size, sizes) for size in self._sizes]
 
-        return [*map(value, self._placeholders), *(_evaluate(size, sizes) for size in self._sizes)]
+
+def _needed_for(wanted: Sequence[fx.Node], given: Sequence[fx.Node]) -> set[fx.Node]:
+    """The wanted nodes and all that they are computed from, back to the given ones."""
+    needed: set[fx.Node] = set()
+    waiting = list(wanted)
+    while waiting:
+        node = waiting.pop()
+        if node not in needed and node not in given:
+            needed.add(node)
+            waiting += sources_of(node)
+    return needed
+
+
+def _as_function(graph: CutGraph, inputs: list[fx.Node], body: list[fx.Node], outputs: list[fx.Node]) -> Function:
+    new = fx.Graph()
+    copies = {node: new.placeholder(f"in_{node.name}") for node in inputs}
+
+    # An update in place must not reach a received message, or the caller's batch.
+    for node in inputs:
+        if graph.is_written(node) and node not in graph.capture.state:
+            copies[node] = new.call_method("clone", (copies[node],))
+
+    for node in body:
+        if node not in copies:
+            copies[node] = new.node_copy(node, copies.__getitem__)
+    new.output(tuple(copies[node] for node in outputs))
+    return fx.GraphModule(graph.capture.module, new)
 
 
 def _evaluate(size: Any, sizes: Sizes) -> int:

@@ -3,14 +3,12 @@
 import functools
 import json
 import sys
-from collections import defaultdict
 
 import pytest
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from accel import DdpAccelerator, DdpWrappedModel, PipelineAccelerator
-from accel.pipeline import planner, program
+from accel import DdpAccelerator, DdpWrappedModel
 from accel.testing import check_accelerator
 from accel.testing.bench import CHECKS
 from tests.support import DEVICE, ROOT, need_devices
@@ -24,7 +22,7 @@ LAYOUTS = {
     "torch": ("torch", 3, None),
     "fairscale_fsdp": ("fairscale_fsdp", 3, None),
     "torch_fsdp": ("torch_fsdp", 3, None),
-    "pipeline": ({"type": "sharing_captures", "num_microbatches": 1}, 2, None),
+    "pipeline": ({"type": "pipeline", "num_microbatches": 1}, 2, None),
     "only_wrap_model": ("only_wrap_model", 3, None),
     "simple_sharding": ("simple_sharding", 2, None),
     "zero": (
@@ -35,34 +33,14 @@ LAYOUTS = {
     "hybrid": ({"type": "torch_fsdp", "shard_size": 2, "reshard_after_forward": False}, 4, SOME),
     "unflattened": ({"type": "fairscale_fsdp", "flatten_parameters": False, "reshard_after_forward": False}, 2, LOOP),
     "pipeline_replicas": (
-        {"type": "sharing_captures", "num_stages": 2},
+        {"type": "pipeline", "num_stages": 2},
         4,
         ["global_norm", "accumulation", "no_targets"],
     ),
     "fairscale_alone": ("fairscale_fsdp", 1, SOME),
     "torch_fsdp_alone": ("torch_fsdp", 1, SOME),
-    "pipeline_alone": ("sharing_captures", 1, ["accumulation", "uneven_data"]),
+    "pipeline_alone": ("pipeline", 1, ["accumulation", "uneven_data"]),
 }
-GRAPHS = defaultdict(list)
-
-
-def shared_graph(model, batch, device, amp_dtype):
-    trainable = tuple(parameter.requires_grad for parameter in model.parameters())
-    graphs = GRAPHS[repr(model), trainable, model.training, batch.signature, amp_dtype]
-    for graph in graphs:
-        if graph.capture.bind(batch) is not None:
-            return graph
-    graphs.append(planner.cut_graph(model, batch, device, amp_dtype))
-    return graphs[-1]
-
-
-@DdpAccelerator.register("sharing_captures")
-class SharingCaptures(PipelineAccelerator):
-    """The checks build the same few models dozens of times, and capturing each anew is most of their time."""
-
-    def wrap_model(self, model):
-        program.cut_graph = shared_graph  # in a worker, which ends with the suite
-        return super().wrap_model(model)
 
 
 @DdpAccelerator.register("only_wrap_model")
@@ -84,13 +62,6 @@ def report(layout):
 def test_backend_conforms(layout, check):
     need_devices(LAYOUTS[layout][1])
     assert report(layout).faults[check] == ""
-
-
-@pytest.mark.slow
-@pytest.mark.timeout(600)
-def test_pipeline_conforms_when_every_model_is_captured_anew():
-    need_devices(2)
-    assert check_accelerator({"type": "pipeline", "num_microbatches": 1}, 2, device=DEVICE)
 
 
 @DdpAccelerator.register("faulty")

@@ -1,0 +1,93 @@
+"""What one node of a captured graph does, beside giving its value.
+
+Export makes a block under `torch.no_grad` or `torch.autocast` a single node with a graph inside, so the questions here
+are asked of that graph too.
+"""
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from accel.pipeline.capture import expression
+
+
+def memory_of(node: fx.Node) -> object:
+    """Equal for nodes whose values are views of one tensor."""
+    value = node.meta.get("val")
+    if torch.is_tensor(value) and value.layout == torch.strided:
+        return value.untyped_storage()._cdata
+    return node
+
+
+def written_by(node: fx.Node) -> list[fx.Node]:
+    """Those of the node's inputs that it updates in place."""
+    if block := _block_of(node):
+        graph, operands = block
+        written = {memory_of(target) for inner in graph.nodes for target in written_by(inner)}
+        placeholders = graph.find_nodes(op="placeholder")
+        return [outer for outer, inner in zip(operands, placeholders, strict=False) if memory_of(inner) in written]
+
+    schema = getattr(node.target, "_schema", None)
+    if schema is None:
+        return []
+    given = dict(zip((argument.name for argument in schema.arguments), node.args, strict=False)) | dict(node.kwargs)
+
+    # The schemas of batch_norm and instance_norm don't say that they update their statistics.
+    updates_statistics = given.get("training", given.get("use_input_stats", True))
+
+    targets: list[fx.Node] = []
+    for argument in schema.arguments:
+        is_declared = argument.alias_info is not None and argument.alias_info.is_write
+        if is_declared or (updates_statistics and argument.name.startswith("running_")):
+            fx.node.map_arg(given.get(argument.name), targets.append)
+    return targets
+
+
+def is_random(node: fx.Node) -> bool:
+    if block := _block_of(node):
+        graph, _ = block
+        return any(map(is_random, graph.nodes))
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
+def may_have_gradient(node: fx.Node) -> bool:
+    """False only where it is certain that no gradient goes through the node."""
+    if node.target is torch.ops.aten.detach.default:
+        return False
+    value = node.meta.get("val")
+    return not torch.is_tensor(value) or value.is_floating_point() or value.is_complex()
+
+
+def is_known_size(node: fx.Node) -> bool:
+    """Whether it is a number that follows from the batch's shapes, whichever tensor it was read off."""
+    value = node.meta.get("val")
+    return node.op == "call_function" and isinstance(value, torch.SymInt | int) and _follows_from_shapes(value)
+
+
+def has_known_shape(node: fx.Node) -> bool:
+    """Whether it is a dense tensor whose shape another rank can work out from the batch's."""
+    value = node.meta.get("val")
+    return torch.is_tensor(value) and value.layout == torch.strided and all(map(_follows_from_shapes, value.shape))
+
+
+def sources_of(node: fx.Node) -> list[fx.Node]:
+    """What must exist for the node to run."""
+    return [] if is_known_size(node) else node.all_input_nodes
+
+
+def _follows_from_shapes(size: Any) -> bool:
+    """torch names a size that depends on a tensor's values u0, u1 and so on."""
+    symbols = getattr(expression(size), "free_symbols", ())
+    return not any(str(symbol).startswith("u") for symbol in symbols)
+
+
+def _block_of(node: fx.Node) -> tuple[fx.Graph, list[Any]] | None:
+    """The graph inside the node, if it has one, and the arguments that stand for that graph's placeholders."""
+    if not str(getattr(node.target, "__name__", "")).startswith("wrap_with_"):
+        return None
+    for index, argument in enumerate(node.args):
+        if isinstance(argument, fx.Node) and argument.op == "get_attr":
+            block = getattr(node.graph.owning_module, str(argument.target))
+            return block.graph, list(node.args[index + 1 :])
+    return None
