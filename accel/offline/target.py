@@ -1,12 +1,11 @@
 """The device that a config asks for, seen from the machine that plans the run. That may be a login node with none."""
 
 import math
-from collections import Counter
 from dataclasses import dataclass
 
 import torch
 
-from accel.cluster.job import choose_device
+from accel.cluster.placement import choose_device
 from accel.cluster.settings import ClusterSettings
 from accel.common import devices
 
@@ -28,13 +27,11 @@ class Target:
         if indices and min(indices) >= devices.device_count() and cluster.device != devices.HOST.type:
             return Target(devices.HOST, missing=f"distributed.cuda_devices is {indices}")
 
-        device = choose_device(cluster, 0, 1)
+        device = choose_device(cluster)
         if devices.is_host(device):
             sharing_ranks = ranks_per_node
-        elif indices:
-            sharing_ranks = max(Counter(indices).values())
-        elif cluster.backend == devices.HOST_BACKEND:  # the only backend that lets ranks share a device
-            sharing_ranks = math.ceil(ranks_per_node / devices.device_count())
+        elif cluster.backend == devices.HOST_BACKEND:  # which lets ranks share a device
+            sharing_ranks = math.ceil(ranks_per_node / (len(set(indices)) or devices.device_count()))
         else:
             sharing_ranks = 1
         return Target(device, sharing_ranks=sharing_ranks)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from accel.cluster.job import choose_device
+from accel.cluster.placement import choose_device
 from accel.common import devices
 from accel.common.errors import ConfigurationError
 from accel.offline.rehearsal import Rehearsal
@@ -30,7 +30,7 @@ _TIMED_STEPS = 5
 def tune(
     config: Config, world_size: int, force: bool = False, bandwidth: float | None = None, latency: float | None = None
 ) -> bank.SplitsEntry:
-    device = choose_device(config.parse().cluster, 0, 1)
+    device = choose_device(config.parse().cluster)
     devices.activate(device)
     accelerator = _tunable_accelerator(config, world_size, device)
 

@@ -55,7 +55,7 @@ def changing_shapes(options, job):
         (2, {"num_microbatches": 2, "schedule": "interleaved_1f1b", "forward_backward": False}),
     ],
 )
-def test_new_shapes_one_row_few_microbatches_ties_and_skips(stages, options):  # P1-P4
+def test_new_shapes_one_row_few_microbatches_ties_and_skips(stages, options):
     results = on_ranks(partial(changing_shapes, options), stages)
     for captures, held, dropped in results:
         assert captures == 2  # the second is for microbatches of one row
@@ -112,7 +112,7 @@ def awkward(job):
     return wrapped.program.captures, float(output["counts"]["rows"])
 
 
-def test_every_kind_of_input_reaches_its_stage():  # P5
+def test_every_kind_of_input_reaches_its_stage():
     assert on_ranks(awkward, 3) == [(2, 6.0)] * 3
 
 
@@ -184,7 +184,7 @@ class Uncapturable(nn.Linear):
     ("how", "line"),
     [("branch", r"if how == .branch. and hidden.sum\(\) > 0.*torch.where"), ("function", "Reversal.apply")],
 )
-def test_uncapturable_model_gets_its_line_and_a_way_out(how, line):  # P6
+def test_uncapturable_model_gets_its_line_and_a_way_out(how, line):
     with pytest.raises(accel.ConfigurationError, match=rf"(?s)test_execution.py:\d+: `.*{line}.*torch_fsdp"):
         PipelineAccelerator(example_batch={"x": torch.ones(2, 2), "how": how}).wrap_model(Uncapturable(2, 2))
 
