@@ -1,18 +1,26 @@
 """Dealing one step's rows into microbatches, so that padding is least and the ranks finish together.
 
-A microbatch costs its padded tokens plus a fixed overhead. Every rank works out the same deal from the lengths alone.
+A microbatch costs its padded tokens plus a fixed overhead. The rows are sorted from the longest down, so a microbatch
+is a run of neighbours, and its first row sets the price of all. Every rank works out the same deal from the lengths.
 """
 
 import heapq
 import itertools
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+from accel.common.arithmetic import ceil_div
+from accel.costs.microbatches import rounded_length, row_cost
+from accel.data.cuts import cheapest_cuts
 
 Deal = list[list[list[int]]]
 """For each rank its microbatches, each a list of indices into the step's rows."""
 
-_LENGTH_THAT_DOUBLES_COST = 4096  # attention makes a token of a long row dearer
+_Hands = list[list[range]]
+"""For each rank its microbatches, each a run of the sorted rows."""
+
+_BUNDLES_PER_RANK = 8
 
 
 @dataclass(frozen=True)
@@ -24,24 +32,52 @@ class Dealer:
     lockstep: bool = False
     """Whether the ranks wait for each other in every microbatch, and not just at the end of the step."""
     balance: bool = True
+    repeat_shapes: bool = False
+    """Whether lengths are rounded up, and rows dealt in bundles, so that a run sees few shapes."""
 
     def deal(self, lengths: Sequence[int]) -> Deal:
         if not self.balance or min(lengths) == max(lengths):
             shares = _even_runs(list(range(len(lengths))), self.ranks)
-            return [_even_runs(share, -(-len(share) // self.batch_size)) for share in shares]
-        order = sorted(range(len(lengths)), key=lambda row: -lengths[row])
-        prices = [_price(lengths[row]) for row in order]
-        candidates = [self._in_rounds(prices)] if self.lockstep else self._independent(prices)
-        best = min(
-            candidates, key=lambda runs: self._time([[self._cost(prices, run) for run in rank] for rank in runs])
-        )
-        return [[order[run.start : run.stop] for run in rank] for rank in best]
+            return [_even_runs(share, ceil_div(len(share), self.batch_size)) for share in shares]
+        order = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)
+        bundle = self._bundle_size(len(lengths))
+        price_of = {length: bundle * self._row_cost(length) for length in set(lengths)}
+        prices = [price_of[lengths[row]] for row in order[::bundle]]
+        hands = replace(self, batch_size=self.batch_size // bundle)._best_hands(prices)
+        return [[order[run.start * bundle : run.stop * bundle] for run in hand] for hand in hands]
 
     def predicted_cost(self, deal: Deal, lengths: Sequence[int]) -> float:
         """The step's time, in tokens."""
-        return self._time(
-            [[self.overhead + len(rows) * _price(max(lengths[r] for r in rows)) for rows in rank] for rank in deal]
-        )
+
+        def cost(rows: list[int]) -> float:
+            return self.overhead + len(rows) * self._row_cost(max(lengths[row] for row in rows))
+
+        return self._time([[cost(rows) for rows in hand] for hand in deal])
+
+    def _row_cost(self, length: int) -> float:
+        return row_cost(rounded_length(length) if self.repeat_shapes else length)
+
+    def _bundle_size(self, rows: int) -> int:
+        """A power of two that leaves each rank enough bundles to even out with, and wastes none of `batch_size`."""
+        size = 1
+        while self.repeat_shapes and 2 * size * _BUNDLES_PER_RANK * self.ranks <= rows:
+            if self.batch_size % (2 * size) and self.batch_size < rows:
+                break
+            size *= 2
+        return size
+
+    def _best_hands(self, prices: list[float]) -> _Hands:
+        if self.lockstep:
+            return self._in_rounds(prices)
+        cuts = cheapest_cuts(prices, self.overhead, self.batch_size)
+        if self.ranks == 1:
+            return [cuts.runs]
+
+        def time(hands: _Hands) -> float:
+            return self._time([[self._cost(prices, run) for run in hand] for hand in hands])
+
+        # Handing out the cheapest runs suits a few long rows, and a stretch for each rank suits similar lengths.
+        return min(self._hand_out(prices, cuts.runs), self._in_stretches(prices, cuts.remaining), key=time)
 
     def _time(self, costs: list[list[float]]) -> float:
         if self.lockstep:
@@ -51,68 +87,68 @@ class Dealer:
     def _cost(self, prices: list[float], run: range) -> float:
         return self.overhead + len(run) * prices[run.start]
 
-    def _cheapest_cuts(self, prices: list[float], rows: range, width: int = 1) -> tuple[list[range], list[float]]:
-        """The cheapest cuts of sorted rows into runs, each shared by `width` ranks; and the cost from each row on."""
-        starts = range(rows.start, rows.stop, width)
-        remaining, sizes = [0.0] * (len(starts) + 1), [0] * len(starts)
-        for index in reversed(range(len(starts))):
-            price, ahead = prices[starts[index]], remaining[index + 1 : index + 1 + self.batch_size]
-            costs = [size * price + rest for size, rest in enumerate(ahead, 1)]
-            least = min(costs)
-            remaining[index], sizes[index] = self.overhead + least, costs.index(least) + 1
-        runs, index = [], 0
-        while index < len(starts):
-            runs.append(range(starts[index], min(starts[index] + sizes[index] * width, rows.stop)))
-            index += sizes[index]
-        return runs, remaining
-
-    def _independent(self, prices: list[float]) -> list[list[list[range]]]:
-        """Two deals: handing out the cheapest runs suits a few long rows, and cutting by rank similar lengths."""
-        runs, remaining = self._cheapest_cuts(prices, range(len(prices)))
-        spent = [remaining[0] - rest for rest in remaining]
-        cuts = [0]
-        for rank in range(1, self.ranks):
-            goal = spent[cuts[-1]] + (spent[-1] - spent[cuts[-1]]) / (self.ranks - rank + 1)
-            above = bisect_left(spent, goal, min(cuts[-1] + 1, len(prices)), len(prices))
-            cuts.append(above - (above - 1 > cuts[-1] and goal - spent[above - 1] < spent[above] - goal))
-        by_rank = [self._cheapest_cuts(prices, range(*ends))[0] for ends in itertools.pairwise([*cuts, len(prices)])]
-        return [self._hand_out(prices, runs), by_rank]
-
-    def _hand_out(self, prices: list[float], runs: list[range]) -> list[list[range]]:
+    def _hand_out(self, prices: list[float], runs: list[range]) -> _Hands:
         """The dearest run first, each to the rank that has least; a run that would overfill it is split."""
-        fair = sum(self._cost(prices, run) for run in runs) / self.ranks + self.overhead
+        fair_load = sum(self._cost(prices, run) for run in runs) / self.ranks + self.overhead
         waiting = [(-self._cost(prices, run), run.start, run.stop) for run in runs]
         heapq.heapify(waiting)
-        loads, hands = [(0.0, rank) for rank in range(self.ranks)], list[list[range]]([] for _ in range(self.ranks))
+        loads = [(0.0, rank) for rank in range(self.ranks)]
+        hands: _Hands = [[] for _ in range(self.ranks)]
         while waiting:
-            (load, rank), run = heapq.heappop(loads), range(*heapq.heappop(waiting)[1:])
-            fits = max(1, round((fair - load - self.overhead) / prices[run.start]))
-            if self.ranks > 1 and (len(run) - fits) * prices[run.start] > self.overhead:
-                run, rest = run[:fits], run[fits:]
+            load, rank = heapq.heappop(loads)
+            _, start, stop = heapq.heappop(waiting)
+            run = range(start, stop)
+            fitting = max(1, round((fair_load - load - self.overhead) / prices[start]))
+            is_worth_splitting = (len(run) - fitting) * prices[start] > self.overhead
+            if is_worth_splitting:
+                rest = run[fitting:]
                 heapq.heappush(waiting, (-self._cost(prices, rest), rest.start, rest.stop))
+                run = run[:fitting]
             hands[rank].append(run)
             heapq.heappush(loads, (load + self._cost(prices, run), rank))
         return hands
 
-    def _in_rounds(self, prices: list[float]) -> list[list[range]]:
+    def _in_stretches(self, prices: list[float], remaining: list[float]) -> _Hands:
+        """Each rank gets a stretch of the sorted rows that costs an equal part of what is left, and cuts it alone."""
+        spent = [remaining[0] - rest for rest in remaining]
+        hands: _Hands = []
+        start = 0
+        for ranks_left in range(self.ranks, 0, -1):
+            goal = spent[start] + (spent[-1] - spent[start]) / ranks_left
+            stop = _nearest(spent, goal, after=start) if ranks_left > 1 else len(prices)
+            runs = cheapest_cuts(prices[start:stop], self.overhead, self.batch_size).runs
+            hands.append([range(start + run.start, start + run.stop) for run in runs])
+            start = stop
+        return hands
+
+    def _in_rounds(self, prices: list[float]) -> _Hands:
         """Rounds of one microbatch for each rank. In each, shorter rows fill up to the time that the longest take."""
-        planned, _ = self._cheapest_cuts(prices, range(len(prices)), self.ranks)
-        hands, start = list[list[range]]([] for _ in range(self.ranks)), 0
-        for round_ in planned:
-            if start < round_.stop:
-                budget = -(-(round_.stop - start) // self.ranks) * prices[start]
-                for hand in hands:
-                    if start < len(prices):
-                        size = min(self.batch_size, int(budget / prices[start] + 1e-9), len(prices) - start)
-                        hand.append(range(start, start + size))
-                        start += size
+        # A round is planned as a run of layers, each of one row for every rank.
+        rounds = cheapest_cuts(prices[:: self.ranks], self.overhead, self.batch_size).runs
+        hands: _Hands = [[] for _ in range(self.ranks)]
+        start = 0
+        for layers in rounds:
+            planned_stop = min(layers.stop * self.ranks, len(prices))
+            if start >= planned_stop:  # earlier rounds have taken its rows
+                continue
+            budget = ceil_div(planned_stop - start, self.ranks) * prices[start]
+            for hand in hands:
+                if start < len(prices):
+                    affordable = int(budget / prices[start] + 1e-9)
+                    size = min(self.batch_size, affordable, len(prices) - start)
+                    hand.append(range(start, start + size))
+                    start += size
         return hands
 
 
-def _price(length: int) -> float:
-    return max(length, 1) * (1 + length / _LENGTH_THAT_DOUBLES_COST)
+def _nearest(rising: list[float], goal: float, after: int) -> int:
+    """The index whose value is nearest to `goal`, of those past `after` if there are any."""
+    last = len(rising) - 1
+    above = bisect_left(rising, goal, min(after + 1, last), last)
+    is_below_nearer = above - 1 > after and goal - rising[above - 1] < rising[above] - goal
+    return above - 1 if is_below_nearer else above
 
 
 def _even_runs(rows: list[int], count: int) -> list[list[int]]:
-    cuts = [-(-len(rows) * index // count) for index in range(count + 1)] if count else []
+    cuts = [ceil_div(len(rows) * index, count) for index in range(count + 1)] if count else []
     return [rows[start:stop] for start, stop in itertools.pairwise(cuts)]

@@ -4,9 +4,11 @@ import itertools
 import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
+from accel.common.arithmetic import ceil_div
 from accel.common.errors import DataError
 from accel.common.randomness import derive_seed, seeded
 from accel.data.collation import Instance
@@ -22,6 +24,15 @@ class Position:
     step: int = 0
 
 
+class ExampleKey(NamedTuple):
+    """Names one use of an example, whatever the process count, the dealing or the padding."""
+
+    cycle: int
+    """The pass through the data, which is the epoch unless `batches_per_epoch` is set."""
+    place: int
+    """In that pass's order. Without shuffling, it is the example's place in the file."""
+
+
 @dataclass(frozen=True)
 class Rows:
     """One step's examples, over all ranks."""
@@ -33,21 +44,35 @@ class Rows:
 
     @property
     def following(self) -> Position:
-        cycle, step = self.position.cycle, self.position.step
-        return Position(cycle + 1, 0) if self.ends_cycle else Position(cycle, step + 1)
+        if self.ends_cycle:
+            return Position(self.position.cycle + 1, 0)
+        return Position(self.position.cycle, self.position.step + 1)
 
 
 class IndexedOrder:
+    """For data whose examples can be had in any order."""
+
     def __init__(self, reader: DatasetReader, path: str, settings: LoaderSettings, seed: int) -> None:
         with seeded(seed):
             self._dataset = reader.load(path)
-        self._settings, self._seed = settings, seed
+        self._settings = settings
+        self._seed = seed
         self._lengths = self._dataset.lengths[: reader.max_instances]
         self.size: int | None = len(self._lengths)
         self.steps: int | None = _count_steps(len(self._lengths), path, settings)
+        self._longest = int(self._lengths.argmax())
+
+    def longest(self) -> Instance | None:
+        return self._dataset[self._longest]
+
+    def mean_share_of_longest(self) -> float:
+        """The mean length over the greatest."""
+        return float(self._lengths.mean()) / max(int(self._lengths[self._longest]), 1)
 
     def cycle(self, start: Position) -> Iterator[Rows]:
-        count, size, steps = self.size or 0, self._settings.global_batch_size or 1, self.steps or 0
+        count = len(self._lengths)
+        size = self._settings.global_batch_size or 1
+        steps = self.steps or 0
         order = np.arange(count, dtype=np.min_scalar_type(count))
         if self._settings.shuffle:  # NumPy promises that this generator's output never changes
             np.random.RandomState(derive_seed(self._seed, start.cycle)).shuffle(order)
@@ -60,8 +85,8 @@ class IndexedOrder:
         total = self.size or 0
         for start in range(0, total, count):
             indices = list(range(start, min(start + count, total)))
-            if start == 0 and (longest := int(self._lengths.argmax())) not in indices:
-                yield [self._dataset[index] for index in [longest, *indices[1:]]]
+            if start == 0 and self._longest not in indices:
+                yield [self._dataset[index] for index in [self._longest, *indices[1:]]]
             yield [self._dataset[index] for index in indices]
 
     def _rows(self, position: Position, indices: list[int], ends_cycle: bool) -> Rows:
@@ -75,14 +100,28 @@ class StreamedOrder:
     steps: int | None = None
 
     def __init__(self, reader: DatasetReader, path: str, settings: LoaderSettings, seed: int) -> None:
-        self._reader, self._path, self._settings, self._seed = reader, path, settings, seed
+        self._reader = reader
+        self._path = path
+        self._settings = settings
+        self._seed = seed
+
+    def longest(self) -> Instance | None:
+        """A stream's is not known."""
+        return None
+
+    def mean_share_of_longest(self) -> float:
+        """The mean length over the greatest, in the first step."""
+        first_step = next(self.samples(self._settings.global_batch_size or 1), [])
+        lengths = [max(self._reader.length(instance), 1) for instance in first_step] or [1]
+        return sum(lengths) / len(lengths) / max(lengths)
 
     def cycle(self, start: Position) -> Iterator[Rows]:
         runs = self._runs(start.cycle, self._settings.global_batch_size or 1, self._settings.shuffle)
         upcoming = next(runs, [])
         _count_steps(len(upcoming), self._path, self._settings)
         for step in itertools.count():
-            current, upcoming = upcoming, next(runs, [])
+            current = upcoming
+            upcoming = next(runs, [])  # read ahead, to know whether this step is the last
             is_last = len(upcoming) < (len(current) if self._settings.drop_last else 1)
             if step >= start.step:
                 lengths = [self._reader.length(instance) for instance in current]
@@ -126,4 +165,4 @@ def _count_steps(examples: int, path: str, settings: LoaderSettings) -> int:
         raise DataError(
             f"{path}: its {examples} examples are fewer than one step of {size}, and `drop_last` drops them."
         )
-    return examples // size if settings.drop_last else -(-examples // size)
+    return examples // size if settings.drop_last else ceil_div(examples, size)

@@ -5,6 +5,7 @@ from typing import Literal
 
 from pydantic import NonNegativeInt, PositiveInt
 
+from accel.common.arithmetic import ceil_div
 from accel.common.errors import ConfigurationError
 from accel.common.registrable import Configurable
 
@@ -34,7 +35,7 @@ class LoaderSettings(Configurable):
     batches_per_epoch: PositiveInt | None = None
     """End an epoch after this many steps (divided by the accumulation steps); the next goes on from there."""
     balance: bool = True
-    """Sort each step's rows by length and deal them so that padding is least."""
+    """Sort each step's rows by length and deal them so that padding is least. On a device, round lengths too."""
     streaming: bool = False
     """Read the file anew in each epoch, and hold only a step of it (or `shuffle_buffer` examples)."""
     shuffle_buffer: PositiveInt = 10_000
@@ -57,8 +58,8 @@ class LoaderSettings(Configurable):
     def resolved(self, world_size: int, accumulation_steps: int = 1) -> "LoaderSettings":
         """With both batch sizes filled in, and `batches_per_epoch` counted in steps."""
         rows = self.global_batch_size or (self.batch_size or 1) * world_size * accumulation_steps
-        steps = self.batches_per_epoch and -(-self.batches_per_epoch // accumulation_steps)
-        share = -(-rows // accumulation_steps)
+        steps = self.batches_per_epoch and ceil_div(self.batches_per_epoch, accumulation_steps)
+        share = ceil_div(rows, accumulation_steps)
         return replace(self, global_batch_size=rows, batch_size=self.batch_size or share, batches_per_epoch=steps)
 
     def for_evaluation(self) -> "LoaderSettings":

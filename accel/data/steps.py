@@ -1,0 +1,125 @@
+"""From the order of the examples to one rank's microbatches of each step."""
+
+import itertools
+import multiprocessing
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from accel.common.randomness import seeded
+from accel.costs.microbatches import rounded_length
+from accel.data.collation import Batch, Instance
+from accel.data.dealing import Dealer
+from accel.data.order import ExampleKey, IndexedOrder, Position, Rows, StreamedOrder
+from accel.data.reader import DatasetReader
+from accel.data.settings import LoaderSettings
+from accel.data.shapes import collate_rounded
+
+
+@dataclass(frozen=True)
+class Step:
+    """This rank's part of one optimizer step. The counts are of the whole step."""
+
+    batches: list[Batch]
+    spare: Batch | None
+    """The step's shortest rows, to run as a filler, if another rank has more microbatches."""
+    rows: int
+    tokens: int
+    padded_tokens: int
+    following: Position
+    ends_epoch: bool
+    keys: list[tuple[ExampleKey, ...]] = field(default_factory=list)
+    """For each of `batches`, which examples its rows are."""
+
+    def pin_memory(self) -> "Step":
+        return replace(self, batches=tree_map_only(torch.Tensor, torch.Tensor.pin_memory, self.batches))
+
+
+class StepSource:
+    """Makes the steps of an epoch. Each depends on its position alone, so any process can make any of them."""
+
+    def __init__(
+        self,
+        order: IndexedOrder | StreamedOrder,
+        reader: DatasetReader,
+        dealer: Dealer,
+        rank: int,
+        seed: int,
+        settings: LoaderSettings,
+    ) -> None:
+        self._order = order
+        self._reader = reader
+        self._dealer = dealer
+        self._rank = rank
+        self._seed = seed
+        self._settings = settings
+        self._start = multiprocessing.RawArray("q", 3)  # shared, so that persistent workers see each epoch's
+
+    def start_at(self, position: Position, done_in_epoch: int) -> None:
+        self._start[:] = position.cycle, position.step, done_in_epoch
+
+    def steps(self, first: int = 0, stride: int = 1) -> Iterator[Step]:
+        for rows, ends_epoch in itertools.islice(self._epoch(), first, None, stride):
+            with seeded(self._seed, rows.position.cycle, rows.position.step, self._rank):
+                step = self._make(rows, ends_epoch)
+            yield step
+
+    def _epoch(self) -> Iterator[tuple[Rows, bool]]:
+        cycle, step, done = self._start
+        position = Position(cycle, step)
+        limit = self._settings.batches_per_epoch
+        while True:
+            for rows in self._order.cycle(position):
+                done += 1
+                ends_epoch = done >= limit if limit else rows.ends_cycle
+                yield rows, ends_epoch
+                if ends_epoch:
+                    return
+            position = Position(position.cycle + 1, 0)
+
+    def _make(self, rows: Rows, ends_epoch: bool) -> Step:
+        lengths = rows.lengths
+        deal = self._dealer.deal(lengths)
+        hand = deal[self._rank]
+        longest = self._row_to_round_by(rows)
+
+        def collate(instances: list[Instance]) -> Batch:
+            return collate_rounded(self._reader, instances, longest) if longest else self._reader.collate(instances)
+
+        def padded_tokens(batch: list[int]) -> int:
+            length = max(lengths[row] for row in batch)
+            return len(batch) * (min(rounded_length(length), self._reader.length(longest)) if longest else length)
+
+        spare = None
+        passes_needed = max(map(len, deal)) if self._dealer.lockstep else 1
+        if len(hand) < passes_needed:
+            shortest = self._instance(rows, lengths.index(min(lengths)))
+            spare = collate([shortest] * min(2, self._dealer.batch_size))  # batch norm refuses one row
+        return Step(
+            batches=[collate([self._instance(rows, row) for row in batch]) for batch in hand],
+            spare=spare,
+            rows=len(lengths),
+            tokens=sum(lengths),
+            padded_tokens=sum(map(padded_tokens, itertools.chain(*deal))),
+            following=rows.following,
+            ends_epoch=ends_epoch,
+            keys=[tuple(self._key(rows, row) for row in batch) for batch in hand],
+        )
+
+    def _row_to_round_by(self, rows: Rows) -> Instance | None:
+        """Rows of one length are never padded: the model may not expect it."""
+        lengths = rows.lengths
+        if not self._dealer.repeat_shapes or min(lengths) == max(lengths):
+            return None
+        longest = self._order.longest() or rows.instance(lengths.index(max(lengths)))
+        with seeded(self._seed):  # the real rows draw what they would without it
+            return self._reader.randomize(longest, (self._seed,))
+
+    def _key(self, rows: Rows, row: int) -> ExampleKey:
+        step_size = self._settings.global_batch_size or 1
+        return ExampleKey(rows.position.cycle, rows.position.step * step_size + row)
+
+    def _instance(self, rows: Rows, row: int) -> Instance:
+        return self._reader.randomize(rows.instance(row), (self._seed, *self._key(rows, row)))
