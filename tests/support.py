@@ -51,7 +51,7 @@ class Mishap(accel.TrainerCallback):
             time.sleep(600)
         elif self.what == "wait":  # for a signal from outside
             deadline = time.time() + 60
-            while not trainer._signal.signal_number and time.time() < deadline:
+            while not trainer._stop.signal.signal_number and time.time() < deadline:
                 time.sleep(0.05)
         else:
             os.kill(os.getpid(), signal.Signals[self.what])

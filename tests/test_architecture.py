@@ -11,7 +11,7 @@ from tests.support import ROOT
 
 SOURCES = sorted((ROOT / "accel").rglob("*.py"))
 STUB = (ROOT / "accel" / "__init__.pyi").read_text()
-BASE = {"common", "cluster", "checkpoint", "pipeline", "tuning", "data"}
+BASE = {"common", "costs", "cluster", "checkpoint", "pipeline", "tuning", "data"}
 LAYERS = ["parallel", "models", "training", "offline", "testing", "commands"]
 BACKEND_MODULES = {
     "torch": ("torch_ddp", "shared_memory"),
@@ -33,7 +33,7 @@ def test_imports_point_one_way():
     for path in SOURCES:
         package = path.relative_to(ROOT / "accel").parts[0]
         allowed = (
-            {package, "common"}
+            {package, "common", "costs"}
             if package in BASE
             else BASE | set(LAYERS[: LAYERS.index(package) + 1])
             if package in LAYERS

@@ -80,6 +80,16 @@ def synchronize(device: torch.device) -> None:
         torch.accelerator.synchronize(device)
 
 
+def read_numbers(*scalars: torch.Tensor | float) -> list[float]:
+    """The values, in one copy from the device: each copy makes the host wait until the device's queue is empty."""
+    on_device = [scalar for scalar in scalars if isinstance(scalar, torch.Tensor) and not is_host(scalar.device)]
+    if not on_device:
+        return [float(scalar) for scalar in scalars]
+    values = torch.stack([scalar.double().reshape(()) for scalar in on_device]).to(HOST).tolist()
+    read = dict(zip(map(id, on_device), values, strict=True))
+    return [read[id(scalar)] if id(scalar) in read else float(scalar) for scalar in scalars]
+
+
 def default_backend(device: torch.device) -> str:
     return HOST_BACKEND if is_host(device) else dist.get_default_backend_for_device(device)
 

@@ -2,32 +2,27 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any
 
-from accel.common.blueprint import located
+from accel.common.blueprint import Blueprint, located
 from accel.common.errors import ConfigurationError
 from accel.data.loader import Step
-from accel.training.callbacks import TrainerCallback
+from accel.training.callbacks import TrainerCallback, TrainerView
 from accel.training.console import ConsoleLogger
+from accel.training.settings import TrainerSettings
 from accel.training.steps import Outcome
-
-if TYPE_CHECKING:
-    from accel.training.trainer import GradientDescentTrainer
 
 
 class CallbackList(list[TrainerCallback]):
-    def __init__(self, trainer: "GradientDescentTrainer") -> None:
+    def __init__(self, trainer: TrainerView, settings: TrainerSettings, folder: Path) -> None:
         super().__init__()
-        self._trainer, folder = trainer, str(trainer.folder.path)
+        self._trainer = trainer
         with located("trainer", "callbacks"):
-            for entry in trainer.settings.callbacks or []:
-                callback = entry if isinstance(entry, TrainerCallback) else entry.build(serialization_dir=folder)
-                if hasattr(callback, "on_backward"):
-                    name = type(callback).__name__
-                    raise ConfigurationError(f"{name}.on_backward is not supported: the backend runs that pass.")
-                self.append(callback)
-        if trainer.settings.enable_default_callbacks and not any(isinstance(c, ConsoleLogger) for c in self):
-            self.append(ConsoleLogger(folder))
+            self.extend(_build(entry, folder) for entry in settings.callbacks or [])
+        has_console = any(isinstance(callback, ConsoleLogger) for callback in self)
+        if settings.enable_default_callbacks and not has_console:
+            self.append(ConsoleLogger(str(folder)))
 
     def notify(self, hook: str, **arguments: Any) -> None:
         for callback in self:
@@ -57,5 +52,13 @@ class CallbackList(list[TrainerCallback]):
         """By class, so that adding a logger doesn't hand one callback another's state."""
         seen = Counter[str]()
         for callback in self:
-            seen[name := type(callback).__name__] += 1
+            name = type(callback).__name__
+            seen[name] += 1
             yield f"{name}-{seen[name]}", callback
+
+
+def _build(entry: Blueprint[TrainerCallback] | TrainerCallback, folder: Path) -> TrainerCallback:
+    callback = entry if isinstance(entry, TrainerCallback) else entry.build(serialization_dir=str(folder))
+    if hasattr(callback, "on_backward"):
+        raise ConfigurationError(f"{type(callback).__name__}.on_backward is not supported: the backend runs that pass.")
+    return callback

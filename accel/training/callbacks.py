@@ -1,13 +1,36 @@
 """Hooks into training, and the small built-in ones."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
+import torch
 from pydantic import NonNegativeInt, PositiveInt
 
+from accel.common.ranks import Ranks
 from accel.common.registrable import Registrable
+from accel.data.loader import DataLoader
+from accel.models.model import Model
+from accel.parallel.wrapped_model import DdpWrappedModel
+from accel.training.progress import Progress
 
-if TYPE_CHECKING:
-    from accel.training.trainer import GradientDescentTrainer
+
+class TrainerView(Protocol):
+    """What a callback can count on in the trainer that it is given."""
+
+    model: Model
+    wrapped: DdpWrappedModel
+    optimizer: torch.optim.Optimizer
+    ranks: Ranks
+    progress: Progress
+    total_steps: int | None
+    """Unknown for a stream without `max_steps`."""
+    should_validate: bool
+    """Turn it off, on every rank, to skip the coming epoch's validation."""
+
+    def request_stop(self) -> None:
+        """End training after this step, on all ranks. Any one rank may call it."""
+
+    def evaluate(self, loader: DataLoader) -> dict[str, Any]:
+        """Collective. The metrics of the current weights over all of the loader's examples."""
 
 
 class TrainerCallback(Registrable):
@@ -27,12 +50,12 @@ class TrainerCallback(Registrable):
     def __init__(self, serialization_dir: str = "") -> None:
         self.serialization_dir = serialization_dir
 
-    def on_start(self, trainer: "GradientDescentTrainer", is_primary: bool = True, **kwargs: Any) -> None:
+    def on_start(self, trainer: TrainerView, is_primary: bool = True, **kwargs: Any) -> None:
         """Before the first step, after any checkpoint has been loaded."""
 
     def on_batch(
         self,
-        trainer: "GradientDescentTrainer",
+        trainer: TrainerView,
         batch_inputs: list[dict[str, Any]],
         batch_outputs: list[dict[str, Any]],
         batch_metrics: dict[str, Any],
@@ -47,7 +70,7 @@ class TrainerCallback(Registrable):
 
     def on_epoch(
         self,
-        trainer: "GradientDescentTrainer",
+        trainer: TrainerView,
         metrics: dict[str, Any],
         epoch: int,
         is_primary: bool = True,
@@ -57,7 +80,7 @@ class TrainerCallback(Registrable):
 
     def on_end(
         self,
-        trainer: "GradientDescentTrainer",
+        trainer: TrainerView,
         metrics: dict[str, Any],
         epoch: int,
         is_primary: bool = True,
@@ -80,10 +103,10 @@ TrainerCallback.register("null")(TrainerCallback)
 class TrackEpoch(TrainerCallback):
     """Keeps the number of the current epoch in the model's attribute `epoch`."""
 
-    def on_start(self, trainer: "GradientDescentTrainer", is_primary: bool = True, **kwargs: Any) -> None:
+    def on_start(self, trainer: TrainerView, is_primary: bool = True, **kwargs: Any) -> None:
         vars(trainer.model)["epoch"] = trainer.progress.epoch
 
-    def on_epoch(self, trainer: "GradientDescentTrainer", *args: Any, **kwargs: Any) -> None:
+    def on_epoch(self, trainer: TrainerView, *args: Any, **kwargs: Any) -> None:
         self.on_start(trainer)
 
 
@@ -95,11 +118,12 @@ class ShouldValidate(TrainerCallback):
         self, serialization_dir: str = "", validation_start: NonNegativeInt = 0, validation_interval: PositiveInt = 1
     ) -> None:
         super().__init__(serialization_dir)
-        self._start, self._interval = validation_start, validation_interval
+        self._start = validation_start
+        self._interval = validation_interval
 
-    def on_start(self, trainer: "GradientDescentTrainer", is_primary: bool = True, **kwargs: Any) -> None:
+    def on_start(self, trainer: TrainerView, is_primary: bool = True, **kwargs: Any) -> None:
         epoch = trainer.progress.epoch
         trainer.should_validate = epoch >= self._start and epoch % self._interval == 0
 
-    def on_epoch(self, trainer: "GradientDescentTrainer", *args: Any, **kwargs: Any) -> None:
+    def on_epoch(self, trainer: TrainerView, *args: Any, **kwargs: Any) -> None:
         self.on_start(trainer)

@@ -96,6 +96,10 @@ class TrainerSettings(Configurable):
     """The type for `use_amp`, and for a sharded backend's `mixed_precision`."""
     grad_scaling: bool = True
     """Scale the loss under float16."""
+    matmul_precision: Literal["highest", "high", "medium"] | None = None
+    """For products in float32: `high` lets a GPU use TensorFloat-32, and `medium` bfloat16. Unset: torch's own."""
+    deterministic: bool = False
+    """Use only kernels that give the same bits in every run; one that has no such form is an error."""
     activation_checkpointing: bool = False
     """Keep only each block's input, and compute the rest again in the backward pass."""
     compile: bool = False

@@ -1,4 +1,8 @@
-"""Running one step's microbatches so that all ranks together get one process's loss and gradient."""
+"""Running one step's microbatches so that all ranks together get one process's loss and gradient.
+
+The ranks agree on the step's total weight from their batches, on the host. The device is read once a step, for the loss
+and the gradient's norm together, so the host can prepare the next step while the optimizer runs.
+"""
 
 import inspect
 import math
@@ -10,11 +14,14 @@ import torch
 from accel.common import devices
 from accel.common.errors import ConfigurationError, DataError, some_of
 from accel.common.ranks import Ranks
+from accel.costs.flops import Arithmetic
+from accel.costs.microbatches import device_overhead
 from accel.data.loader import DataLoader, Step
 from accel.models.model import Model
 from accel.parallel.microbatches import Microbatch, add_counts
 from accel.parallel.wrapped_model import DdpWrappedModel
 from accel.training.timing import Stopwatch
+from accel.training.updates import Updater
 
 
 @dataclass(frozen=True)
@@ -25,11 +32,13 @@ class Outcome:
     counts: dict[str, torch.Tensor]
     """This rank's, as are the outputs."""
     outputs: list[dict[str, Any]]
+    grad_norm: float | None = None
+    """Before clipping."""
 
 
-def find_example(model: Model, loader: DataLoader) -> dict[str, Any]:
-    """The first batch that has targets. It is the same on every rank."""
-    for batch in loader.samples():
+def find_example(model: Model, loader: DataLoader, ranks: int = 1) -> dict[str, Any]:
+    """The first batch that has targets. It is the same on every rank, and of a size that one of `ranks` runs."""
+    for batch in loader.samples(ranks):
         check_fields(model, loader, batch)
         if model.loss_weight(batch) > 0:
             return batch
@@ -52,54 +61,72 @@ class StepRunner:
     """Every method is collective."""
 
     def __init__(self, model: Model, wrapped: DdpWrappedModel, example: dict[str, Any], clock: Stopwatch) -> None:
-        self._model, self._wrapped, self._example, self._clock = model, wrapped, example, clock
+        self._model = model
+        self._wrapped = wrapped
+        self._example = example
+        self._clock = clock
         self._ranks = Ranks()
 
-    def distribute(self, loader: DataLoader) -> None:
+    def distribute(self, loader: DataLoader, arithmetic: Arithmetic) -> None:
+        """Have the loader deal for this backend and device."""
         wrapped = self._wrapped
-        costs = {"overhead": wrapped.microbatch_overhead, "lockstep": wrapped.lockstep}
+        is_on_device = not devices.is_host(wrapped.device)
+        overhead = wrapped.microbatch_overhead
+        if is_on_device:
+            overhead += device_overhead(arithmetic, is_half_precision=wrapped.options.amp_dtype is not None)
         loader.distribute(
-            wrapped.data_parallel_rank, wrapped.data_parallel_size, not devices.is_host(wrapped.device), **costs
+            wrapped.data_parallel_rank,
+            wrapped.data_parallel_size,
+            pin_by_default=is_on_device,
+            repeat_shapes=is_on_device,
+            overhead=overhead,
+            lockstep=wrapped.lockstep,
         )
 
-    def train(self, step: Step, scaler: torch.amp.GradScaler | None) -> Outcome:
-        weighted = [(batch, self._weight_of(batch)) for batch in step.batches]
-        # A loss over no targets is NaN, and so would its gradient be; such a batch is run for its counts alone.
-        targetless = [Microbatch(batch, 0.0) for batch, weight in weighted if not weight]
-        weighted = [(batch, weight) for batch, weight in weighted if weight]
-        own_weight = sum(weight for _, weight in weighted)
-        total, (most, most_targetless) = self._agree(own_weight, len(weighted), len(targetless))
-        loss, counts, outputs = None, dict[str, torch.Tensor](), []
+    def train(self, step: Step, updater: Updater) -> Outcome:
+        """Compute the step's gradient, and update the weights."""
+        weights = [self._weight_of(batch) for batch in step.batches]
+        targetless_count = weights.count(0.0)
+        total, (most, most_targetless) = self._agree(sum(weights), len(weights) - targetless_count, targetless_count)
+        microbatches = _with_shares(step, weights, total)
+
+        counts: dict[str, torch.Tensor] = {}
+        if most_targetless:
+            # A loss over no targets is NaN, and so would its gradient be; such a batch is run for its counts alone.
+            targetless = [microbatch for microbatch in microbatches if not microbatch.share]
+            with self._clock.computing(self._wrapped), self._wrapped.leaving_no_trace():
+                counts = self._wrapped.evaluate(self._filled(targetless, most_targetless, step)).counts
+        if not total:
+            return Outcome(None, total, counts, [])
+
+        with_targets = [microbatch for microbatch in microbatches if microbatch.share]
         with self._clock.computing(self._wrapped):
-            if most_targetless:
-                with self._wrapped.leaving_no_trace():
-                    counts = self._wrapped.evaluate(self._filled(targetless, most_targetless, step)).counts
-            if total:
-                microbatches = [Microbatch(batch, weight / total) for batch, weight in weighted]
-                result = self._wrapped.forward_backward(self._filled(microbatches, most, step), scaler)
-                add_counts(counts, result.counts)
-                outputs = result.outputs
-        if total:
-            with self._clock("communication"):
-                loss = self._ranks.sum([float(result.loss)])[0]
-        return Outcome(loss, total, counts, outputs)
+            result = self._wrapped.forward_backward(self._filled(with_targets, most, step), updater.scaler)
+        add_counts(counts, result.counts)
+        with self._clock("optimizer"):
+            norm_on_device = updater.clip()
+        with self._clock("compute"):  # the host waits here for all that it has queued
+            own_loss, norm = devices.read_numbers(result.loss, norm_on_device)
+        with self._clock("communication"):
+            (loss,) = self._ranks.sum([own_loss])
+        with self._clock("optimizer"):
+            updater.apply(loss, norm)
+        return Outcome(loss, total, counts, result.outputs, norm)
 
     def evaluate(self, step: Step) -> Outcome:
         weights = [self._weight_of(batch) for batch in step.batches]
         total, (most,) = self._agree(sum(weights), len(weights))
-        microbatches = [
-            Microbatch(batch, weight and weight / total) for batch, weight in zip(step.batches, weights, strict=True)
-        ]
-        result = self._wrapped.evaluate(self._filled(microbatches, most, step))
-        loss = self._ranks.sum([float(result.loss)])[0]
+        result = self._wrapped.evaluate(self._filled(_with_shares(step, weights, total), most, step))
+        (loss,) = self._ranks.sum([float(result.loss)])
         return Outcome(loss if total else None, total, result.counts, result.outputs)
 
     def _agree(self, weight: float, *numbers: int) -> tuple[float, list[int]]:
         """The step's total weight, and the largest of each number over the ranks."""
         with self._clock("communication"):
-            table = self._ranks.table([weight, *numbers])
-        copies = self._wrapped.world_size // self._wrapped.data_parallel_size  # ranks that are given the same rows
-        return float(table[:, 0].sum()) / copies, [int(most) for most in table[:, 1:].amax(0)]
+            table = self._ranks.table([weight, *numbers])  # (ranks, 1 + numbers)
+        ranks_with_same_rows = self._wrapped.world_size // self._wrapped.data_parallel_size
+        total = float(table[:, 0].sum()) / ranks_with_same_rows
+        return total, [int(most) for most in table[:, 1:].amax(0)]
 
     def _filled(self, microbatches: list[Microbatch], most: int, step: Step) -> list[Microbatch]:
         """A rank without data still runs a microbatch: the others are waiting in its collectives."""
@@ -115,3 +142,8 @@ class StepRunner:
         if not math.isfinite(weight) or weight < 0:
             raise ConfigurationError(f"model: loss_weight must be a number from 0 up, but it gave {weight}.")
         return weight
+
+
+def _with_shares(step: Step, weights: list[float], total: float) -> list[Microbatch]:
+    shares = [weight / total if weight else 0.0 for weight in weights]
+    return [Microbatch(batch, share) for batch, share in zip(step.batches, shares, strict=True)]

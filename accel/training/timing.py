@@ -30,7 +30,8 @@ class Stopwatch:
         """Go on from these totals, and keep them up to date."""
         self.seconds = seconds
         seconds.update({part: seconds.get(part, 0.0) for part in PARTS})
-        self._part, self._since = "other", time.perf_counter()
+        self._part = "other"
+        self._since = time.perf_counter()
         self._lap_start = self._since
 
     @contextmanager
@@ -52,13 +53,16 @@ class Stopwatch:
         An accelerator waits on its own streams, out of the host's sight, so there that time stays under compute.
         """
         is_outermost = self._part == "other"
-        wall, busy, sending = time.perf_counter(), time.thread_time(), wrapped.communication_seconds
+        wall_before = time.perf_counter()
+        busy_before = time.thread_time()
+        sending_before = wrapped.communication_seconds
         with self("compute"):
             yield
-            devices.synchronize(wrapped.device)
         if is_outermost and wrapped.world_size > 1 and devices.is_host(wrapped.device):
-            idle = max(0.0, (time.perf_counter() - wall) - (time.thread_time() - busy))
-            moved = min(idle + wrapped.communication_seconds - sending, self.seconds["compute"])
+            wall = time.perf_counter() - wall_before
+            busy = time.thread_time() - busy_before
+            sending = wrapped.communication_seconds - sending_before
+            moved = min(max(wall - busy, 0.0) + sending, self.seconds["compute"])
             self.seconds["compute"] -= moved
             self.seconds["communication"] += moved
 
@@ -73,7 +77,8 @@ class Stopwatch:
 
     def lap(self) -> float:
         """The seconds since the last call."""
-        start, self._lap_start = self._lap_start, time.perf_counter()
+        start = self._lap_start
+        self._lap_start = time.perf_counter()
         return self._lap_start - start
 
     def report(self, padding_share: float) -> str:
@@ -84,7 +89,8 @@ class Stopwatch:
     def _switch(self, part: str) -> None:
         now = time.perf_counter()
         self.seconds[self._part] += now - self._since
-        self._part, self._since = part, now
+        self._part = part
+        self._since = now
 
 
 class StepProfiler:
@@ -93,7 +99,8 @@ class StepProfiler:
     def __init__(self, settings: ProfileSettings | bool, path: Path) -> None:
         chosen = ProfileSettings() if isinstance(settings, bool) else settings
         self._steps = range(chosen.skip_steps, chosen.skip_steps + chosen.num_steps) if settings else range(0)
-        self._path, self._seen = path, 0
+        self._path = path
+        self._seen = 0
         self._profiler: Any = None
 
     def before_step(self) -> None:
@@ -106,7 +113,8 @@ class StepProfiler:
 
     def close(self) -> None:
         if self._profiler:
-            profiler, self._profiler = self._profiler, None
+            profiler = self._profiler
+            self._profiler = None
             profiler.stop()
             self._path.parent.mkdir(exist_ok=True)
             profiler.export_chrome_trace(str(self._path))

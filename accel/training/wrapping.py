@@ -2,16 +2,19 @@
 
 import logging
 import re
+from dataclasses import dataclass
 from typing import Any
 
 from accel.checkpoint.sources import open_saved
 from accel.common import devices
 from accel.common.errors import ConfigurationError, some_of
+from accel.costs.flops import Arithmetic
 from accel.data.loader import DataLoader
 from accel.models.model import Model
 from accel.parallel.accelerator import DdpAccelerator
 from accel.parallel.options import TrainingOptions
 from accel.parallel.wrapped_model import DdpWrappedModel
+from accel.training.modes import Modes
 from accel.training.settings import TrainerSettings
 
 logger = logging.getLogger(__name__)
@@ -48,33 +51,57 @@ def freeze(model: Model, settings: TrainerSettings) -> None:
         raise ConfigurationError("model: has no parameter to train" + (": all are frozen." if parameters else "."))
 
 
-def wrap_for_training(
+@dataclass(frozen=True)
+class Prepared:
+    model: Model
+    wrapped: DdpWrappedModel
+    modes: Modes
+    arithmetic: Arithmetic
+    """Of the whole model, which a rank may no longer have."""
+
+
+def prepare_for_training(
     model: Model,
     accelerator: DdpAccelerator,
     settings: TrainerSettings,
     loader: DataLoader,
     example: dict[str, Any],
     decisions: dict[str, Any] | None = None,
-) -> tuple[Model, DdpWrappedModel]:
+) -> Prepared:
     """Collective."""
-    freeze(model, settings)
-    sizes = [(parameter.numel(), parameter.requires_grad) for parameter in model.parameters()]
-    total, trainable = sum(size for size, _ in sizes), sum(size for size, is_trainable in sizes if is_trainable)
-    logger.info("%s has %s parameters, %s of them trainable.", type(model).__name__, f"{total:,}", f"{trainable:,}")
-    if hasattr(model, "get_metrics"):
-        logger.warning("%s.get_metrics is not called: return `counts`, and define `summarize`.", type(model).__name__)
-    accelerator.configure(model.train(), training_options(settings, loader, example, decisions))
+    modes = adapt(model, settings)
+    arithmetic = Arithmetic.of(model)
+    _describe(model)
+    accelerator.configure(model, training_options(settings, loader, example, decisions))  # recompute and compile
     model, wrapped = accelerator.wrap_model(model)
     wrapped.options = accelerator.options
-    if (dtype := wrapped.options.amp_dtype) and devices.is_emulated(wrapped.device, dtype):
+    dtype = wrapped.options.amp_dtype
+    if dtype and devices.is_emulated(wrapped.device, dtype):
         logger.warning("This CPU emulates %s, so mixed precision will be much slower than float32.", dtype)
     wrapped.prepare(example)
-    return model, wrapped
+    return Prepared(model, wrapped, modes, arithmetic)
 
 
-def load_initial_weights(wrapped: DdpWrappedModel, location: str) -> None:
+def adapt(model: Model, settings: TrainerSettings) -> Modes:
+    """Decide what trains, and put the model into training mode."""
+    modes = Modes(model)
+    freeze(model, settings)
+    modes.train(model)
+    return modes
+
+
+def _describe(model: Model) -> None:
+    name = type(model).__name__
+    total = sum(parameter.numel() for parameter in model.parameters())
+    trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+    logger.info("%s has %s parameters, %s of them trainable.", name, f"{total:,}", f"{trainable:,}")
+    if hasattr(model, "get_metrics"):
+        logger.warning("%s.get_metrics is not called: return `counts`, and define `summarize`.", name)
+
+
+def load_initial_weights(model: Model, wrapped: DdpWrappedModel, location: str) -> None:
     saved = open_saved([location])
-    missing, unexpected = wrapped.load_weights(saved.weights, strict=False)
+    missing, unexpected = wrapped.load_weights(model.translate_weights(saved.weights), strict=False)
     if len(missing) == len(wrapped.catalog().names()):
         raise ConfigurationError(
             f"trainer.initial_weights: {location} has none of the model's tensors. "

@@ -1,0 +1,32 @@
+"""What `metrics.json` says of the machine: memory, and arithmetic."""
+
+import torch
+
+from accel.common import devices
+from accel.common.ranks import Ranks
+from accel.costs.flops import Arithmetic, peak_flops
+from accel.parallel.wrapped_model import DdpWrappedModel
+from accel.training.progress import Progress
+
+
+def memory_metrics(device: torch.device) -> dict[str, float]:
+    """Collective. Each rank's peak, under AllenNLP's keys."""
+    places = {"worker": devices.HOST}
+    if not devices.is_host(device):
+        places["gpu"] = device
+    metrics = {}
+    for kind, place in places.items():
+        for rank, (size,) in enumerate(Ranks().table([devices.peak_memory(place)]).tolist()):
+            metrics[f"peak_{kind}_{rank}_memory_MB"] = size / 2**20
+            metrics[f"training_{kind}_{rank}_memory_MB"] = size / 2**20
+    return metrics
+
+
+def flops_metrics(progress: Progress, arithmetic: Arithmetic, wrapped: DdpWrappedModel) -> dict[str, float | None]:
+    """Over all ranks. Padding counts for nothing, and the makers give their peaks for half precision."""
+    if not progress.training_seconds:
+        return {"flops_per_second": None, "peak_flops_share": None}
+    achieved = arithmetic.flops(progress.tokens, progress.rows) / progress.training_seconds
+    peak = peak_flops(devices.device_name(wrapped.device)) if wrapped.options.amp_dtype else None
+    share = achieved / (peak * wrapped.world_size) if peak else None
+    return {"flops_per_second": achieved, "peak_flops_share": share}
