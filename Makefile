@@ -1,17 +1,36 @@
 # `make demo` and `make test` install what they need into .venv.
 PYTHON ?= python3
+# `make gpu` alone means CUDA.
+GPU := $(or $(DEVICE),cuda)
 DEVICE ?= cpu
 PARALLEL ?= --numprocesses 2 --dist loadfile
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test coverage lint benchmarks reference
+.PHONY: demo test gpu gpu-wheels coverage lint benchmarks reference
+
+# Two processes, or one on a machine with a single GPU.
+DEMO_PROCESSES = $(if $(filter cpu,$(DEVICE)),2,$(shell $(BIN)/python -c \
+	'import torch; print(1 if torch.accelerator.device_count() == 1 else 2)'))
 
 demo: .venv/.installed
-	$(BIN)/accel train configs/demo.jsonnet --serialization-dir runs/demo --force
+	$(BIN)/accel train configs/demo.jsonnet --serialization-dir runs/demo --force \
+		--overrides "{'distributed.device': '$(DEVICE)', 'distributed.num_processes': $(DEMO_PROCESSES)}"
 
 test: .venv/.dev
 	$(BIN)/pytest $(PARALLEL) --device $(DEVICE) $(ARGS)
+
+# Runs with the machine's own Python, torch, transformers and accelerate, and installs nothing. What that Python lacks
+# can come in ./wheels, which `make gpu-wheels` fills on a machine that has a network.
+gpu:
+	for wheel in $(wildcard wheels/*.whl); do $(PYTHON) -m zipfile --extract $$wheel build/gpu || exit; done
+	PYTHONPATH=$(CURDIR):$(CURDIR)/build/gpu$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m benchmarks.gpu --device $(GPU)
+
+GPU_PYTHON_VERSION ?= 3.12
+gpu-wheels:
+	$(PYTHON) -m pip download --quiet --dest wheels --only-binary :all: --python-version $(GPU_PYTHON_VERSION) \
+		pydantic rjsonnet rich charset-normalizer
+	$(PYTHON) -m pip wheel --quiet --wheel-dir wheels --no-deps fairscale==0.4.13
 
 coverage: .venv/.dev
 	$(BIN)/coverage erase

@@ -15,13 +15,17 @@ ON_REQUEST = {"pretrained": "downloads models", "slow": "takes long"}
 
 
 def pytest_addoption(parser):
-    parser.addoption("--device", default="cpu", help="the device type that the distributed tests run on, such as cuda")
+    parser.addoption(
+        "--device", default="cpu", help="the device type that the distributed tests use, such as cuda, or sim"
+    )
     for marker, reason in ON_REQUEST.items():
         parser.addoption(f"--{marker}", action="store_true", help=f"also run each test that {reason}")
 
 
 def pytest_configure(config):
     os.environ["ACCEL_TEST_DEVICE"] = config.getoption("--device")
+    if config.getoption("--device") == "sim":
+        import accel.testing.simulated_device  # noqa: F401
     # Hundreds of workers are forked from one server, which spares each of them these imports.
     workers._PRELOADED += ["torch.distributed.fsdp", "torch.distributed.pipelining", "torch.export._trace", "fairscale"]
     workers._PRELOADED += ["transformers.modeling_utils", "transformers.models.auto.tokenization_auto", "tests.support"]

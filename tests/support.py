@@ -62,9 +62,14 @@ def need_devices(count):
         pytest.skip(f"needs {count} devices")
 
 
+def placement(count):
+    """Where that many ranks run. If there are too few devices for them, they share over Gloo."""
+    must_share = DEVICE != "cpu" and count > devices.device_count()
+    return {"device": DEVICE, "backend": "gloo"} if must_share else {"device": DEVICE}
+
+
 def on_ranks(function, count=2, **settings):
-    need_devices(count)
-    return run_distributed(function, count, device=DEVICE, **settings)
+    return run_distributed(function, count, **placement(count) | settings)
 
 
 def write_rows(path, rows):
@@ -74,7 +79,6 @@ def write_rows(path, rows):
 
 def make_config(folder, backend="torch", processes=1, loader=None, model=None, distributed=None, rows=ROWS, **trainer):
     """23 rows in steps of 7, for two epochs: eight steps."""
-    need_devices(processes or 1)
     return {
         "random_seed": SEED,
         "dataset_reader": "rows",
@@ -85,7 +89,7 @@ def make_config(folder, backend="torch", processes=1, loader=None, model=None, d
         "distributed": {
             "num_processes": processes,
             "ddp_accelerator": backend,
-            "device": DEVICE,
+            **placement(processes or 1),
             "timeout": 60,
             **(distributed or {}),
         },

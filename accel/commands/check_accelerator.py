@@ -12,6 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--num-processes", type=positive_int, default=3, metavar="N")
     parser.add_argument("--device", default="auto", help="a device type")
+    parser.add_argument("--backend", default="auto", help="torch's communication backend")
     parser.add_argument("--only", action="append", metavar="CHECK", help="run just this check")
     parser.add_argument(
         "--timeout", type=float, default=60, metavar="SECONDS", help="how long a rank waits for the others"
@@ -27,7 +28,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     import_plugins(arguments.include_package)
     config = evaluate(arguments.name, "NAME", Path.cwd()) if arguments.name.lstrip().startswith("{") else arguments.name
-    options = {"device": arguments.device, "only": arguments.only, "timeout": arguments.timeout}
+    options = {name: getattr(arguments, name) for name in ("device", "backend", "only", "timeout")}
     report = check_accelerator(config, arguments.num_processes, raise_on_failure=False, **options)
     if not (layout := detect_layout()) or layout.rank == 0:
         print(report)

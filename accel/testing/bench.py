@@ -13,6 +13,7 @@ from accel.common import devices
 from accel.common.ranks import Ranks
 from accel.data.loader import DataLoader
 from accel.data.settings import LoaderSettings
+from accel.models.model import Model
 from accel.parallel.accelerator import DdpAccelerator
 from accel.parallel.wrapped_model import DdpWrappedModel
 from accel.testing.task import SEED, Reference, Row, RowsReader, build_model, make_rows, pad
@@ -53,30 +54,30 @@ class Bench:
         return accelerator.wrap_model(build_model(accelerator, seed))[1]
 
     def loader(self, rows: Sequence[Row], **settings: Any) -> DataLoader:
-        path = self.folder / f"rows-{self.job.rank}-{len(list(self.folder.glob(f'rows-{self.job.rank}-*')))}.jsonl"
+        earlier = list(self.folder.glob(f"rows-{self.job.rank}-*"))
+        path = self.folder / f"rows-{self.job.rank}-{len(earlier)}.jsonl"
         path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-        return DataLoader(
-            RowsReader(), path, LoaderSettings.from_config({"global_batch_size": 5, "batch_size": 2} | settings)
-        )
+        defaults = {"global_batch_size": 5, "batch_size": 2}
+        return DataLoader(RowsReader(), path, LoaderSettings.from_config(defaults | settings))
 
     def trainer(
         self,
         rows: Sequence[Row],
         validation: Sequence[Row] = (),
         loader: Mapping[str, Any] | None = None,
-        model: Mapping[str, Any] | None = None,
+        model: Model | Mapping[str, Any] | None = None,
         run: str = "run",
         decisions: dict[str, Any] | None = None,
         **settings: Any,
     ) -> GradientDescentTrainer:
+        """`model` is one of the check's own, or options for the usual one."""
         accelerator = self.accelerator()
+        defaults = {"optimizer": SGD, "num_epochs": 1, "enable_default_callbacks": False}
         return GradientDescentTrainer(
-            build_model(accelerator, **model or {}),
+            model if isinstance(model, Model) else build_model(accelerator, **model or {}),
             self.loader(rows, **loader or {}),
             self.folder / run,
-            TrainerSettings.from_config(
-                {"optimizer": SGD, "num_epochs": 1, "enable_default_callbacks": False} | settings
-            ),
+            TrainerSettings.from_config(defaults | settings),
             ddp_accelerator=accelerator,
             validation_data_loader=self.loader(validation) if validation else None,
             decisions=decisions,
@@ -103,11 +104,8 @@ class Bench:
         elif got is None or wanted is None:
             self.expect(got is wanted, f"{what} is {got}, not {wanted}")
         else:
-            mine, theirs = (torch.as_tensor(value).detach().to(devices.HOST, torch.float64) for value in (got, wanted))
-            error = (
-                ((mine - theirs).abs() / theirs.abs().clamp(min=1)).max() if mine.shape == theirs.shape else torch.inf
-            )
-            self.expect(error <= tolerance, f"{what} is off by {float(error):.2g}")
+            error = _largest_error(got, wanted)
+            self.expect(error <= tolerance, f"{what} is off by {error:.2g}")
 
     def expect_same_on_all_ranks(self, what: str, value: Any) -> None:
         values = Ranks().gather(value)
@@ -117,3 +115,28 @@ class Bench:
         self.expect_close("loss of step", self.logged("loss", run), reference.losses)
         self.expect_close("gradient norm of step", self.logged("grad_norm", run), reference.norms)
         self.expect_close("weights", trainer.wrapped.full_state_dict(), reference.model.state_dict())
+
+    def expect_exact_resume(self, rows: Sequence[Row], stop_after: int, **settings: Any) -> None:
+        """Train with shuffling, dropout and Adam, once in one go and once with a stop, and compare the bits."""
+        settings = {
+            "loader": {"shuffle": True},
+            "model": {"dropout": 0.2},
+            "optimizer": "adamw",
+            "decisions": {},  # shared, so that a backend that plans by timing makes one plan for all three
+            **settings,
+        }
+        whole = self.trainer(rows, run="whole", **settings)
+        whole.train()
+        self.trainer(rows, max_steps=stop_after, **settings).train()
+        resumed = self.trainer(rows, **settings)
+        resumed.train()
+        self.expect_close("loss of step", self.logged("loss"), self.logged("loss", "whole"), tolerance=0)
+        self.expect_close("weights", resumed.wrapped.full_state_dict(), whole.wrapped.full_state_dict(), tolerance=0)
+
+
+def _largest_error(got: Any, wanted: Any) -> float:
+    got = torch.as_tensor(got).detach().to(devices.HOST, torch.float64)
+    wanted = torch.as_tensor(wanted).detach().to(devices.HOST, torch.float64)
+    if got.shape != wanted.shape:
+        return torch.inf
+    return float(((got - wanted).abs() / wanted.abs().clamp(min=1)).max())

@@ -22,7 +22,7 @@ from accel.testing.processes import run_distributed
 
 logger = logging.getLogger(__name__)
 
-for _module in ("loop_checks", "trainer_checks"):
+for _module in ("loop_checks", "trainer_checks", "dropout_checks"):
     importlib.import_module(f"accel.testing.{_module}")
 
 
@@ -42,7 +42,8 @@ class Report:
         lines = []
         for name, fault in self.faults.items():
             lines.append(f"{'FAILS' if fault else 'holds'}  {name:<25} {CHECKS[name].__doc__}")
-            lines += [f"{'':<33}-> {fault}"] * bool(fault)
+            if fault:
+                lines.append(f"{'':<33}-> {fault}")
         return "\n".join([*lines, f"{len(self.faults) - len(self.failed)} of {len(self.faults)} hold."])
 
 
@@ -54,23 +55,26 @@ def check_accelerator(
     only: Sequence[str] | None = None,
     raise_on_failure: bool = True,
     timeout: float = 60,
+    backend: str = "auto",
 ) -> Report:
     """Run the conformance suite on real processes. Raises an `AssertionError` with the table if anything fails.
 
-    A rank waits `timeout` seconds for the others. Under a launcher, that launcher's ranks run it.
+    A rank waits `timeout` seconds for the others. Under a launcher, that launcher's ranks run it. `backend` is
+    torch's communication backend: over Gloo, ranks can share a GPU.
     """
     import_plugins()
     Blueprint.parse(DdpAccelerator, name_or_config).build(world_size=num_processes, local_rank=0)
     if unknown := set(only or []) - CHECKS.keys():
         raise ConfigurationError(f"There is no check named {min(unknown)}. Choose from: {', '.join(CHECKS)}.")
-    names, faults = [name for name in CHECKS if only is None or name in only], dict[str, str]()
+    names = [name for name in CHECKS if only is None or name in only]
+    cluster: dict[str, Any] = {"device": device, "backend": backend, "timeout": timeout}
+    faults: dict[str, str] = {}
     with tempfile.TemporaryDirectory(prefix="accel-check-") as folder:
         while waiting := [name for name in names if name not in faults]:
             run = partial(_run_checks, name_or_config, waiting, Path(folder))
             try:
-                faults |= run_distributed(
-                    run, num_processes, timeout * (len(waiting) + 1), device=device, timeout=timeout
-                )[0]
+                time_limit = timeout * (len(waiting) + 1)
+                faults |= run_distributed(run, num_processes, time_limit, **cluster)[0]
             except TrainingError as error:  # one check broke the job; the rest get a new one
                 if detect_layout():
                     raise
@@ -85,7 +89,8 @@ def check_accelerator(
 def _run_checks(config: Any, names: list[str], folder: Path, job: Job) -> dict[str, str]:
     import_plugins()
     logging.getLogger("accel").setLevel(logging.ERROR)
-    ranks, faults = Ranks(), {}
+    ranks = Ranks()
+    faults = {}
     folder = Path(ranks.broadcast(str(folder)))
     for name in names:
         bench = Bench(config, job, folder / name)

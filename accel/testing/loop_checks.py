@@ -48,7 +48,7 @@ def averaged_gradients(bench: Bench) -> None:
 
 
 @check
-def global_norm(bench: Bench) -> None:  # N5
+def global_norm(bench: Bench) -> None:
     """Clipping uses the whole model's norm, with a tied weight counted once."""
     wrapped, reference = bench.wrap(), Reference(max_norm=0.1)
     norms = _train(wrapped, _sgd(wrapped, reference), reference, range(2))
@@ -58,7 +58,7 @@ def global_norm(bench: Bench) -> None:  # N5
 
 
 @check
-def tied_weights(bench: Bench) -> None:  # N7
+def tied_weights(bench: Bench) -> None:
     """Tied weights get one gradient, stay tied, and are saved once."""
     wrapped, reference = bench.wrap(), Reference()
     _train(wrapped, _sgd(wrapped, reference), reference, range(2))
@@ -75,7 +75,7 @@ def tied_weights(bench: Bench) -> None:  # N7
 
 
 @check
-def first_ranks_weights(bench: Bench) -> None:  # N12
+def first_ranks_weights(bench: Bench) -> None:
     """Ranks that build the model from different seeds all get rank 0's."""
     wrapped, reference = bench.wrap(seed=SEED + bench.job.rank), Reference()
     _train(wrapped, _sgd(wrapped, reference), reference, range(1))
@@ -100,7 +100,7 @@ def accumulation(bench: Bench) -> None:
 
 
 @check
-def overflow(bench: Bench) -> None:  # N6
+def overflow(bench: Bench) -> None:
     """An overflow on one rank skips the step on all, and all keep the same scale."""
     wrapped, reference = bench.wrap(), Reference()
     optimizer, scaler = _sgd(wrapped, reference), wrapped.init_grad_scaler()
@@ -118,7 +118,7 @@ def overflow(bench: Bench) -> None:  # N6
 
 
 @check
-def local_state_dict(bench: Bench) -> None:  # H4, C1, C8
+def local_state_dict(bench: Bench) -> None:
     """`state_dict()` returns when one rank alone calls it, and saved shards consolidate in any order."""
     wrapped, reference = bench.wrap(), Reference()
     _train(wrapped, _sgd(wrapped, reference), reference, range(1))
@@ -135,7 +135,7 @@ def local_state_dict(bench: Bench) -> None:  # H4, C1, C8
 
 
 @check
-def loading(bench: Bench) -> None:  # C4
+def loading(bench: Bench) -> None:
     """A full state dict loads, under wrappers' names too, and odd keys are the whole model's."""
     wrapped, reference = bench.wrap(seed=1), Reference()
     with torch.no_grad():  # weights that this gathers must not outlive the load
@@ -176,7 +176,7 @@ def optimizer_state(bench: Bench) -> None:
 
 
 @check
-def late_initialisation(bench: Bench) -> None:  # N14
+def late_initialisation(bench: Bench) -> None:
     """Initialising after `wrap_module` gives one process's weights or an error, never other weights."""
 
     def initialise(module: torch.nn.Module) -> None:

@@ -9,14 +9,13 @@ from accel.common.ranks import Ranks
 from accel.parallel.wrapped_model import DdpWrappedModel
 from accel.testing.bench import SGD, Bench, check
 from accel.testing.task import Reference, build_model, make_rows
-from accel.training.callbacks import TrainerCallback
-from accel.training.trainer import GradientDescentTrainer
+from accel.training.callbacks import TrainerCallback, TrainerView
 
 _ADAM = {"lr": 0.01, "eps": 1e-3, "weight_decay": 0.05}
 
 
 @check
-def uneven_data(bench: Bench) -> None:  # H1, N2
+def uneven_data(bench: Bench) -> None:
     """Rows that don't divide among the ranks, a last step of one row, and a stream train as usual."""
     rows = make_rows(8)
     for run, loader in ("indexed", {}), ("streamed", {"streaming": True}):
@@ -25,7 +24,7 @@ def uneven_data(bench: Bench) -> None:  # H1, N2
 
 
 @check
-def weighted_accumulation(bench: Bench) -> None:  # N1, N5
+def weighted_accumulation(bench: Bench) -> None:
     """Microbatches of 3 and 300 tokens give the gradient of one big batch, clipped by its norm."""
     rows = make_rows(0, lengths=[3, 300, 4, 3, 40, 3, 5, 300, 3, 7])
     trainer = bench.trainer(rows, loader={"global_batch_size": 10, "batch_size": 1}, grad_norm=0.2, num_epochs=2)
@@ -34,7 +33,7 @@ def weighted_accumulation(bench: Bench) -> None:  # N1, N5
 
 
 @check
-def no_targets(bench: Bench) -> None:  # H3
+def no_targets(bench: Bench) -> None:
     """A microbatch without targets adds nothing, and a step without any updates nothing."""
     rows = make_rows(15)
     for index in (0, 1, 2, 3, 5, 6, 7, 8, 9, 14):
@@ -46,7 +45,7 @@ def no_targets(bench: Bench) -> None:  # H3
 
 
 @check
-def validation_metrics(bench: Bench) -> None:  # N3, N4
+def validation_metrics(bench: Bench) -> None:
     """Each validation example is counted once, and F1 comes from summed counts."""
     rows, validation = make_rows(5), make_rows(7, seed=1)
     metrics = bench.trainer(rows, validation).train()
@@ -55,7 +54,7 @@ def validation_metrics(bench: Bench) -> None:  # N3, N4
 
 
 @check
-def groups_and_freezing(bench: Bench) -> None:  # N8, N9, N11
+def groups_and_freezing(bench: Bench) -> None:
     """Parameter groups, frozen parameters and the rate's schedule are those of one process."""
     rows, frozen, undecayed = make_rows(15), [r"blocks\.0\.", r"blocks\.1\.up\.weight"], ["bias", "norm"]
     optimizer = SGD | {"parameter_groups": [[undecayed, {"weight_decay": 0}]]}
@@ -76,13 +75,13 @@ def activation_checkpointing(bench: Bench) -> None:
 
 
 class _StopOnLastRank(TrainerCallback):
-    def on_batch(self, trainer: GradientDescentTrainer, *args: Any, **kwargs: Any) -> None:
+    def on_batch(self, trainer: TrainerView, *args: Any, **kwargs: Any) -> None:
         if trainer.progress.step == 2 and trainer.ranks.rank == trainer.ranks.size - 1:
             trainer.request_stop()
 
 
 @check
-def stopping(bench: Bench) -> None:  # H2
+def stopping(bench: Bench) -> None:
     """When a callback on one rank asks to stop, or patience runs out, all stop at the same step."""
     asked = bench.trainer(make_rows(20), callbacks=[_StopOnLastRank()])
     settings: dict[str, Any] = {"run": "patient", "num_epochs": 9, "patience": 2, "validation_metric": "+rows"}
@@ -93,7 +92,7 @@ def stopping(bench: Bench) -> None:  # H2
 
 
 @check
-def buffers(bench: Bench) -> None:  # N10
+def buffers(bench: Bench) -> None:
     """Running statistics are updated, saved, and the same on all ranks in validation."""
     validation = make_rows(7, seed=1)
     metrics = bench.trainer(make_rows(10), validation, model={"batch_norm": True}).train()
@@ -109,24 +108,13 @@ def buffers(bench: Bench) -> None:  # N10
 
 
 @check
-def exact_resume(bench: Bench) -> None:  # C7, N13
+def exact_resume(bench: Bench) -> None:
     """A run stopped in mid-epoch, with shuffling, dropout and Adam, ends with the very same bits."""
-    rows, decisions = make_rows(17), dict[str, Any]()
-    settings: dict[str, Any] = {
-        "loader": {"shuffle": True},
-        "model": {"dropout": 0.2},
-        "optimizer": "adamw",
-        "num_epochs": 2,
-    }
-    (whole := bench.trainer(rows, run="whole", decisions=decisions, **settings)).train()
-    bench.trainer(rows, max_steps=3, decisions=decisions, **settings).train()
-    (resumed := bench.trainer(rows, decisions=decisions, **settings)).train()
-    bench.expect_close("loss of step", bench.logged("loss"), bench.logged("loss", "whole"), tolerance=0)
-    bench.expect_close("weights", resumed.wrapped.full_state_dict(), whole.wrapped.full_state_dict(), tolerance=0)
+    bench.expect_exact_resume(make_rows(17), stop_after=3, num_epochs=2)
 
 
 @check
-def portable_checkpoints(bench: Bench) -> None:  # C3, C8
+def portable_checkpoints(bench: Bench) -> None:
     """A checkpoint, optimizer included, holds what one process would have, and loads into a plain model."""
     rows = make_rows(10)
     bench.trainer(rows, optimizer={"type": "adamw", **_ADAM}, checkpointer={"asynchronous": True}).train()
@@ -144,7 +132,7 @@ def portable_checkpoints(bench: Bench) -> None:  # C3, C8
 
 
 @check
-def mixed_precision(bench: Bench) -> None:  # C9
+def mixed_precision(bench: Bench) -> None:
     """Under autocast the loss stays near float32's, and what is saved after validation is float32."""
     rows = make_rows(10)
     reference = Reference().train(rows, 5)

@@ -1,4 +1,4 @@
-"""One suite for every backend: the failure cases H1-H4, N1-N14 and C1-C9 are named in comments on the checks."""
+"""One suite for every backend, and faulty backends that it must catch."""
 
 import functools
 import json
@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from accel import DdpAccelerator, DdpWrappedModel
 from accel.testing import check_accelerator
 from accel.testing.bench import CHECKS
-from tests.support import DEVICE, ROOT, need_devices
+from tests.support import DEVICE, ROOT, need_devices, placement
 
 sys.path.append(str(ROOT / "examples"))
 from simple_sharding import SimpleShardedModel, SimpleSharding
@@ -52,7 +52,7 @@ class OnlyWrapModel(DdpAccelerator):
 @functools.cache
 def report(layout):
     config, processes, only = LAYOUTS[layout]
-    return check_accelerator(config, processes, device=DEVICE, only=only, raise_on_failure=False)
+    return check_accelerator(config, processes, only=only, raise_on_failure=False, **placement(processes))
 
 
 @pytest.mark.timeout(400)
@@ -60,7 +60,6 @@ def report(layout):
     ("layout", "check"), [(name, check) for name, (_, _, only) in LAYOUTS.items() for check in only or CHECKS]
 )
 def test_backend_conforms(layout, check):
-    need_devices(LAYOUTS[layout][1])
     assert report(layout).faults[check] == ""
 
 

@@ -167,12 +167,12 @@ def test_the_users_own_error_keeps_its_traceback_and_bad_input_in_workers_is_one
     assert status == 2 and err.count("forward must return a dict") == 1 and "Traceback" not in err
 
 
-def test_misspelt_validation_metric_costs_no_training(tmp_path):
+def test_misspelt_validation_metric_is_refused_before_the_first_step(tmp_path):
     config = make_config(tmp_path, validation_metric="+f2")
     config["validation_data_path"] = config["train_data_path"]
     with pytest.raises(accel.ConfigurationError, match=r"no metric 'f2'\. It has: loss, f1, rows"):
         accel.train(config, tmp_path / "run")
-    assert checkpoints(tmp_path / "run") == ["step-00000004"]
+    assert not (tmp_path / "run" / "steps.jsonl").exists()
     accel.train(config, tmp_path / "run", {"trainer.validation_metric": "+f1"}, recover=True)
     assert_as_one_process(tmp_path / "run")
     with pytest.raises(accel.ConfigurationError, match=r"changes trainer\.validation_metric"):

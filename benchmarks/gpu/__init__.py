@@ -1,0 +1,1 @@
+"""`make gpu`: the demo, the conformance suite and a benchmark on a GPU, in one table."""

@@ -1,0 +1,36 @@
+"""`python -m benchmarks.gpu [--device cuda]`. On the CPU everything is scaled down, and the figures mean nothing."""
+
+import argparse
+import sys
+import time
+
+import torch
+
+from accel.common import devices
+from benchmarks.gpu import checks, speed
+
+COLUMNS = ("part", "what", "result")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cuda")
+    device = torch.device(parser.parse_args().device)
+    if not devices.is_host(device) and devices.accelerator_type() != device.type:
+        sys.exit(f"torch {torch.__version__} sees no {device.type} device here. To try the target, pass DEVICE=cpu.")
+    start = time.monotonic()
+    # The checks run side by side, and the benchmark alone.
+    lines = [*checks.run_all(device), *speed.run_all(device)]
+    print(f"\n{devices.device_name(device)}, torch {torch.__version__}, {time.monotonic() - start:.0f} s\n")
+    print_table([(line.part, line.what, line.result) for line in lines])
+    return 0 if all(line.has_passed for line in lines) else 1
+
+
+def print_table(rows):
+    widths = [max(map(len, column)) for column in zip(COLUMNS, *rows, strict=True)]
+    for row in [COLUMNS, ["-" * width for width in widths], *rows]:
+        print("| " + " | ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) + " |")
+
+
+if __name__ == "__main__":
+    sys.exit(main())
