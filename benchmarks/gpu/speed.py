@@ -78,6 +78,8 @@ def workloads(device):
 
 def run_all(device):
     transformers.logging.set_verbosity_error()
+    if devices.is_host(device):
+        torch.set_num_threads(1)  # more would only wait for each other over so small a model
     fixed, ragged = workloads(device)
     eager = {"accel": contenders.accel_trainer, "plain loop": contenders.plain_loop}
     compiled = {name: partial(contender, compile=True) for name, contender in eager.items()}
