@@ -15,9 +15,7 @@ ON_REQUEST = {"pretrained": "downloads models", "slow": "takes long"}
 
 
 def pytest_addoption(parser):
-    parser.addoption(
-        "--device", default="cpu", help="the device type of the distributed tests, such as cuda or sim"
-    )
+    parser.addoption("--device", default="cpu", help="the device type of the distributed tests, such as cuda or sim")
     for marker, reason in ON_REQUEST.items():
         parser.addoption(f"--{marker}", action="store_true", help=f"also run each test that {reason}")
 

@@ -10,7 +10,7 @@ import torch.utils.data
 from torch.utils.data._utils.signal_handling import _remove_worker_pids
 
 from accel.common.errors import AccelError
-from accel.common.processes import STOP_SIGNALS, die_with_parent
+from accel.common.processes import die_with_parent, ignore_stop_signals
 from accel.data.settings import LoaderSettings
 from accel.data.steps import Step, StepSource
 
@@ -95,6 +95,5 @@ def _as_it_is(step: Any) -> Any:
 
 def _set_up_worker(index: int) -> None:
     """A scheduler or a terminal signals the workers too, and the rank still needs them to finish its step."""
-    for number in {*STOP_SIGNALS, signal.SIGINT, signal.SIGHUP}:
-        signal.signal(number, signal.SIG_IGN)
+    ignore_stop_signals()
     die_with_parent()

@@ -17,7 +17,7 @@ from accel.training.progress import Progress
 from accel.training.schedulers import LearningRateScheduler
 from accel.training.tally import Tally
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("accel.training.trainer")
 
 
 @dataclass(frozen=True, kw_only=True)

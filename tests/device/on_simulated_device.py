@@ -1,0 +1,54 @@
+"""For a process of its own, since the simulated device can't be uninstalled. Prints what the trainer did on it, as JSON."""
+
+import json
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import accel
+from accel.testing import run_distributed
+from accel.testing.bench import Bench
+from accel.testing.simulated_device import counting_reads
+from accel.testing.task import Reference, make_rows
+
+BACKENDS = {"pipeline": {"type": "pipeline", "num_stages": 2, "num_microbatches": 1}}
+STEPS = 4
+
+
+class Watcher(accel.TrainerCallback):
+    def __init__(self, reads):
+        self.reads = reads
+        self.reads_by_step = []
+        self.shapes = []
+
+    def on_batch(self, trainer, batch_inputs, **kwargs):
+        self.reads_by_step.append(self.reads.copy())
+        self.reads.clear()
+        self.shapes.append([list(batch["tokens"].shape) for batch in batch_inputs])
+
+
+def watch(folder, job):
+    rows = make_rows(0, lengths=[3 + 17 * number % 90 for number in range(8 * STEPS)])
+    reference = Reference(max_norm=0.5).train(rows, 8)
+    runs = {name: (name, {}) for name in accel.DdpAccelerator.list_available()}
+    runs["float16"] = ("torch_fsdp", {"use_amp": True, "amp_dtype": "float16"})
+    seen = {}
+    for name, (backend, settings) in runs.items():
+        bench = Bench(BACKENDS.get(backend, backend), job, Path(folder, name))
+        bench.folder.mkdir(exist_ok=True)
+        with counting_reads() as reads:
+            watcher = Watcher(reads)
+            loader = {"global_batch_size": 8, "batch_size": 8}
+            trainer = bench.trainer(rows, loader=loader, grad_norm=0.5, callbacks=[watcher], **settings)
+            trainer.train()
+        if not settings:
+            bench.expect_trained_as(trainer, reference)
+        # The first step's reads are mixed with those of starting up.
+        seen[name] = {"reads": watcher.reads_by_step[1:], "shapes": watcher.shapes, "faults": bench.faults}
+    return seen
+
+
+def main():
+    with tempfile.TemporaryDirectory() as scratch:
+        json.dump(run_distributed(partial(watch, scratch), 2, time_limit=400, device="sim"), sys.stdout)
