@@ -25,7 +25,7 @@ def pytest_configure(config):
     if config.getoption("--device") == "sim":
         import accel.testing.simulated_device  # noqa: F401
     # Hundreds of workers are forked from one server, which spares each of them these imports.
-    workers._PRELOADED += ["torch.distributed.fsdp", "torch.distributed.pipelining", "torch.export._trace", "fairscale"]
+    workers._PRELOADED += ["torch.distributed.fsdp", "torch.export._trace", "fairscale"]
     workers._PRELOADED += ["transformers.modeling_utils", "transformers.models.auto.tokenization_auto", "tests.support"]
     workers._PRELOADED += ["sympy.sets.setexpr", "sympy.tensor.tensor", "torch._inductor.sizevars"]  # for a capture
     for marker, reason in ON_REQUEST.items():

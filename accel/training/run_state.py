@@ -55,18 +55,22 @@ class RunState:
 
     def restore(self, checkpoint: Checkpoint) -> tuple[Progress, Tally]:
         """Doesn't communicate, since another rank's read may fail."""
-        shared = checkpoint.value("trainer")
-        self._check_examples(shared["examples"])
+        with checkpoint.decoding("trainer"):
+            shared = checkpoint.value("trainer")
+            self._check_examples(shared["examples"])
+            progress = Progress(**shared["progress"])
+            tally = Tally.restored(shared["tally"])
+            saved_total = shared["total_steps"]
         self.wrapped.load_checkpoint_state(checkpoint, self.optimizer)
-        self.scheduler.load_state_dict(shared["scheduler"])
-        if self.scaler and shared["scaler"]:
-            self.scaler.load_state_dict(shared["scaler"])
-        if self.scheduler.needs_total_steps and shared["total_steps"] != self.total_steps:
-            change = f"from {shared['total_steps']} to {self.total_steps} steps"
+        with checkpoint.decoding("trainer"):
+            self.scheduler.load_state_dict(shared["scheduler"])
+            if self.scaler and shared["scaler"]:
+                self.scaler.load_state_dict(shared["scaler"])
+        if self.scheduler.needs_total_steps and saved_total != self.total_steps:
+            change = f"from {saved_total} to {self.total_steps} steps"
             logger.warning("The run's length changes %s, which stretches its learning-rate schedule.", change)
-        progress = Progress(**shared["progress"])
         self._restore_own(checkpoint, progress.step)
-        return progress, Tally.restored(shared["tally"])
+        return progress, tally
 
     def _check_examples(self, saved: int | None) -> None:
         size = self.loader.order.size
@@ -81,8 +85,12 @@ class RunState:
         """On another number of ranks, all take the first rank's callbacks, and draw new random numbers."""
         ranks = Ranks()
         is_same_count = checkpoint.manifest.world_size == ranks.size
-        own = checkpoint.value(f"ranks/{ranks.rank if is_same_count else 0}")
-        self.callbacks.load_state_dict(own["callbacks"])
+        name = f"ranks/{ranks.rank if is_same_count else 0}"
+        with checkpoint.decoding(name):
+            own = checkpoint.value(name)
+            callbacks, generators = own["callbacks"], own["random"]
+        self.callbacks.load_state_dict(callbacks)
         seed_all(derive_seed(self.seed, ranks.rank, step))
         if is_same_count:
-            set_random_state(self.wrapped.device, own["random"])
+            with checkpoint.decoding(name):
+                set_random_state(self.wrapped.device, generators)

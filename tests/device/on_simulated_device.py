@@ -1,4 +1,4 @@
-"""For a process of its own, since the simulated device can't be uninstalled. Prints what the trainer did on it, as JSON."""
+"""For a process of its own, since the simulated device stays installed. Prints what the trainer did, as JSON."""
 
 import json
 import sys
