@@ -32,7 +32,7 @@ def changed(stored: Any, dropout: float | None, changes: Mapping[str, Any]) -> A
         for _, part in parts(config):
             for key in _rate_keys(part):
                 # Skipping whole layers at the rate of dropout is not what anyone means.
-                setattr(part, key, 0.0 if _skips_layers(key) else dropout)
+                setattr(part, key, 0.0 if _skips_layers(key) else float(dropout))
     _apply(config, changes, "config")
     return config
 

@@ -79,25 +79,30 @@ class Exporter:
 
 
 def trace_layout(model: Any) -> Layout | None:
-    """Watch transformers arrange empty tensors as for `save_pretrained`. `None` if it does more than move elements."""
+    """`None` if `save_pretrained` does more than move elements, or would itself fail."""
+    try:
+        return _trace_layout(model)
+    except Exception:  # this leans on transformers' inner parts, and is no reason not to train
+        logger.debug("The layout of %s can't be traced.", type(model).__name__, exc_info=True)
+        return None
+
+
+def _trace_layout(model: Any) -> Layout:
+    """Watch transformers arrange empty tensors as it would for `save_pretrained`."""
     from transformers.core_model_loading import revert_weight_conversion
     from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
     left_out = model._keys_to_ignore_on_save or ()
     state = {name: tensor for name, tensor in model.state_dict().items() if name not in left_out}
-    try:
-        state = remove_tied_weights_from_state_dict(state, model)
-    except RuntimeError:  # ties that the model doesn't declare, which `save_pretrained` refuses
-        return None
+    state = remove_tied_weights_from_state_dict(state, model)
     outline = {name: torch.empty(tensor.shape, dtype=tensor.dtype, device=META) for name, tensor in state.items()}
     tracer = _Tracer(outline)
-    try:
-        with tracer:
-            stored = revert_weight_conversion(model, dict(outline))
-        views = {name: tracer.view_of(tensor) for name, tensor in stored.items()}
-    except NotImplementedError:
-        return None
-    return Layout(shapes={name: tuple(tensor.shape) for name, tensor in outline.items()}, stored=views)
+    with tracer:
+        stored = revert_weight_conversion(model, dict(outline))
+    return Layout(
+        shapes={name: tuple(tensor.shape) for name, tensor in outline.items()},
+        stored={name: tracer.view_of(tensor) for name, tensor in stored.items()},
+    )
 
 
 class _Tracer(TorchDispatchMode):

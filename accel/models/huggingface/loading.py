@@ -5,6 +5,7 @@ this rank's part of them and widens it. What that type would round is put right 
 constructor computes, and the few tensors that the file holds in float32.
 """
 
+import copy
 import json
 import logging
 import os
@@ -92,8 +93,9 @@ def start_at_random(origin: Origin, config: Any, head: Head) -> Any:
     import transformers
 
     auto = getattr(transformers, head.auto_class)
-    is_remote = origin.trust_remote_code and head.auto_class in getattr(config, "auto_map", {})
-    pinned = {"code_revision": origin.commit} if is_remote else {}
+    # For a class that it knows already, transformers would hand this option on to the constructor.
+    fetches_code = type(config) not in auto._model_mapping
+    pinned = {"code_revision": origin.commit} if fetches_code else {}
     return auto.from_config(config, dtype=torch.float32, trust_remote_code=origin.trust_remote_code, **pinned)
 
 
@@ -188,15 +190,18 @@ def _restore_precision(
 
     state = model.state_dict(keep_vars=True)
     fresh = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
-    with _parameters_without_memory(), _quietly():
-        exact = start_at_random(origin, config, head)
+    try:
+        with _parameters_without_memory(), _quietly():
+            exact = start_at_random(origin, copy.deepcopy(config), head)
+    except RuntimeError:  # its constructor computes with the values of its parameters
+        return False
     for name, buffer in model.named_buffers():
         if buffer.is_floating_point():
             is_computed = name not in state or name in fresh
             buffer.data = (exact.get_buffer(name) if is_computed else buffer.data).float()
-    for name in model._keys_to_ignore_on_save or ():
-        if name in state and name in fresh and state[name].is_floating_point():
-            return False
+    # A table that is never saved has been computed in half precision, and no report lists it.
+    if any(name in state for name in model._keys_to_ignore_on_save or ()):
+        return False
 
     main_type = _main_type(stored)
     prefix = f"{model.base_model_prefix}."

@@ -17,7 +17,7 @@ from accel.models.transformer_lm import perplexity
 logger = logging.getLogger(__name__)
 
 # transformers has a "causal" class for these, in which a token sees the later ones all the same.
-_NEVER_CAUSAL = {"cpmant", "xlnet"}
+_NEVER_CAUSAL = {"cpmant", "prophetnet", "xlnet"}
 
 
 class _TokenPrediction(Objective):
@@ -82,6 +82,12 @@ class Seq2Seq(_TokenPrediction):
                 f"A target has {longest} tokens, and the model has positions for {self._longest_target}. "
                 f"Set the reader's target_length to {self._longest_target}."
             )
+
+    def run(self, model: Any, inputs: dict[str, Any], labels: torch.Tensor) -> dict[str, Any]:
+        # As transformers' collator does. Left to itself, FSMT would feed its decoder the source.
+        if hasattr(model, "prepare_decoder_input_ids_from_labels"):
+            inputs = inputs | {"decoder_input_ids": model.prepare_decoder_input_ids_from_labels(labels=labels.clone())}
+        return super().run(model, inputs, labels)
 
 
 class CausalLm(_TokenPrediction):

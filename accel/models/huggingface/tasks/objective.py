@@ -12,7 +12,7 @@ from accel.models.huggingface import configuration
 logger = logging.getLogger(__name__)
 
 # These convolve, pool or transform along a row, padding and all, whatever the mask says.
-_SEE_PADDING = {"canine", "convbert", "fnet", "funnel", "mobilebert", "nystromformer", "yoso"}
+_SEE_PADDING = {"canine", "convbert", "fnet", "funnel", "mobilebert", "nystromformer", "prophetnet", "yoso"}
 
 
 class Objective(nn.Module):
