@@ -7,7 +7,8 @@ import transformers as hf
 
 import accel
 from accel.parallel.stash import Stash
-from tests.support import BACKENDS, DEVICE, ROOT, logged, need_devices, on_ranks
+from tests.models.architectures import Architecture
+from tests.support import BACKENDS, DEVICE, ROOT, logged, need_devices, on_ranks, weights
 
 EXAMPLES = ROOT / "configs" / "huggingface"
 WORDS = "[PAD] [UNK] [CLS] [SEP] [MASK] the a film plot was is good great bad dull ##s . paris ann".split()  # noqa: SIM905
@@ -30,6 +31,11 @@ TASKS = {
         "bert",
         "AutoModelForSequenceClassification",
         "text,label\n" + "\n".join(f"{text},{'g' in text}" for text in TEXTS),
+    ),
+    "regression": (
+        "bert",
+        "AutoModelForSequenceClassification",
+        "first,second,score\n" + "\n".join(f"{text},{text[:8]},{len(text) / 10}" for text in TEXTS),
     ),
     "token_classification": (
         "bert",
@@ -76,7 +82,7 @@ def train(run, task, model_name, data, backend="torch", processes=1, **overrides
 
 @pytest.mark.parametrize(
     ("task", "backend"),
-    list(zip(TASKS, ["pipeline", "fairscale_fsdp", "torch_fsdp", "torch", "pipeline"], strict=True)),
+    list(zip(TASKS, ["pipeline", "fairscale_fsdp", "torch_fsdp", "torch", "pipeline", "pipeline"], strict=True)),
 )
 def test_task_trains_as_one_process_and_exports(tmp_path, cli, hub, task, backend):
     name, auto, text = TASKS[task]
@@ -179,6 +185,19 @@ def test_mismatched_config_is_explained(tmp_path, hub, overrides, message):
     tokenizer = {} if "dataset_reader" in overrides else {"dataset_reader.tokenizer.model_name": str(hub / "gpt2")}
     with pytest.raises(accel.ConfigurationError, match=message):
         accel.train(EXAMPLES / "causal_lm.jsonnet", tmp_path / "run", base | tokenizer | overrides)
+
+
+@pytest.mark.slow
+def test_export_with_other_names_is_a_source_of_initial_weights(tmp_path, cli):
+    Architecture("gpt_neox", "causal_lm").save(tmp_path / "model")
+    hf.BertTokenizer(vocab={word: number for number, word in enumerate(WORDS)}).save_pretrained(tmp_path / "model")
+    (tmp_path / "data").write_text("the film was good")
+    common = {"dataset_reader.sequence_length": 8, "trainer.num_epochs": 1, "validation_data_path": None}
+    train(tmp_path / "first", "causal_lm", tmp_path / "model", tmp_path / "data", **common)
+    assert cli("consolidate", tmp_path / "first", "--output", tmp_path / "out")[0] == 0
+    again = {"model.pretrained": False, "trainer.initial_weights": tmp_path / "out", "trainer.optimizer.lr": 0}
+    train(tmp_path / "second", "causal_lm", tmp_path / "model", tmp_path / "data", **common, **again)
+    torch.testing.assert_close(weights(tmp_path / "second"), weights(tmp_path / "first"), rtol=0, atol=0)
 
 
 @pytest.mark.pretrained
