@@ -28,3 +28,8 @@ class TrainingOptions:
     """A microbatch with the longest training example, the same on every rank."""
     decisions: dict[str, Any] = field(default_factory=dict)
     """What the backend chose by timing when this run last started on this layout. JSON; `prepare` may add to it."""
+
+    @property
+    def is_for_trainer(self) -> bool:
+        """Whether all backward passes go through `forward_backward`. Only the trainer gives its example here."""
+        return self.example_batch is not None

@@ -101,10 +101,11 @@ class Stash:
                 values = torch.empty(parameter.shape, dtype=parameter.dtype, device=self._device if keep else META)
             elif parameter in self._shares:
                 values = self._gather(self._shares.pop(parameter))[: parameter.numel()].view(parameter.shape)
-                values = values if values.untyped_storage().nbytes() == values.nbytes else values.clone()
             else:
                 values = parameter.data.to(self._device).contiguous()
                 broadcast_from_first([values])
+            if keep and values.untyped_storage().nbytes() != values.nbytes:
+                values = values.clone()  # FairScale frees the whole storage, which cuDNN shares among a layer's weights
             parameter.data = values if keep else _shape_only(values.shape, values.dtype)
 
     def fill(self, wrapped: DdpWrappedModel) -> None:

@@ -35,10 +35,9 @@ logger = logging.getLogger(__name__)
 class TorchDdpAccelerator(DdpAccelerator):
     """DistributedDataParallel: every rank holds the whole model, and gradients are averaged.
 
-    `find_unused_parameters` is turned on by itself if the first batch leaves a parameter without a gradient; only a
-    hand-written loop must set it if later batches do. `shard_optimizer` divides the optimizer's state among the ranks
-    (ZeRO-1). `split_indices` gives the last gradient of each all-reduce, counted from 0 in the order that they become
-    ready.
+    `find_unused_parameters` is needed only in a hand-written loop, and only if the first batch uses a parameter that
+    a later one doesn't. `shard_optimizer` divides the optimizer's state among the ranks (ZeRO-1). `split_indices`
+    gives the last gradient of each all-reduce, counted from 0 in the order that they become ready.
     """
 
     def __init__(
@@ -226,28 +225,37 @@ class TorchDdpWrappedModel(DdpWrappedModel):
 
     def _settle(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Collective. Watch one backward pass, and set DDP up for what it shows."""
-        ddp, accelerator, changes = self.model, self._accelerator, dict[str, Any]()
+        ddp = self.model
         assert isinstance(ddp, LateBucketsDataParallel)
-        if not accelerator.find_unused_parameters:
-            with self.leaving_no_trace():
-                order = trace_gradients(self.module, *to_device((args, kwargs), self.device))
-            ready = {gradient.name for gradient in order}
-            unused = [name for name, p in self.module.named_parameters() if p.requires_grad and name not in ready]
-            if unused := next(filter(None, Ranks().gather(unused)), []):
-                if accelerator.split_indices is not None:
-                    raise ConfigurationError(
-                        f"split_indices needs every parameter to get a gradient; freeze {some_of(unused)}."
-                    )
-                logger.info("No gradient reaches %s, so DDP will look for unused parameters.", some_of(unused))
-                changes["find_unused_parameters"] = True
-            elif (splits := self._choose_splits(order, kwargs)) is not None:
-                changes["bucket_cap_mb_list"] = [size / 2**20 for size in bucket_sizes(order, splits)]
-        wants_sharing = accelerator.shared_memory and devices.is_host(self.device) and self.world_size > 1
+        changes = {} if self._accelerator.find_unused_parameters else self._reducer_options(args, kwargs)
+
+        wants_sharing = self._accelerator.shared_memory and devices.is_host(self.device) and self.world_size > 1
         if wants_sharing and not ddp.requested_hook and (reducer := SharedMemoryReducer.connect()):
             ddp.register_comm_hook(reducer, SharedMemoryReducer.hook)
             self._reducer = reducer
         ddp.finish(**changes)
-        accelerator._is_settled = True
+        self._accelerator._is_settled = True
+
+    def _reducer_options(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Collective."""
+        with self.leaving_no_trace():
+            order = trace_gradients(self.module, *to_device((args, kwargs), self.device))
+        ready = {gradient.name for gradient in order}
+        unused_here = [name for name, p in self.module.named_parameters() if p.requires_grad and name not in ready]
+        unused: list[str] = next(filter(None, Ranks().gather(unused_here)), [])
+
+        if not unused:
+            splits = self._choose_splits(order, kwargs)
+            if splits is None:
+                return {}
+            return {"bucket_cap_mb_list": [size / 2**20 for size in bucket_sizes(order, splits)]}
+        if self._accelerator.split_indices is not None:
+            raise ConfigurationError(
+                f"split_indices needs every parameter to get a gradient; freeze {some_of(unused)}."
+            )
+        logger.info("No gradient of the first batch reaches %s.", some_of(unused))
+        # The trainer's passes go through `_backward`, which needs no search of the graph, nor DDP's read of the device.
+        return {} if self.options.is_for_trainer else {"find_unused_parameters": True}
 
     def _choose_splits(self, order: list[Gradient], batch: dict[str, Any]) -> list[int] | None:
         """The user's; or those that this run has used before; or the bank's."""

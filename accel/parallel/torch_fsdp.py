@@ -85,7 +85,7 @@ class TorchFsdpAccelerator(ShardingAccelerator):
                 # The model's own parameters are needed again as soon as the backward pass starts.
                 reshard_after_forward=self.reshard_after_forward and unit is not model,
                 mp_policy=self._precision_of(unit),
-                offload_policy=CPUOffloadPolicy() if self.is_offloading else OffloadPolicy(),
+                offload_policy=CPUOffloadPolicy(_can_pin()) if self.is_offloading else OffloadPolicy(),
             )
             if not devices.is_host(self.device) and devices.is_host(devices.collective_device()):
                 # Gloo has a separate all-reduce for each kind of device, and a sum is the one that all of them have.
@@ -254,6 +254,14 @@ class TorchFsdpWrappedModel(RoutedWrappedModel):
         else:  # no backward pass will free the gathered weights, and they would go stale
             for unit in self._units:
                 unit.reshard()
+
+
+def _can_pin() -> bool:
+    """Where memory never counts as pinned, FSDP pins a second copy for the optimizer, and gathers from the first."""
+    try:
+        return torch.zeros(1).pin_memory().is_pinned()
+    except RuntimeError:  # the device has no allocator for it
+        return False
 
 
 def _lift_scalars(unit: nn.Module, parameters: list[nn.Parameter]) -> list[tuple[nn.Module, str]]:

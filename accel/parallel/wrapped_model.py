@@ -331,7 +331,7 @@ class DdpWrappedModel:
         written = {name: parameters[name] for name in habits.written}
         self._written = list(written.values())
 
-        if self.options.example_batch is not None:  # a hand-written loop may count on its gradients being sparse
+        if self.options.is_for_trainer:  # a hand-written loop may count on its gradients being sparse
             self._sparse = frozenset(habits.sparse)
             for name in self._sparse:
                 parameters[name].register_post_accumulate_grad_hook(make_dense)
