@@ -4,11 +4,15 @@ import os
 import re
 import shlex
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from accel.common.errors import EXIT_PREEMPTED, ConfigurationError
+from accel.common.processes import current_umask
 
 _SECONDS_TO_SAVE = 120
+_MEGABYTES = {"m": 1, "g": 1 << 10, "t": 1 << 20}
+_GADI_CPUS_PER_GPU = {"gpuvolta": 12, "dgxa100": 16}
+"""These queues refuse a job with any other ratio."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,35 +22,43 @@ class Request:
     name: str
     nodes: int
     processes: int
-    """On each node, as are `cpus` and `gpus`."""
-    cpus: int
+    """On each node, as are `cpus`, `gpus` and `memory`."""
+    cpus: int | None
     gpus: int
     time: str
     queue: str | None
     account: str | None
     max_restarts: int
     directives: list[str]
+    memory: str | None = None
+    project: str | None = None
+    storage: str | None = None
+    site: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Dialect:
+    """What differs between the schedulers' scripts."""
+
+    prefix: str
+    options: list[str]
+    preamble: list[str] = field(default_factory=list)
+    stopping: list[str] = field(default_factory=list)
+    """Further lines on when to signal the launcher."""
+    requeue: list[str]
 
 
 def render(scheduler: str, request: Request) -> str:
-    for option, value in ("--partition", request.queue), ("--account", request.account):
-        if value is not None and not re.fullmatch(r"[\w.,@][\w.,@-]*", value):
-            raise ConfigurationError(f"{option}: {value!r} is not a name that a scheduler takes.")
-    if odd := next((line for line in request.directives if not line.isprintable() or not line.startswith("-")), None):
-        raise ConfigurationError(f"--directive: {odd!r} must be one line that starts with a dash.")
-    time = re.fullmatch(r"(?:([0-9]{1,3})-)?([0-9]{1,4}):([0-5][0-9]):([0-5][0-9])", request.time)
-    if not time:
-        raise ConfigurationError(f"--time: {request.time!r} is not HH:MM:SS or D-HH:MM:SS.")
-    seconds = sum(int(part or 0) * unit for part, unit in zip(time.groups(), (86400, 3600, 60, 1), strict=True))
-    name = re.sub(r"[^A-Za-z0-9_.-]", "_", request.name).lstrip("-")[:60] or "accel"
-    prefix, options, requeue = (_slurm if scheduler == "slurm" else _pbs)(request, name, seconds)
+    _check_text(request)
+    dialect = _slurm(request) if scheduler == "slurm" else _pbs(request)
     launch = [sys.executable, "-m", "accel", "launch", "--nproc-per-node", str(request.processes)]
     if request.max_restarts:
         launch += ["--max-restarts", str(request.max_restarts)]
     lines = [
         "#!/bin/bash",
-        *(f"{prefix} {option}" for option in [*options, *request.directives]),
+        *(f"{dialect.prefix} {option}" for option in [*dialect.options, *request.directives]),
         "",
+        *dialect.preamble,
         f"cd {shlex.quote(os.getcwd())} || exit 1",
         f"{shlex.join(launch)} -- \\",
         f"    {shlex.join(request.words)} &",
@@ -54,44 +66,144 @@ def render(scheduler: str, request: Request) -> str:
         "",
         "# A signal makes training finish its step, save, and exit with status 75.",
         """trap 'kill -USR1 "$launcher"' USR1 TERM""",
+        *dialect.stopping,
         'while wait "$launcher"; status=$?; kill -0 "$launcher" 2>/dev/null; do :; done',
         'if [ "$status" -gt 128 ]; then wait "$launcher"; status=$?; fi',
         f'if [ "$status" -eq {EXIT_PREEMPTED} ]; then',
-        *(f"    {line}" for line in requeue),
+        *(f"    {line}" for line in dialect.requeue),
         "fi",
         'exit "$status"',
     ]
-    return "\n".join(lines) + "\n"
+    return "".join(f"{line}\n" for line in lines)
 
 
-def _slurm(request: Request, name: str, seconds: int) -> tuple[str, list[str], list[str]]:
+def _check_text(request: Request) -> None:
+    """A scheduler parses its directives itself, so nothing in them can be quoted."""
+    names = {"--partition": request.queue, "--account": request.account, "--project": request.project}
+    for option, value in names.items():
+        if value is not None and not re.fullmatch(r"[\w.,@][\w.,@-]*", value):
+            raise ConfigurationError(f"{option}: {value!r} is not a name that a scheduler takes.")
+    if request.storage is not None and not re.fullmatch(r"\w+/\w+(\+\w+/\w+)*", request.storage):
+        raise ConfigurationError(f"--storage: {request.storage!r} is not a list such as scratch/ab12+gdata/ab12.")
+    for line in request.directives:
+        if not line.isprintable() or not line.startswith("-"):
+            raise ConfigurationError(f"--directive: {line!r} must be one line that starts with a dash.")
+
+
+def _job_name(request: Request) -> str:
+    return re.sub(r"[^A-Za-z0-9_.-]", "_", request.name).lstrip("-")[:60] or "accel"
+
+
+def _time_limit(request: Request) -> int:
+    """In seconds."""
+    time = re.fullmatch(r"(?:([0-9]{1,3})-)?([0-9]{1,4}):([0-5][0-9]):([0-5][0-9])", request.time)
+    if not time:
+        raise ConfigurationError(f"--time: {request.time!r} is not HH:MM:SS or D-HH:MM:SS.")
+    days, hours, minutes, seconds = (int(part or 0) for part in time.groups())
+    return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
+
+
+def _seconds_to_save(request: Request) -> int:
+    return min(_SECONDS_TO_SAVE, _time_limit(request) // 4)
+
+
+def _megabytes(request: Request) -> int | None:
+    if request.memory is None:
+        return None
+    size = re.fullmatch(r"([1-9][0-9]{0,8})([mgt])b?", request.memory.lower())
+    if not size:
+        raise ConfigurationError(f"--memory-per-node: {request.memory!r} is not a size such as 380GB.")
+    return int(size[1]) * _MEGABYTES[size[2]]
+
+
+def _slurm(request: Request) -> _Dialect:
+    for option, value in {"--project": request.project, "--storage": request.storage, "--site": request.site}.items():
+        if value:
+            raise ConfigurationError(f"{option}: only PBS has that. Slurm bills a job to its --account.")
+    megabytes = _megabytes(request)
     values = {
-        "job-name": name,
+        "job-name": _job_name(request),
         "nodes": request.nodes,
         "ntasks-per-node": 1,
-        "cpus-per-task": request.cpus,
+        "cpus-per-task": request.cpus or request.processes,
         "gres": request.gpus and f"gpu:{request.gpus}",
+        "mem": megabytes and f"{megabytes}M",
         "partition": request.queue,
         "account": request.account,
         "time": request.time,
         "open-mode": "append",
-        "signal": f"B:USR1@{min(_SECONDS_TO_SAVE, seconds // 4)}",
+        "signal": f"B:USR1@{_seconds_to_save(request)}",
     }
-    options = [*(f"--{key}={value}" for key, value in values.items() if value), "--requeue"]
-    requeue = [
-        "# A job that was cancelled, or that Slurm is requeueing itself, is no longer running.",
-        'if [ "$(squeue -h -j "$SLURM_JOB_ID" -o %T)" = RUNNING ]; then scontrol requeue "$SLURM_JOB_ID"; fi',
-    ]
-    return "#SBATCH", options, requeue
+    return _Dialect(
+        prefix="#SBATCH",
+        options=[*(f"--{key}={value}" for key, value in values.items() if value), "--requeue"],
+        requeue=[
+            "# A job that was cancelled, or that Slurm is requeueing itself, is no longer running.",
+            'if [ "$(squeue -h -j "$SLURM_JOB_ID" -o %T)" = RUNNING ]; then scontrol requeue "$SLURM_JOB_ID"; fi',
+        ],
+    )
 
 
-def _pbs(request: Request, name: str, seconds: int) -> tuple[str, list[str], list[str]]:
-    select = f"select={request.nodes}:ncpus={request.cpus}" + f":ngpus={request.gpus}" * bool(request.gpus)
-    walltime = f"walltime={seconds // 3600:02d}:{seconds // 60 % 60:02d}:{seconds % 60:02d}"
-    options = [f"-N {name}", f"-l {select}", "-l place=scatter", f"-l {walltime}", "-r y", "-j oe"]
-    options += [f"{flag} {value}" for flag, value in (("-q", request.queue), ("-A", request.account)) if value]
-    requeue = [
-        "# PBS reruns a pre-empted job by itself (-r y). This covers `qsig`, where the site lets users rerun jobs.",
-        'qrerun "$PBS_JOBID"',
+def _pbs(request: Request) -> _Dialect:
+    seconds = _time_limit(request)
+    is_gadi = request.site == "gadi" or request.storage is not None
+    resources = _gadi_resources(request) if is_gadi else _chunk_resources(request)
+    names = {"-P": request.project, "-q": request.queue, "-A": request.account}
+    options = [
+        f"-N {_job_name(request)}",
+        *(f"{flag} {value}" for flag, value in names.items() if value),
+        *(f"-l {resource}" for resource in resources),
+        f"-l walltime={seconds // 3600:02d}:{seconds // 60 % 60:02d}:{seconds % 60:02d}",
+        f"-W umask={current_umask():04o}",  # PBS's own is 077, which hides the run from the rest of the project
+        "-r y",
+        "-j oe",
     ]
-    return "#PBS", options, requeue
+    return _Dialect(
+        prefix="#PBS",
+        options=options,
+        preamble=['script=$(readlink -f -- "$0")', "terminated="],
+        stopping=[
+            """trap 'terminated=1; kill -USR1 "$launcher"' TERM""",
+            "# PBS gives no notice of the time limit.",
+            f"stop_at={seconds - _seconds_to_save(request)}",
+            '(while kill -0 "$launcher" && [ "$SECONDS" -lt "$stop_at" ]; do sleep 1; done',
+            '    kill -USR1 "$launcher") >/dev/null 2>&1 &',
+        ],
+        requeue=[
+            "# Only an operator may use qrerun, so submit a successor. Not after SIGTERM: then the job was deleted,",
+            "# or pre-empted, and PBS reruns a pre-empted job by itself.",
+            'if [ -z "$terminated" ]; then qsub -W "depend=afterany:$PBS_JOBID" "$script"; fi',
+        ],
+    )
+
+
+def _chunk_resources(request: Request) -> list[str]:
+    """PBS's own form: a chunk for each node."""
+    chunk = f"select={request.nodes}:ncpus={request.cpus or request.processes}"
+    if request.gpus:
+        chunk += f":ngpus={request.gpus}"
+    if megabytes := _megabytes(request):
+        chunk += f":mem={megabytes}mb"
+    return [chunk, "place=scatter"]
+
+
+def _gadi_resources(request: Request) -> list[str]:
+    """NCI's Gadi takes totals for the whole job, and mounts only the file systems that the job names."""
+    megabytes = _megabytes(request)
+    required = {
+        "--project": request.project,
+        "--queue": request.queue,
+        "--memory-per-node": megabytes,
+        "--storage": request.storage,
+    }
+    if missing := [option for option, value in required.items() if not value]:
+        raise ConfigurationError(
+            f"A job on Gadi also needs {', '.join(missing)}. For example: "
+            "--project ab12 --queue gpuvolta --memory-per-node 380GB --storage scratch/ab12+gdata/ab12"
+        )
+    assert megabytes is not None
+    cpus = request.cpus or request.gpus * _GADI_CPUS_PER_GPU.get(request.queue or "", 0) or request.processes
+    resources = [f"ncpus={request.nodes * cpus}"]
+    if request.gpus:
+        resources.append(f"ngpus={request.nodes * request.gpus}")
+    return [*resources, f"mem={request.nodes * megabytes}MB", f"storage={request.storage}"]

@@ -15,18 +15,25 @@ import tempfile
 import time
 import uuid
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from accel.cluster.allocation import Allocation, detect_allocation
 from accel.cluster.signals import StopRequest, stop_requests
 from accel.common.errors import EXIT_BAD_INPUT, EXIT_FAILURE, EXIT_PREEMPTED, ConfigurationError
-from accel.common.processes import die_with_parent
+from accel.common.processes import current_umask, die_with_parent, ignore_stop_signals
 
 logger = logging.getLogger(__name__)
 
-ORDERS, STOP, ABORT = "orders.json", "stop", "abort"
+ORDERS = "orders.json"
+STOP = "stop"
+ABORT = "abort"
+
 _SECONDS_TO_END = 15
+"""After a node has failed, until the others are given up."""
+_SECONDS_TO_END_UNAIDED = 5
+"""After a node has failed, until the others' ranks are killed."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +43,7 @@ class Orders:
     words: list[str]
     environment: dict[str, str]
     directory: str
+    umask: int
     nodes: int
     processes: int | None
     address: str
@@ -70,6 +78,7 @@ def launch(words: list[str], processes: int | None, max_restarts: int, port: int
                 words=words,
                 environment=dict(os.environ, ACCEL_RESTART_COUNT=str(attempt)),
                 directory=os.getcwd(),
+                umask=current_umask(),
                 nodes=len(allocation.hosts),
                 processes=processes,
                 address=allocation.hosts[0],
@@ -108,37 +117,63 @@ def _attempt(allocation: Allocation, orders: Orders, request: StopRequest) -> in
         for command in allocation.commands(agent):
             if not shutil.which(command[0]):
                 raise ConfigurationError(f"`{command[0]}` is not on PATH, and it is needed to reach the other nodes.")
-            # In a session of its own: srun would take a signal to our process group as an order to kill the step.
-            starters.append(
-                subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True, preexec_fn=die_with_parent)
-            )
+            starters.append(_start(command, allocation.environment()))
         return _wait(folder, orders.nodes, starters, request)
     finally:
-        for starter in starters:
-            starter.terminate()
-            starter.wait()
+        _end(folder, starters)
         shutil.rmtree(folder, ignore_errors=True)
 
 
+def _start(command: list[str], environment: dict[str, str]) -> subprocess.Popen[bytes]:
+    """Start srun or pbsdsh in the job's session, which is what PBS kills and suspends.
+
+    It gets a process group of its own, since srun would take a signal to ours as an order to kill the step.
+    """
+
+    def prepare() -> None:
+        ignore_stop_signals()  # PBS signals the whole session, and a starter's end would look like a lost node
+        die_with_parent()
+
+    return subprocess.Popen(command, stdin=subprocess.DEVNULL, env=environment, process_group=0, preexec_fn=prepare)
+
+
+def _end(folder: Path, starters: list[subprocess.Popen[bytes]]) -> None:
+    """Have the agents kill what still runs, which ends their starters too. Kill the starters that this doesn't."""
+    with suppress(OSError):
+        (folder / ABORT).touch()
+    deadline = time.monotonic() + _SECONDS_TO_END_UNAIDED
+    for starter in starters:
+        starter.terminate()
+    for starter in starters:
+        with suppress(subprocess.TimeoutExpired):
+            starter.wait(max(0, deadline - time.monotonic()))
+        starter.kill()
+        starter.wait()
+
+
+def _statuses(folder: Path, nodes: int) -> list[int | None]:
+    present = set(os.listdir(folder))  # listing makes NFS look again
+    files = [status_file(folder, node) for node in range(nodes)]
+    return [int(file.read_text()) if file.name in present else None for file in files]
+
+
 def _wait(folder: Path, nodes: int, starters: list[subprocess.Popen[bytes]], request: StopRequest) -> int:
-    deadline = float("inf")
-
-    def statuses() -> list[int | None]:
-        present = set(os.listdir(folder))  # listing makes NFS look again
-        files = [status_file(folder, node) for node in range(nodes)]
-        return [int(file.read_text()) if file.name in present else None for file in files]
-
-    while any(starter.poll() is None for starter in starters) and time.monotonic() < deadline:
+    failed_at = None
+    while any(starter.poll() is None for starter in starters):
         time.sleep(0.1)
         if request.signal_number:
             (folder / STOP).touch()
+        # In this order, since an agent writes its status before it ends.
         has_ended = [starters[node % len(starters)].poll() is not None for node in range(nodes)]
-        is_lost = any(ended and status is None for ended, status in zip(has_ended, statuses(), strict=True))
-        if is_lost or worst([status or 0 for status in statuses()]) not in (0, EXIT_PREEMPTED):
-            deadline = min(deadline, time.monotonic() + _SECONDS_TO_END)
-            if deadline - time.monotonic() < _SECONDS_TO_END - 5:  # the ranks have had time to end by themselves
+        statuses = _statuses(folder, nodes)
+        is_lost = any(ended and status is None for ended, status in zip(has_ended, statuses, strict=True))
+        if is_lost or worst([status or 0 for status in statuses]) not in (0, EXIT_PREEMPTED):
+            failed_at = failed_at or time.monotonic()
+            if time.monotonic() - failed_at > _SECONDS_TO_END:
+                break
+            if time.monotonic() - failed_at > _SECONDS_TO_END_UNAIDED:
                 (folder / ABORT).touch()
-    final = statuses()
+    final = _statuses(folder, nodes)
     if silent := [node for node, status in enumerate(final) if status is None]:
         logger.error("No exit status came from node %s. Did it fail, or can't it see %s?", silent, folder.parent)
     return worst([EXIT_FAILURE if status is None else status for status in final])

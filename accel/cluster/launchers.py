@@ -1,12 +1,18 @@
 """The launchers that are recognised."""
 
 import importlib.util
+import os
 import re
+import shlex
 import socket
+import sys
 
 from accel.cluster.allocation import detect_allocation
 from accel.cluster.layout import LOOPBACK, Launcher, Layout
 from accel.cluster.node_lists import expand_hosts, expand_task_counts
+from accel.cluster.pals import read_application
+from accel.common.errors import ConfigurationError
+from accel.common.processes import ancestors_commands
 
 
 @Launcher.register("torchrun")
@@ -66,7 +72,9 @@ class OpenMpi(_Mpi):
         return "OMPI_COMM_WORLD_RANK" in self.environment
 
     def layout(self) -> Layout:
-        world_size, local_size = self.number("OMPI_COMM_WORLD_SIZE"), self.number("OMPI_COMM_WORLD_LOCAL_SIZE")
+        world_size = self.number("OMPI_COMM_WORLD_SIZE")
+        local_size = self.number("OMPI_COMM_WORLD_LOCAL_SIZE")
+        namespace = self.environment.get("PMIX_NAMESPACE", "")
         # Failing all else, rank 0 is most likely on the host of mpirun itself.
         mpirun_host = re.search(r"tcp://([\d.]+)", self.environment.get("OMPI_MCA_orte_hnp_uri", ""))
         return Layout(
@@ -77,7 +85,8 @@ class OpenMpi(_Mpi):
             local_size=local_size,
             address=self.first_host(local_size == world_size) or (mpirun_host[1] if mpirun_host else None),
             port=self.optional_number("MASTER_PORT"),
-            job_id=f"{self.scheduler_job()}/{self.environment.get('PMIX_NAMESPACE', '')}",
+            job_id=f"{self.scheduler_job()}/{namespace}",
+            launch_id=namespace,
         )
 
 
@@ -88,21 +97,73 @@ class Mpich(_Mpi):
     precedence = 30
 
     def detect(self) -> bool:
-        # `srun --mpi=pmi2` sets PMI_RANK too, but not Hydra's local rank.
-        is_hydra = "MPI_LOCALRANKID" in self.environment or "SLURM_STEP_ID" not in self.environment
+        # `srun --mpi=pmi2` and PALS set PMI_RANK too, but not Hydra's local rank.
+        is_other = "SLURM_STEP_ID" in self.environment or "PALS_RANKID" in self.environment
+        is_hydra = "MPI_LOCALRANKID" in self.environment or not is_other
         return is_hydra and ("PMI_RANK" in self.environment or "PMI_ID" in self.environment)
 
     def layout(self) -> Layout:
-        world_size, local_size = self.number("PMI_SIZE"), self.optional_number("MPI_LOCALNRANKS")
+        if "PMI_RANK" not in self.environment:
+            raise ConfigurationError("`mpiexec -pmi-port` doesn't tell a process its rank. Leave that option out.")
+        world_size = self.number("PMI_SIZE")
+        local_size = self.optional_number("MPI_LOCALNRANKS")
+        control = self._control_address()
+        # Failing all else, rank 0 is most likely on the host of mpiexec itself.
+        mpiexec_host = control.rpartition(":")[0] or None
         return Layout(
             launcher="mpich",
             rank=self.number("PMI_RANK"),
             world_size=world_size,
             local_rank=self.optional_number("MPI_LOCALRANKID"),
             local_size=local_size,
-            address=self.first_host(world_size in (1, local_size)),
+            address=self.first_host(world_size in (1, local_size)) or mpiexec_host,
             port=self.optional_number("MASTER_PORT"),
             job_id=self.scheduler_job(),
+            launch_id=self.environment.get("I_MPI_HYDRA_UUID") or control or shlex.join([os.getcwd(), *sys.argv[1:]]),
+        )
+
+    @staticmethod
+    def _control_address() -> str:
+        """Where this launch's mpiexec listens. No variable differs between two launches, but its proxies are told."""
+        for words in ancestors_commands():
+            if "hydra" in os.path.basename(words[0]) and "--control-port" in words[:-1]:
+                return words[words.index("--control-port") + 1]
+        return ""
+
+
+@Launcher.register("pals")
+class Pals(_Mpi):
+    """HPE Cray's PALS: the `mpiexec` and `aprun` of Cray machines that run PBS."""
+
+    precedence = 35
+
+    def detect(self) -> bool:
+        # srun sets PALS's variables too, for Cray's MPI library.
+        return "PALS_RANKID" in self.environment and "SLURM_STEP_ID" not in self.environment
+
+    def layout(self) -> Layout:
+        local_size = self.optional_number("PALS_LOCAL_SIZE") or self.optional_number("PMI_LOCAL_SIZE")
+        world_size = self.optional_number("PMI_SIZE")  # not set where PALS speaks PMIx
+        try:
+            application = read_application(self.environment.get("PALS_APINFO", ""))
+        except ConfigurationError:
+            if world_size is None:
+                raise
+            address = self.first_host(world_size in (1, local_size))
+        else:
+            world_size = application.world_size
+            is_one_node = application.node_count == 1
+            address = LOOPBACK if is_one_node else self.environment.get("MASTER_ADDR") or application.first_host
+        return Layout(
+            launcher="pals",
+            rank=self.number("PALS_RANKID"),
+            world_size=world_size,
+            local_rank=self.optional_number("PALS_LOCAL_RANKID"),
+            local_size=local_size,
+            address=address,
+            port=self.optional_number("MASTER_PORT"),
+            job_id=self.scheduler_job(),
+            launch_id=self.environment.get("PALS_APID", ""),
         )
 
 
@@ -124,6 +185,7 @@ class Srun(Launcher):
         hosts = expand_hosts(self.environment.get("SLURM_STEP_NODELIST", ""))
         counts = expand_task_counts(self.environment.get("SLURM_STEP_TASKS_PER_NODE", ""))
         node = self.number("SLURM_NODEID")
+        step = f"{self.environment.get('SLURM_JOB_ID')}.{self.environment['SLURM_STEP_ID']}"
         return Layout(
             launcher="srun",
             rank=self.number("SLURM_PROCID"),
@@ -132,6 +194,7 @@ class Srun(Launcher):
             local_size=counts[node] if node < len(counts) else None,
             address=LOOPBACK if len(hosts) == 1 else self.environment.get("MASTER_ADDR") or next(iter(hosts), None),
             port=self.optional_number("MASTER_PORT"),
-            job_id=f"{self.environment.get('SLURM_JOB_ID')}.{self.environment['SLURM_STEP_ID']}",
+            job_id=step,
+            launch_id=step,
             restart_count=self.optional_number("SLURM_RESTART_COUNT") or 0,
         )

@@ -27,6 +27,8 @@ class Layout:
     """Whether the launcher already listens at that port."""
     job_id: str = ""
     """The same for all ranks of a job, after a restart too."""
+    launch_id: str = ""
+    """Tells the ranks of this launch from those of another in the same job, such as a second `mpiexec`'s."""
     restart_count: int = 0
 
 

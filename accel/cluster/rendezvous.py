@@ -88,12 +88,14 @@ def meet(layout: Layout, timeout: float) -> tuple[dist.Store, list[Member]]:
 
 def _call_roll(store: dist.Store, layout: Layout, deadline: float, timeout: float) -> tuple[str, list[dict]]:
     """torchrun keeps its store over restarts, so ranks learn a fresh prefix by a greeting that can't be stale."""
-    session, absent = uuid.uuid4().hex, list(range(1, layout.world_size))
+    session = uuid.uuid4().hex
+    absent = list(range(1, layout.world_size))
     store.set(f"{session}/member/0", json.dumps(asdict(Member.this_process())))
     while absent and time.monotonic() < deadline:
         for rank in absent:
-            if store.check([f"accel/greeting/{rank}"]):
-                store.set(f"accel/reply/{store.get(f'accel/greeting/{rank}').decode()}", session)
+            if store.check([_greeting_key(layout, rank)]):
+                greeting = store.get(_greeting_key(layout, rank)).decode()
+                store.set(f"accel/reply/{greeting}", session)
         time.sleep(_POLL_SECONDS)
         absent = [rank for rank in absent if not store.check([f"{session}/member/{rank}"])]
     if absent:
@@ -118,7 +120,8 @@ def _answer_roll(store: dist.Store, layout: Layout, deadline: float, timeout: fl
             time.sleep(_POLL_SECONDS)
         return store.get(key).decode()
 
-    store.set(f"accel/greeting/{layout.rank}", greeting := uuid.uuid4().hex)
+    greeting = uuid.uuid4().hex
+    store.set(_greeting_key(layout, layout.rank), greeting)
     session = wait_for(f"accel/reply/{greeting}", deadline)
     store.set(f"{session}/member/{layout.rank}", json.dumps(asdict(Member.this_process())))
     roll = json.loads(wait_for(f"{session}/roll", time.monotonic() + timeout + 5))
@@ -127,9 +130,14 @@ def _answer_roll(store: dist.Store, layout: Layout, deadline: float, timeout: fl
     return session, roll
 
 
+def _greeting_key(layout: Layout, rank: int) -> str:
+    """Two launches that were given the same port reach the same store, and must not fill each other's gaps."""
+    return f"accel/greeting/{layout.launch_id}/{rank}"
+
+
 def _signature(layout: Layout) -> bytes:
     """Tells this job from others on the host. Where the launcher gives no id, the command line has to."""
-    job = [layout.job_id or sys.argv[1:], layout.restart_count, layout.world_size]
+    job = [layout.launch_id or layout.job_id or sys.argv[1:], layout.job_id, layout.restart_count, layout.world_size]
     return hashlib.sha256(json.dumps(job).encode()).hexdigest().encode()
 
 

@@ -29,6 +29,7 @@ from accel.common.logs import configure_logging
 from accel.common.plugins import plugin_modules
 from accel.common.processes import STOP_SIGNALS, TERMINAL_SIGNALS, exit_at_once
 from accel.common.registrable import registering_modules
+from accel.common.streams import tolerant_streams
 
 Tell = Callable[[int, str], None]
 """Sends the supervisor the job's exit status and the reason."""
@@ -226,7 +227,7 @@ def _work(
     threading.Thread(target=_exit_with_supervisor, daemon=True).start()
     status = 0
     # One Ctrl-C comes twice, from the terminal and from the supervisor. Only the supervisor can count them.
-    with stop_requests(SecondInterrupt.IGNORE):
+    with stop_requests(SecondInterrupt.IGNORE), tolerant_streams():
         signal.pthread_sigmask(signal.SIG_SETMASK, signal_mask)
         send("ready")
         try:

@@ -20,6 +20,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--job-name", metavar="NAME")
     parser.add_argument("--partition", "--queue", dest="queue", metavar="NAME")
     parser.add_argument("--account", metavar="NAME")
+    parser.add_argument("--memory-per-node", "--mem", dest="memory", metavar="SIZE", help="such as 380GB")
+    parser.add_argument("--project", metavar="NAME", help="PBS's -P")
+    parser.add_argument("--site", choices=["gadi"], help="ask for resources as this PBS site wants")
+    parser.add_argument("--storage", metavar="LIST", help="such as scratch/ab12+gdata/ab12; implies --site gadi")
     parser.add_argument("--max-restarts", type=natural_int, default=0, metavar="N", help="restarts after a failure")
     parser.add_argument(
         "--directive", action="append", default=[], metavar="TEXT", help="a further #SBATCH or #PBS line"
@@ -49,12 +53,16 @@ def run(arguments: argparse.Namespace) -> None:
         name=arguments.job_name or name,
         nodes=arguments.nodes or cluster.num_nodes,
         processes=processes,
-        cpus=arguments.cpus_per_node or processes,
+        cpus=arguments.cpus_per_node,
         gpus=arguments.gpus_per_node,
         time=arguments.time,
         queue=arguments.queue,
         account=arguments.account,
         max_restarts=arguments.max_restarts,
         directives=arguments.directive,
+        memory=arguments.memory,
+        project=arguments.project,
+        storage=arguments.storage,
+        site=arguments.site,
     )
     print(render(arguments.scheduler, request), end="")

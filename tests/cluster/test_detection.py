@@ -1,3 +1,4 @@
+import ctypes
 import shutil
 import socket
 import subprocess
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 import accel
 from accel import ConfigurationError, Layout
 from accel.cluster import rendezvous
-from accel.cluster.allocation import detect_allocation
+from accel.cluster.allocation import detect_allocation, gpus_by_host
 from accel.cluster.layout import detect_layout
 from accel.cluster.node_lists import expand_hosts, expand_task_counts
 from tests.support import DEVICE, assert_as_one_process, environment, write_config
@@ -37,6 +38,7 @@ OPENMPI = {
     for key, value in {"RANK": "1", "SIZE": "2", "LOCAL_RANK": "1", "LOCAL_SIZE": "2"}.items()
 }
 HYDRA = {"PMI_RANK": "2", "PMI_SIZE": "4", "MPI_LOCALRANKID": "0", "MPI_LOCALNRANKS": "2", "MASTER_ADDR": "first"}
+PALS = {"PALS_RANKID": "5", "PALS_LOCAL_RANKID": "1", "PALS_LOCAL_SIZE": "2", "PALS_APID": "4f2c"}
 TORCHRUN = {
     "RANK": "0",
     "WORLD_SIZE": "8",
@@ -57,6 +59,8 @@ TORCHRUN = {
         (SRUN | {"PMI_RANK": "3", "PMI_SIZE": "4"}, ("srun", 3, 4, 0, 1, "node02")),
         (SRUN | OPENMPI, ("openmpi", 1, 2, 1, 2, "127.0.0.1")),
         (SRUN | HYDRA, ("mpich", 2, 4, 0, 2, "first")),
+        (SRUN | PALS, ("srun", 3, 4, 0, 1, "node02")),  # Slurm's plugin for Cray's MPI
+        (PALS | {"PMI_RANK": "5", "PMI_SIZE": "6", "MASTER_ADDR": "first"}, ("pals", 5, 6, 1, 2, "first")),
         (SRUN | OPENMPI | TORCHRUN, ("torchrun", 0, 8, 0, 4, "first")),
     ],
 )
@@ -65,6 +69,56 @@ def test_the_innermost_launcher_wins(variables, wanted):
     assert wanted == (
         found and (found.launcher, found.rank, found.world_size, found.local_rank, found.local_size, found.address)
     )
+
+
+def pals_file(hosts, nodes_of_ranks):
+    """Laid out by ctypes, as a C compiler would lay out version 5 of PALS's structures."""
+    size, number = ctypes.c_size_t, ctypes.c_int
+    fields = [("version", number), ("total_size", size)]
+    for table in ("profile", "command", "rank", "node", "nic"):
+        fields += [(f"{table}_size", size), (f"{table}_offset", size), (f"{table}_count", number)]
+    header = type("Header", (ctypes.Structure,), {"_fields_": fields})(version=5)
+    ranks = b"".join(bytes((number * 3)(0, 0, node)) for node in nodes_of_ranks)
+    nodes = b"".join(bytes(number(-1)) + host.ljust(64, b"\0") for host in hosts)
+    header.rank_size = 12
+    header.rank_offset = ctypes.sizeof(header)
+    header.rank_count = len(nodes_of_ranks)
+    header.node_size = 68
+    header.node_offset = header.rank_offset + len(ranks)
+    header.node_count = len(hosts)
+    return bytes(header) + ranks + nodes
+
+
+def test_pals_gives_its_size_and_first_host_in_a_file(tmp_path):
+    path = tmp_path / "apinfo"
+    variables = PALS | {"PALS_APINFO": str(path)}
+    path.write_bytes(pals_file([b"x1", b"x2"], [1, 1, 1, 1, 0, 0]))
+    found = detect_layout(variables)
+    assert (found.rank, found.world_size, found.address, found.launch_id) == (5, 6, "x2", "4f2c")
+    path.write_bytes(path.read_bytes()[:130])
+    with pytest.raises(ConfigurationError, match="Export it as PMI_SIZE"):
+        detect_layout(variables)
+
+
+def test_gpus_are_read_from_slurms_details():
+    details = """
+     Nodes=a[1-2] CPU_IDs=0-7 Mem=64000 GRES=gpu:a100:2(IDX:0,3)
+     Nodes=b CPU_IDs=0-7 Mem=64000 GRES=gpu:1g.10gb:2(IDX:0-1),gpu:a100:1(IDX:2),nic:4(IDX:0-3)
+     Nodes=c CPU_IDs=0 Mem=0 GRES=
+    """
+    assert gpus_by_host(details) == {"a1": 2, "a2": 2, "b": 3, "c": 0}
+
+
+def test_a_rank_of_another_launch_at_the_same_port_is_not_taken():
+    store = rendezvous.serve_store("127.0.0.1", None, 10)
+
+    def join(rank, launch):
+        place = {"address": "127.0.0.1", "port": store.port, "store_is_served": True}
+        rendezvous.meet(Layout(rank=rank, world_size=2, launch_id=launch, **place), timeout=1)
+
+    with ThreadPoolExecutor(2) as threads:
+        for attempt in [threads.submit(join, 0, "first"), threads.submit(join, 1, "second")]:
+            assert "never came" in str(attempt.exception())
 
 
 def test_a_broken_environment_is_named():
@@ -169,4 +223,4 @@ def test_mpi4py_is_never_imported_outside_mpi(tmp_path):
 
 def test_launch_needs_an_allocation(cli):
     assert "inside a Slurm or PBS allocation" in cli("launch", "--", "doctor")[2] and cli("launch")[0] == 2
-    assert accel.Launcher.list_available() == ["torchrun", "openmpi", "mpich", "srun"]
+    assert accel.Launcher.list_available() == ["torchrun", "openmpi", "mpich", "pals", "srun"]

@@ -4,18 +4,16 @@ import importlib.util
 import json
 import os
 import shlex
-import shutil
 import signal
-import socket
 import subprocess
 import sys
 
 import pytest
 
 import accel
+from tests.cluster.rigs import MPIRUN, RIGS, TORCHRUN, TRAIN, assert_ran, free_port, mpi, pbs, run, slurm, two_hosts
 from tests.support import (
     ACCEL,
-    ROOT,
     assert_as_one_process,
     assert_same_bits,
     environment,
@@ -24,49 +22,6 @@ from tests.support import (
     wait_for,
     write_config,
 )
-
-RIGS = ROOT / "tests" / "rigs"
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
-TRAIN = ["train", "config.json", "-s", "run", "--include-package", "tests.support"]
-MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--mca", "btl", "self,vader"]
-
-
-def needs(*programs, root=False):
-    missing = [name for name in programs if not shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin:/sbin")]
-    missing += ["root"] * (root and os.geteuid() != 0)
-    return pytest.mark.skipif(bool(missing), reason=f"needs {', '.join(missing)}")
-
-
-slurm, two_hosts, mpi = (
-    needs("slurmctld", "slurmd", "srun", "ip", root=True),
-    needs("ip", "unshare", root=True),
-    needs("mpirun"),
-)
-
-
-def run(folder, *command, status=0, **variables):
-    done = subprocess.run(
-        list(map(str, command)),
-        cwd=folder,
-        env=environment(**variables),
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        timeout=200,
-        check=False,
-    )
-    assert done.returncode == status, done.stdout[-4000:]
-    return done.stdout
-
-
-def assert_ran(folder, launcher, world_size):
-    assert f"Launcher: {launcher}." in (folder / "run" / "out.log").read_text().splitlines()[0]
-    assert_as_one_process(folder / "run", world_size=world_size)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def test_torch_distributed_launch(tmp_path):
@@ -125,11 +80,6 @@ def test_sbatch_job_is_signalled_requeued_and_ends_with_the_same_bits(tmp_path, 
     assert not list(tmp_path.glob(".accel-launch-*"))
 
 
-def pbs(folder):
-    (folder / "nodes").write_text("localhost\nlocalhost\n127.0.0.1\n127.0.0.1\n")
-    return {"PBS_NODEFILE": str(folder / "nodes"), "PBS_JOBID": "7.pbs", "PATH": f"{RIGS}:{os.environ['PATH']}"}
-
-
 def test_pbsdsh_carries_the_environment_and_restarts_a_failed_job(tmp_path):
     write_config(tmp_path, processes=None, callbacks=[{"type": "mishap", "what": "SIGKILL", "step": 6}])
     words = [*TRAIN, "-o", "{'trainer.num_epochs': std.extVar('EPOCHS')}"]
@@ -165,7 +115,20 @@ def test_mpirun(tmp_path, backend):
     if backend == "mpi" and not importlib.util.find_spec("mpi4py"):
         pytest.skip("needs mpi4py")
     write_config(tmp_path, backend, None)
-    run(tmp_path, *MPIRUN, "-n", 2, *ACCEL, *TRAIN, "--include-package", "accel_mpi")
+    run(
+        tmp_path,
+        *MPIRUN,
+        "-n",
+        2,
+        "--map-by",
+        "ppr:2:node",
+        "--bind-to",
+        "none",
+        *ACCEL,
+        *TRAIN,
+        "--include-package",
+        "accel_mpi",
+    )
     assert_ran(tmp_path, "openmpi", 2)
 
 
@@ -183,6 +146,8 @@ def test_torchrun_across_two_hosts(tmp_path):
 @two_hosts
 def test_node_rank_across_two_hosts_and_a_folder_that_they_do_not_share(tmp_path):
     write_config(tmp_path, distributed={"num_nodes": 2})
+    (tmp_path / ".accel_plugins").write_text("impatient")
+    (tmp_path / "impatient.py").write_text("from accel.common import shared_folders\nshared_folders.SECONDS_TO_SEE = 3")
     train = f'unset MASTER_PORT; {shlex.join([*ACCEL, *TRAIN])} --node-rank "$NODE_RANK"'
     output = run(tmp_path, RIGS / "two-hosts", "bash", "-c", f"{train} && {train} -s /dev/shm/run", status=2)
     assert "rank 1 (on host1) does not see what rank 0 (on host0) wrote" in output
@@ -235,39 +200,3 @@ def test_elastic_job_loses_a_node_and_finishes_on_the_other(tmp_path):
 def parent_of(pid):
     with open(f"/proc/{pid}/stat") as status:
         return int(status.read().rpartition(")")[2].split()[1])
-
-
-@pytest.mark.parametrize(("scheduler", "requeue"), [("slurm", "scontrol"), ("pbs", "qrerun")])
-def test_job_script_keeps_the_users_text_as_text(tmp_path, cli, monkeypatch, scheduler, requeue):
-    nasty = "a b'$(touch hacked)\n#SBATCH --x;`touch hacked`"
-    (folder := tmp_path / nasty).mkdir()
-    monkeypatch.chdir(folder)
-    (folder / f"{nasty}.json").write_text("{}")
-    fakes = {"python": 'printf "%s\\0" "$@" >words; exit 75', "squeue": "echo RUNNING", requeue: "touch requeued"}
-    for name, body in fakes.items():
-        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
-        (tmp_path / name).chmod(0o755)
-    monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
-    script = cli(
-        "job-script",
-        scheduler,
-        f"{nasty}.json",
-        "-s",
-        nasty,
-        "--gpus-per-node",
-        4,
-        "--time",
-        "1-02:00:00",
-        "--queue",
-        "gpu",
-    )[1]
-    assert "\n#SBATCH --x" not in script.partition("\ncd ")[0]
-    run(tmp_path, "bash", "-c", script, status=75, PATH=f"{tmp_path}:{os.environ['PATH']}")
-    assert (folder / "words").read_text().split("\0")[-4:-1] == [
-        f"--serialization-dir={nasty}",
-        "--recover",
-        f"{nasty}.json",
-    ]
-    assert (folder / "requeued").exists() and not list(tmp_path.rglob("hacked"))
-    for option in ("--account", "--time", "--directive"):
-        assert cli("job-script", scheduler, f"{nasty}.json", option, nasty)[0] == 2
