@@ -68,12 +68,20 @@ def in_flight(schedule: Schedule, num_stages: int, count: int, chunk: int) -> in
         return count
     if schedule == "1f1b":
         return min(count, num_stages - chunk)
-    return min(count, 2 * num_stages - chunk // 2)
+
+    # A stage's second chunk holds a microbatch while that goes on to the last stage and comes back, up to a round of
+    # them. Its first chunk holds a whole round more.
+    later_stages = num_stages - chunk % num_stages - 1
+    on_their_way = min(num_stages, 2 * later_stages + 1)
+    return min(count, on_their_way + (num_stages if chunk < num_stages else 0))
 
 
 def messages_held(schedule: Schedule, num_stages: int, count: int, chunk: int) -> int:
-    """How many copies of what crosses its cuts a chunk may hold: those in flight, one arriving and one leaving."""
-    return in_flight(schedule, num_stages, count, chunk) + 2
+    """How many copies of what crosses its cuts a chunk may hold.
+
+    It may have received all that the chunk before it has in flight. One more message is arriving, and one leaving.
+    """
+    return in_flight(schedule, num_stages, count, max(chunk - 1, 0)) + 2
 
 
 def tasks_of(schedule: Schedule, num_stages: int, count: int, stage: int) -> list[Task]:

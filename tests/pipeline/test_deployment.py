@@ -1,8 +1,10 @@
 import json
+import re
 
 import pytest
 
 import accel
+from accel.common import devices
 from accel.testing.task import Reference
 from tests.support import ROWS, assert_as_one_process, write_config
 
@@ -67,3 +69,38 @@ def test_impossible_plan_is_explained(tmp_path, cli, options, message):
         tmp_path / "plan.json",
     )
     assert status == 2 and message in err and not (tmp_path / "plan.json").exists()
+
+
+def test_a_device_that_is_not_here_is_never_planned_with_the_hosts_memory(tmp_path, cli):
+    def config(**options):
+        return write_config(tmp_path, {"type": "pipeline", **options}, 2, distributed={"device": "xpu"})
+
+    arguments = ["--world-size", 2, "--output", tmp_path / "plan.json"]
+    status, _, err = cli("partition", config(), *arguments)
+    assert status == 2 and "distributed.device is 'xpu'" in err and "memory_limit_gb" in err
+    status, out, _ = cli("partition", config(memory_limit_gb=40), *arguments)
+    assert status == 0 and "from estimated costs" in out
+    status, out, _ = cli("train", config(), "-s", tmp_path / "run", "--dry-run")
+    assert status == 0 and "its memory is unknown" in out
+
+
+def test_ranks_on_the_host_share_its_memory(tmp_path, cli, monkeypatch):
+    monkeypatch.setattr(devices, "total_memory", lambda device: 2**10)
+    config = write_config(tmp_path, "pipeline", 2, distributed={"device": "cpu"})
+    _, _, err = cli("partition", config, "--world-size", 2, "--output", tmp_path / "plan.json", "--estimate")
+    assert f"No pipeline fits in {0.85 * 2**9 / 2**30:.3g} GB" in err
+    assert "(chosen)  (more than a rank has)" in cli("train", config, "-s", tmp_path / "run", "--dry-run")[1]
+
+
+def test_planning_prices_the_real_microbatch_without_running_one(tmp_path, cli):
+    """With one microbatch a step, ten thousand times the rows take about that many times the memory."""
+    activations = []
+    for rows in (8, 80_000):
+        backend = {"type": "pipeline", "num_microbatches": 1, "split_points": ["blocks.1"], "memory_limit_gb": 100}
+        config = write_config(tmp_path, backend, loader={"global_batch_size": rows, "batch_size": None})
+        _, _, log = cli("partition", config, "--world-size", 2, "--output", tmp_path / "plan.json")
+        assert re.findall(r"Profiling each part on (\d+) rows", log)[-1] == "8"
+        plan = json.loads((tmp_path / "plan.json").read_text())
+        assert plan["microbatch_rows"] == rows
+        activations.append(plan["chunks"][0]["activation_bytes"])
+    assert activations[1] == pytest.approx(10_000 * activations[0], rel=0.01)
