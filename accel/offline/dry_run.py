@@ -11,7 +11,6 @@ from accel.offline.rehearsal import Rehearsal
 from accel.parallel.accelerator import DdpAccelerator, ModelSize
 from accel.parallel.blocks import find_blocks, transform_blocks
 from accel.parallel.options import TrainingOptions
-from accel.pipeline.batches import count_rows
 from accel.training.experiment import Config
 
 
@@ -102,7 +101,7 @@ def _measure(plan: Rehearsal, microbatch_rows: int) -> ModelSize:
     outside_blocks = max(total - sum(blocks), 0)
 
     # The example may have fewer rows than a microbatch, but it has the longest.
-    example_rows = count_rows(plan.example) or microbatch_rows
+    example_rows = plan.loader.sample_size(plan.world_size)
     activations = _activation_bytes(plan) * microbatch_rows // example_rows
     return ModelSize(total, trainable, outside_blocks + max(blocks, default=0), activations)
 

@@ -14,7 +14,7 @@ from accel.parallel.accelerator import DdpAccelerator
 from accel.parallel.options import TrainingOptions
 from accel.training.experiment import Config, Experiment
 from accel.training.steps import find_example
-from accel.training.wrapping import freeze, training_options
+from accel.training.wrapping import adapt, training_options
 
 logger = logging.getLogger(__name__)
 
@@ -47,11 +47,11 @@ class Rehearsal:
             reader = experiment.build_reader()
             loader = experiment.training_loader(reader, experiment.global_batch_size(world_size))
             model = _build_model(experiment, reader, allocate)
-            freeze(model, experiment.trainer)
+            adapt(model, experiment.trainer)
 
-        example = find_example(model, loader)
+        example = find_example(model, loader, world_size)
         options = training_options(experiment.trainer, loader, example)
-        return Rehearsal(experiment, world_size, target, model.train(), loader, example, options)
+        return Rehearsal(experiment, world_size, target, model, loader, example, options)
 
     @property
     def is_allocated(self) -> bool:

@@ -13,9 +13,12 @@ import torch
 from accel.cluster.placement import choose_device
 from accel.common import devices
 from accel.common.errors import ConfigurationError
+from accel.costs.flops import Arithmetic
+from accel.costs.microbatches import device_overhead
 from accel.offline.rehearsal import Rehearsal
 from accel.parallel.microbatches import to_device
 from accel.parallel.torch_ddp import TorchDdpAccelerator
+from accel.parallel.wrapped_model import DdpWrappedModel
 from accel.training.experiment import Config
 from accel.tuning import bank
 from accel.tuning.readiness import Gradient, trace_gradients
@@ -127,7 +130,12 @@ def _time_steps(rehearsal: Rehearsal, order: list[Gradient]) -> tuple[list[Gradi
 def _last_microbatches(rehearsal: Rehearsal, count: int) -> list[dict[str, Any]]:
     """Of the first rank's first steps. Only a step's last microbatch overlaps with communication."""
     loader = rehearsal.loader
-    loader.distribute(0, rehearsal.world_size)
+    is_on_device = not devices.is_host(rehearsal.target.device)
+    overhead = DdpWrappedModel.microbatch_overhead
+    if is_on_device:  # as the trainer deals
+        overhead += device_overhead(Arithmetic.of(rehearsal.model), rehearsal.options.amp_dtype is not None)
+    loader.distribute(0, rehearsal.world_size, repeat_shapes=is_on_device, overhead=overhead)
+
     lasts = [step.batches[-1] for step in itertools.islice(loader.steps(), count) if step.batches]
     loader.close()
     return [batch for batch in lasts if rehearsal.model.loss_weight(batch)] or [rehearsal.example]

@@ -18,6 +18,7 @@ from accel.common.ranks import Ranks
 from accel.parallel.accelerator import DdpAccelerator, M, ModelSize
 from accel.parallel.options import TrainingOptions
 from accel.parallel.pipeline_model import PipelineWrappedModel
+from accel.parallel.sparse_rows import with_dense_gradients
 from accel.parallel.stash import Stash
 from accel.pipeline.batches import FlatBatch, count_rows
 from accel.pipeline.deployment import Deployment
@@ -92,7 +93,7 @@ class PipelineAccelerator(DdpAccelerator):
 
     def configure(self, model: nn.Module, options: TrainingOptions) -> None:
         """Stages, and not blocks, are what is recomputed and compiled here."""
-        self.options = options
+        self.options = with_dense_gradients(model, options)
 
     def wrap_model(self, model: M) -> tuple[M, PipelineWrappedModel]:
         self.stash.unseal(model)

@@ -31,8 +31,8 @@ from accel.parallel.stash import Stash
 from accel.pipeline.batches import FlatBatch, row_size
 from accel.pipeline.deployment import Deployment
 from accel.pipeline.messages import Messenger
-from accel.pipeline.placement import Placement, check_written_weights
-from accel.pipeline.program import Program
+from accel.pipeline.placement import Placement, check_frequency_scaling, check_written_weights
+from accel.pipeline.program import Program, Variant
 from accel.pipeline.runner import Stage, Step, Work
 
 Deploy = Callable[[nn.Module, Mapping[str, Any], Program], Deployment]
@@ -111,13 +111,15 @@ class PipelineWrappedModel(ShardedWrappedModel):
         # All ranks capture at once, or the others would start only when the first has planned.
         example = FlatBatch.of(example_batch)
         self.program.amp_dtype = self.options.amp_dtype
-        Ranks().together(lambda: self.program.bind(example))
+        graph = Ranks().together(lambda: self.program.bind(example)).variant.graph
+        if self.world_size > 1:
+            check_frequency_scaling(graph)
 
         self.deployment = self._deploy(self._whole, example_batch, self.program)
         num_stages = self.deployment.num_stages
         self.program.anchors = [chunk.starts_at for chunk in self.deployment.chunks[1:]]
         variant = self.program.bind(example).variant
-        check_written_weights(variant.graph, self.world_size, num_stages)
+        check_written_weights(graph, self.world_size, num_stages)
 
         self._placement = Placement(variant, dict(self._whole.named_parameters()), num_stages)
         self._buffer_stages = {plain_name(name): stage for name, stage in self._placement.buffer_stages.items()}
@@ -166,7 +168,7 @@ class PipelineWrappedModel(ShardedWrappedModel):
         scales = [unit * (microbatch.share * self.data_parallel_size) for microbatch in microbatches]  # to be averaged
 
         only_fillers = all(microbatch.is_filler for microbatch in microbatches)
-        with self._backward_pass(loans), self._buffers_kept(only_fillers):
+        with self._backward_pass(loans), self._buffers_kept(only_fillers), self._lending_buffers(works):
             self._step(works, loans).train(scales)
         return _collect(microbatches, works)
 
@@ -175,7 +177,9 @@ class PipelineWrappedModel(ShardedWrappedModel):
         real = [microbatch for microbatch in microbatches if not microbatch.is_filler]
         microbatches = cut_finer(real, self.deployment.num_microbatches, self._loss_weight)
         works = self._bind(microbatches)
-        self._step(works, self._lend(works)).forward()
+        loans = self._lend(works)
+        with self._lending_buffers(works):
+            self._step(works, loans).forward()
         return _collect(microbatches, works)
 
     @contextmanager
@@ -215,7 +219,8 @@ class PipelineWrappedModel(ShardedWrappedModel):
         works = self._bind(microbatches)
         loans = self._lend(works)
         step = self._step(works, loans)
-        step.forward()
+        with self._lending_buffers(works):
+            step.forward()
 
         def backward(gradient: torch.Tensor) -> None:
             with self._backward_pass(loans):
@@ -246,7 +251,6 @@ class PipelineWrappedModel(ShardedWrappedModel):
         bounds = self.program.bind_all(batches)
         for variant in dict.fromkeys(bound.variant for bound in bounds):
             check_written_weights(variant.graph, self.world_size, self.deployment.num_stages)
-            self._placement.check_updates(variant)
         return [Work(batch, bound) for batch, bound in zip(batches, bounds, strict=True)]
 
     def _step(self, works: Sequence[Work], loans: Loans) -> Step:
@@ -272,12 +276,11 @@ class PipelineWrappedModel(ShardedWrappedModel):
         if self._is_syncing:
             self.allreduce_grads()
 
-    # Lending weights, for layers that the example batch skipped or that only evaluation runs.
+    # Lending, for layers that the example batch skipped or that only evaluation runs.
 
     def _lend(self, works: Sequence[Work]) -> Loans:
         """Collective over the pipeline, whose ranks all have the same batches and so find the same names."""
-        variants = dict.fromkeys(work.bound.variant for work in works)
-        names = dict.fromkeys(name for variant in variants for name in self._placement.strays(variant))
+        names = dict.fromkeys(name for variant in _variants_of(works) for name in self._placement.strays(variant))
 
         loans = {}
         for name in names:
@@ -299,13 +302,32 @@ class PipelineWrappedModel(ShardedWrappedModel):
                 weight = self.model.held[name]
                 weight.grad = loan.grad if weight.grad is None else loan.grad + weight.grad
 
+    @contextmanager
+    def _lending_buffers(self, works: Sequence[Work]) -> Iterator[None]:
+        """Collective over the pipeline. A buffer goes from its keeper to the stage that updates it, and back."""
+        strays = self._placement.stray_updates(_variants_of(works))
+        for name in strays:
+            self._share_buffer(name, self._placement.buffer_stages.get(name, 0))
+        yield
+        for name, stage in strays.items():
+            self._share_buffer(name, stage)
+
+    def _share_buffer(self, name: str, stage: int) -> None:
+        assert self._groups.pipeline, "a single stage keeps everything"
+        send = partial(_broadcast_bytes, source=stage, group=self._groups.pipeline.device)
+        gradients.in_buckets([self._whole.get_buffer(name).data], send)
+
     def _is_first_holder(self, name: str) -> bool:
         return self._stage.number == self._placement.holders[name][0]
 
 
-def _broadcast_bytes(flat: torch.Tensor, source: int) -> None:
+def _variants_of(works: Sequence[Work]) -> list[Variant]:
+    return list(dict.fromkeys(work.bound.variant for work in works))
+
+
+def _broadcast_bytes(flat: torch.Tensor, source: int, group: dist.ProcessGroup | None = None) -> None:
     """As bytes, since not every backend sends every type."""
-    dist.broadcast(flat.view(torch.uint8), source)
+    dist.broadcast(flat.view(torch.uint8), group=group, group_src=source)
 
 
 def _collect(microbatches: Sequence[Microbatch], works: Sequence[Work]) -> StepResult:

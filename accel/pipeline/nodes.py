@@ -20,6 +20,13 @@ def memory_of(node: fx.Node) -> object:
     return node
 
 
+def arguments_of(node: fx.Node) -> dict[str, Any]:
+    """What an operator is given, by name. Defaults may be left out."""
+    schema = getattr(node.target, "_schema", None)
+    names = [argument.name for argument in schema.arguments] if schema else []
+    return dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
+
+
 def written_by(node: fx.Node) -> list[fx.Node]:
     """Those of the node's inputs that it updates in place."""
     if block := _block_of(node):
@@ -31,7 +38,7 @@ def written_by(node: fx.Node) -> list[fx.Node]:
     schema = getattr(node.target, "_schema", None)
     if schema is None:
         return []
-    given = dict(zip((argument.name for argument in schema.arguments), node.args, strict=False)) | dict(node.kwargs)
+    given = arguments_of(node)
 
     # The schemas of batch_norm and instance_norm don't say that they update their statistics.
     updates_statistics = given.get("training", given.get("use_input_stats", True))

@@ -1,14 +1,15 @@
 """Which stages hold each parameter and buffer, and which updates by the forward pass that leaves exact."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import fx
 
-from accel.common.errors import ConfigurationError, some_of
+from accel.common.errors import ConfigurationError
+from accel.pipeline.capture import module_path
 from accel.pipeline.graph import CutGraph
-from accel.pipeline.nodes import is_known_size
+from accel.pipeline.nodes import arguments_of, is_known_size
 from accel.pipeline.program import Variant
 
 aten = torch.ops.aten
@@ -28,7 +29,7 @@ class Placement:
         self.holders = {name: tuple(sorted(users.pop(name, {last_stage}))) for name in parameters}
         """The stages of each parameter. A tied one has several, and the first of them saves it."""
         self.buffer_stages = {name: min(stages) for name, stages in users.items()}
-        """Every rank keeps every buffer, but only this stage's copy is up to date."""
+        """Every rank keeps every buffer, but only this stage's copy is up to date. For one not listed, the first's."""
 
     @property
     def ties(self) -> list[tuple[int, ...]]:
@@ -40,18 +41,28 @@ class Placement:
         uses = self._uses(variant)
         return [name for stage, name in uses if name in self.holders and stage not in self.holders[name]]
 
-    def check_updates(self, variant: Variant) -> None:
-        """Refuse a graph that updates a parameter or a buffer in a stage whose copy is not the one that is kept."""
-        lost = []
-        for stage, name in self._uses(variant):
-            keepers = self.holders.get(name) or (self.buffer_stages.get(name),)
-            if name in variant.graph.written_state and keepers != (stage,):
-                lost.append(name)
-        if lost:
-            raise ConfigurationError(
-                f"This batch updates {some_of(lost)} in a stage where the example batch did not, so the update would "
-                "be lost. Let every batch take the same way through those layers, or choose another backend."
-            )
+    def stray_updates(self, variants: Sequence[Variant]) -> dict[str, int]:
+        """The buffers that a step's graphs update in another stage than the one that keeps them, with that stage."""
+        written = {name for variant in variants for name in variant.graph.written_state}
+        if not written:
+            return {}
+        users: dict[str, set[int]] = defaultdict(set)
+        for variant in variants:
+            for stage, name in self._uses(variant):
+                if name in written:
+                    users[name].add(stage)
+
+        strays = {}
+        for name, stages in users.items():
+            if len(stages.union(self.holders.get(name, ()))) > 1:
+                raise ConfigurationError(
+                    f"This step's batches update '{name}' in one stage and need it in another. "
+                    "Set split_points so that all its uses are in one stage, or choose another backend."
+                )
+            [stage] = stages
+            if name not in self.holders and stage != self.buffer_stages.get(name, 0):
+                strays[name] = stage
+        return strays
 
     def _uses(self, variant: Variant) -> Iterator[tuple[int, str]]:
         for chunk, names in enumerate(variant.state_names):
@@ -82,6 +93,15 @@ def check_written_weights(graph: CutGraph, world_size: int, num_stages: int) -> 
             raise ConfigurationError(
                 f"model: max_norm rescales the rows of '{name}' that a batch uses, so replicas of the pipeline would "
                 f"drift apart. Set num_stages to the number of processes, {world_size}, or remove max_norm."
+            )
+
+
+def check_frequency_scaling(graph: CutGraph) -> None:
+    for node in graph.nodes:
+        if node in graph.differentiated and arguments_of(node).get("scale_grad_by_freq"):
+            raise ConfigurationError(
+                f"model: scale_grad_by_freq would count the tokens of '{module_path(node)}' in each of the pipeline's "
+                "microbatches alone. Turn it off, or train on one process."
             )
 
 

@@ -11,7 +11,7 @@ from torch import nn
 from accel import ConfigurationError, Microbatch, PipelineAccelerator
 from accel.pipeline.batches import FlatBatch
 from accel.pipeline.graph import CutGraph
-from accel.pipeline.placement import check_written_weights
+from accel.pipeline.placement import check_frequency_scaling, check_written_weights
 from tests.support import on_ranks
 
 VOCAB = 7
@@ -29,6 +29,7 @@ class Habit(nn.Module):
         self.second = nn.Linear(4, 4)
         self.head = nn.Linear(4, VOCAB)
         self.register_buffer("level", torch.ones(4))
+        self.register_buffer("deep_batches", torch.tensor(0))
         self.plain = torch.zeros(4)
         self.temperature = 1.0
         self.calls = 0
@@ -43,7 +44,10 @@ class Habit(nn.Module):
         if is_deep:
             hidden = self.optional(hidden)
         hidden = self.misbehave(self.first(hidden).tanh())
-        logits = self.head(self.second(hidden).tanh()) / self.temperature
+        hidden = self.second(hidden).tanh()
+        if is_deep:
+            self.deep_batches.add_(1)  # in the last stage, though no stage had it on the example
+        logits = self.head(hidden) / self.temperature
         return {
             "loss": F.cross_entropy(logits.flatten(0, 1), labels.flatten()),
             "counts": {"probed": probed.detach().sum()},
@@ -172,6 +176,13 @@ def test_an_update_that_would_be_lost_or_differ_is_refused(habit, num_stages, me
     with pytest.raises(ConfigurationError, match=re.compile(message, re.DOTALL)):
         check_written_weights(graph_of(habit), world_size=4, num_stages=num_stages)
     assert before == [dict(vars(owner)) for owner in (torch.Tensor, nn.Module, torch.autograd.Function)]
+
+
+def test_scaling_by_frequency_is_refused():
+    model = Habit("none")
+    model.embed.scale_grad_by_freq = True
+    with pytest.raises(ConfigurationError, match="scale_grad_by_freq would count the tokens of 'embed'"):
+        check_frequency_scaling(CutGraph(model, FlatBatch.of(make_batch()), torch.device("cpu"), None))
 
 
 class SharedNorm(nn.Module):
