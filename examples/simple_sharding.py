@@ -30,8 +30,12 @@ class Chunked(nn.Module):
 
     def __init__(self, model, outline):
         super().__init__()
-        rank, size = dist.get_rank(), dist.get_world_size()
-        self.model, self.chunks, self.shards, self.places = model, nn.ParameterList(), [], []
+        rank = dist.get_rank()
+        size = dist.get_world_size()
+        self.model = model
+        self.chunks = nn.ParameterList()
+        self.shards = []
+        self.places = []
         for name, parameter in model.named_parameters():  # a tied weight comes once
             share = even_share(parameter.numel(), rank, size)
             chunk = parameter.new_zeros(-(-parameter.numel() // size))

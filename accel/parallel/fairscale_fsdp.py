@@ -52,12 +52,16 @@ class FairScaleFsdpAccelerator(ShardingAccelerator):
         from accel.parallel.fairscale_cpu import adapt_fairscale
 
         adapt_fairscale(self.device)
-        units, outline = self.start_sharding(model), ModelOutline(model)
+        units = self.start_sharding(model)
+        outline = ModelOutline(model)
+        # In reverse, so that a tied parameter ends up with the first of its names.
         names = {parameter: name for name, parameter in reversed(outline.parameters.items())}
-        if odd := next((name for parameter, name in names.items() if parameter.dtype != torch.float32), None):
-            raise ConfigurationError(f"fairscale_fsdp takes float32 parameters only, and '{odd}' is not one.")
+        for parameter, name in names.items():
+            if parameter.dtype != torch.float32:
+                raise ConfigurationError(f"fairscale_fsdp takes float32 parameters only, and '{name}' is not one.")
         if self.gather_dtype:
             autocast_forward(model, self.device, self.gather_dtype)
+
         places = {child: (parent, key) for parent in model.modules() for key, child in parent.named_children()}
         shards: list[Shard] = []
         for module, parameters in units:
@@ -65,6 +69,8 @@ class FairScaleFsdpAccelerator(ShardingAccelerator):
             flatten = self._should_flatten(parameters)
             self.stash.restore(parameters)
             unit = self._wrap_unit(module, flatten)
+
+            # What each of the unit's own parameters holds: all the members, or one.
             contents = [members] if flatten and members else [[member] for member in members]
             for holder, held in zip(unit.params, contents, strict=True):
                 share = even_share(sum(numel for _, numel in held), self.rank, self.world_size)
@@ -73,20 +79,26 @@ class FairScaleFsdpAccelerator(ShardingAccelerator):
                 retire(parameters)
             if module is not model:
                 setattr(*places[module], unit)
+
+        # The model itself was the last unit.
         wrapped = FairScaleFsdpWrappedModel(unit, outline, self.local_rank, self.world_size, shards)
         wrapped.options = self.options
         self.stash.fill(wrapped)
         return model, wrapped
 
     def _should_flatten(self, parameters: list[nn.Parameter]) -> bool:
-        is_partly_frozen = len({parameter.requires_grad for parameter in parameters}) > 1
-        obstacle = "parameter_groups" if self.options.has_parameter_groups else "frozen parameters" * is_partly_frozen
-        if obstacle and self.flatten_parameters is True:
+        if self.options.has_parameter_groups:
+            obstacle = "parameter_groups"
+        elif len({parameter.requires_grad for parameter in parameters}) > 1:
+            obstacle = "frozen parameters"
+        else:
+            return bool(self.flatten_parameters)
+        if self.flatten_parameters is True:
             raise ConfigurationError(
                 f"distributed.ddp_accelerator.flatten_parameters: true would merge parameters that {obstacle} "
                 "must keep apart. Set it to 'auto'."
             )
-        return bool(self.flatten_parameters) and not obstacle
+        return False
 
     def _wrap_unit(self, module: nn.Module, flatten: bool) -> Any:
         from accel.parallel.fairscale_unit import FairScaleUnit

@@ -86,15 +86,20 @@ class FairScaleUnit(FullyShardedDataParallel, ShardedModuleMixin):
         for parameter in self.params:
             if parameter._is_sharded and parameter.grad is not None:
                 chunks = chunk_and_pad(parameter.grad.float(), self.world_size)
-                dist.reduce_scatter(shard := torch.empty_like(chunks[0]), chunks, group=self.process_group)
+                shard = torch.empty_like(chunks[0])
+                dist.reduce_scatter(shard, chunks, group=self.process_group)
                 parameter.grad = shard.div_(self.world_size)
             if (earlier := vars(parameter).pop("_saved_grad_shard", None)) is not None:
                 parameter.grad = earlier if parameter.grad is None else earlier.add_(parameter.grad)
         self._has_unreduced = False
 
     def _flattened(self) -> list[tuple[nn.Module, str]]:
-        places = [info[1:] for info in self.module._param_infos] if self.flatten_parameters else []
-        return places + [info[2:4] for info in self.module._shared_param_infos] if places else []
+        """Where the members of the flat parameter stood: each as its module, and its name there."""
+        if not self.flatten_parameters or not self.module._param_infos:
+            return []
+        first_uses = [(module, name) for _, module, name in self.module._param_infos]
+        tied_uses = [(module, name) for _, _, module, name, _, _ in self.module._shared_param_infos]
+        return first_uses + tied_uses
 
     def _list_views(self, *unused: Any) -> None:
         """Flattening takes parameters off their modules, so a forward pass would find `parameters()` empty."""
@@ -114,7 +119,8 @@ class FairScaleUnit(FullyShardedDataParallel, ShardedModuleMixin):
         """FairScale tells a reduced gradient from a whole one by its shape, which fails for a single element."""
         for parameter in self.params:
             if parameter._is_sharded and parameter.grad is not None and not self._has_unreduced:
-                parameter._saved_grad_shard, parameter.grad = parameter.grad.data, None
+                parameter._saved_grad_shard = parameter.grad.data
+                parameter.grad = None
 
     def _wait_for_post_backward(self) -> None:
         self.before_turn("the end of the backward pass")

@@ -10,7 +10,8 @@ from accel.cluster.job import current_job
 
 def subgroup(members: Sequence[Sequence[int]], backend: str | None = None) -> dist.ProcessGroup | None:
     """Collective. Make a group of each list of ranks, with the job's timeout, and return this rank's."""
-    job, mine = current_job(), None
+    job = current_job()
+    mine = None
     for ranks in members:
         group = dist.new_group(list(ranks), timedelta(seconds=job.timeout) if job else None, backend)
         mine = group if dist.get_rank() in ranks else mine
@@ -19,6 +20,7 @@ def subgroup(members: Sequence[Sequence[int]], backend: str | None = None) -> di
 
 def grid_groups(grid: Sequence[Sequence[int]]) -> tuple[dist.ProcessGroup, dist.ProcessGroup]:
     """Collective. This rank's row and column of a grid of all ranks."""
-    row, column = subgroup(grid), subgroup(list(zip(*grid, strict=True)))
+    row = subgroup(grid)
+    column = subgroup(list(zip(*grid, strict=True)))
     assert row is not None and column is not None
     return row, column

@@ -56,9 +56,11 @@ def save_optimizer(
 def load_optimizer(saved: StateReader, optimizer: torch.optim.Optimizer, shards: Sequence[Shard]) -> None:
     """Reads only this rank's part, and doesn't communicate."""
     load_group_options(saved, optimizer)
-    moments, keys = saved.tensors.under(OPTIMIZER), defaultdict[str, list[str]](list)
+    moments = saved.tensors.under(OPTIMIZER)
+    keys = defaultdict[str, list[str]](list)
     for name in moments.catalog.tensors:
-        keys[name.rpartition("/")[0]].append(name.rpartition("/")[2])
+        parameter_name, _, key = name.rpartition("/")
+        keys[parameter_name].append(key)
     by_holder = _by_holder(shards)
     for group in optimizer.param_groups:
         for parameter in group["params"]:
@@ -92,7 +94,8 @@ def to_state_dict(saved: StateReader) -> dict[str, Any]:
     """In the form of torch's `state_dict`, with names in place of indices."""
     state = saved.values_under(OPTIMIZER)
     for name, tensor in saved.tensors.under(OPTIMIZER).state_dict().items():
-        state.setdefault(name.rpartition("/")[0], {})[name.rpartition("/")[2]] = tensor
+        parameter_name, _, key = name.rpartition("/")
+        state.setdefault(parameter_name, {})[key] = tensor
     return {"state": state, "param_groups": saved.optimizer_groups()}
 
 

@@ -54,9 +54,8 @@ class ShardedWrappedModel(DdpWrappedModel):
 
     def grad_norm(self) -> torch.Tensor:
         owned = [shard for shard in self.parameter_shards() if shard.owned and shard.region.numel]
-        squares = gradients.squared_norm(
-            [s.view(s.holder.grad) for s in owned if s.holder.grad is not None], self.device
-        )
+        parts = [shard.view(shard.holder.grad) for shard in owned if shard.holder.grad is not None]
+        squares = gradients.squared_norm(parts, self.device)
         if self.world_size > 1:
             dist.all_reduce(squares)
         return squares.sqrt().float()
@@ -86,9 +85,9 @@ class ShardedWrappedModel(DdpWrappedModel):
         names = self.match_names(list(state_dict))
         state = {names[key]: value for key, value in state_dict.items()}
         expected = dict.fromkeys([*self.catalog().names(), *self.outline.extra_state_modules])
-        keys = _checked(
-            [name for name in expected if name not in state], [k for k in state if k not in expected], strict
-        )
+        missing = [name for name in expected if name not in state]
+        unexpected = [name for name in state if name not in expected]
+        keys = _checked(missing, unexpected, strict)
         self._load(TensorSource.of_state_dict(state, "The state dict"), state)
         return keys
 
@@ -102,14 +101,16 @@ class ShardedWrappedModel(DdpWrappedModel):
                 )
             return info
 
-        ranks, catalog = Ranks(), self.catalog()
+        ranks = Ranks()
+        catalog = self.catalog()
         info = ranks.together(check)
         expected = dict.fromkeys([*catalog.names(), *self.outline.extra_state_modules])
         absent = [name for name in expected if name not in state and catalog.ties.get(name, name) in info.regions]
         missing = absent + [name for name in catalog.names() if name not in info.catalog]
         unexpected = [name for name in state if name not in expected and name != SHARD_KEY]
         everywhere = ranks.gather([missing, unexpected])
-        missing, unexpected = (list(dict.fromkeys(n for lists in everywhere for n in lists[i])) for i in (0, 1))
+        missing = list(dict.fromkeys(name for names, _ in everywhere for name in names))
+        unexpected = list(dict.fromkeys(name for _, names in everywhere for name in names))
         keys = _checked(missing, unexpected, strict)
         present = {name: state[name] for name in info.regions if name in catalog and name not in missing}
         if ranks.any(any(info.regions.get(shard.name) != shard.region for shard in self.shards())):

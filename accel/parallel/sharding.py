@@ -31,7 +31,8 @@ class ShardingAccelerator(DdpAccelerator):
         self, *, mixed_precision: bool, auto_wrap: bool, example_batch: dict[str, Any] | None, **placement: Any
     ) -> None:
         super().__init__(**placement)
-        self.mixed_precision, self.auto_wrap = mixed_precision, auto_wrap
+        self.mixed_precision = mixed_precision
+        self.auto_wrap = auto_wrap
         self._example_batch = example_batch
         self.stash = Stash(self.device)
         self._marked: list[nn.Module] = []

@@ -92,26 +92,34 @@ def flat_shards(
     holder: torch.Tensor, members: Sequence[tuple[str, int]], share: FlatRange, owned: bool = True
 ) -> list[Shard]:
     """For a holder that is the range `share` of several tensors, given as (name, elements), laid end to end."""
-    shards, offset = [], 0
+    shards = []
+    offset = 0
     for name, numel in members:
-        start, stop = (min(max(end - offset, 0), numel) for end in (share.start, share.stop))
-        shards.append(Shard(name, holder, FlatRange(start, stop), max(offset + start - share.start, 0), owned))
+        # The share's ends, counted from this member's beginning, and kept within it.
+        start = min(max(share.start - offset, 0), numel)
+        stop = min(max(share.stop - offset, 0), numel)
+        start_in_holder = max(offset + start - share.start, 0)
+        shards.append(Shard(name, holder, FlatRange(start, stop), start_in_holder, owned))
         offset += numel
     return shards
 
 
 def spread(sizes: dict[str, int], ranks: int) -> dict[str, int]:
     """A rank for each name, such that their totals are about equal."""
-    loads, owners = [(0, rank) for rank in range(ranks)], {}
+    loads = [(0, rank) for rank in range(ranks)]
+    owners = {}
     for name in sorted(sizes, key=lambda name: -sizes[name]):
-        load, owners[name] = loads[0]
-        heapq.heapreplace(loads, (load + sizes[name], owners[name]))
+        load, rank = loads[0]
+        owners[name] = rank
+        heapq.heapreplace(loads, (load + sizes[name], rank))
     return owners
 
 
 def gather_state(state: CheckpointState) -> StateReader:
     """Collective. All ranks' contributions, as whole tensors in the main memory of each."""
-    ranks, catalog, values = Ranks(), Catalog(), dict[str, Any]()
+    ranks = Ranks()
+    catalog = Catalog()
+    values: dict[str, Any] = {}
     described = {name: [info.shape, dtype_name(info.dtype)] for name, info in state.catalog.tensors.items()}
     for tensors, ties, their_values in ranks.gather([described, state.catalog.ties, state.values]):
         catalog.tensors.update(
@@ -120,7 +128,8 @@ def gather_state(state: CheckpointState) -> StateReader:
         catalog.ties.update(ties)
         values = their_values | values
     device = devices.collective_device() if ranks.size > 1 else devices.HOST
-    pieces, gathered = dict[str, list[Any]](), {}
+    pieces: dict[str, list[Any]] = {}
+    gathered = {}
     for piece in state.pieces:
         pieces.setdefault(piece.name, []).append(piece)
     for name, info in catalog.tensors.items():

@@ -28,6 +28,7 @@ from accel.parallel.groups import subgroup
 
 _SLICE_BYTES = 512 << 10  # what a rank sums at a time: it should stay in the core's own cache
 _MAX_BYTES = 64 << 20
+_PAGE_BYTES = 4096
 _SPIN_SECONDS = 0.002
 _CREDENTIALS = struct.Struct("3i")
 
@@ -36,8 +37,10 @@ class HostGroup:
     """The ranks of one host."""
 
     def __init__(self, index: int, size: int, peers: list[socket.socket], memory: mmap.mmap, timeout: float) -> None:
-        self.index, self.size = index, size
-        self._peers, self._timeout = peers, timeout
+        self.index = index
+        self.size = size
+        self._peers = peers
+        self._timeout = timeout
         # (two turns, the rank that sums a slice, the rank that wrote it, bytes); a rank's own place holds its sum
         self._slots = torch.frombuffer(memory, dtype=torch.uint8).view(2, size, size, -1)
         self._turn = 0
@@ -45,7 +48,9 @@ class HostGroup:
 
     @staticmethod
     def bytes_needed(size: int) -> int:
-        return 2 * size * size * max(4096, min(_SLICE_BYTES, _MAX_BYTES // (2 * size * size) // 4096 * 4096))
+        slots = 2 * size * size
+        affordable = _MAX_BYTES // slots // _PAGE_BYTES * _PAGE_BYTES
+        return slots * max(_PAGE_BYTES, min(_SLICE_BYTES, affordable))
 
     def all_reduce(self, tensor: torch.Tensor, scale: float) -> None:
         """Replace a flat tensor by `scale` times its sum over the host."""
@@ -55,7 +60,8 @@ class HostGroup:
         """For two ranks this moves no more bytes than summing by slices, in half the operations."""
         areas = [list(turn) for turn in self._slots.flatten(2).view(tensor.dtype)]
         for chunk in tensor.split(len(areas[0][0])):
-            pair, self._turn = areas[self._turn], 1 - self._turn
+            pair = areas[self._turn]
+            self._turn = 1 - self._turn
             if len(chunk) < len(pair[0]):
                 pair = [area[: len(chunk)] for area in pair]
             torch.mul(chunk, scale, out=pair[self.index])
@@ -69,7 +75,8 @@ class HostGroup:
         chunks = tensor.split(self.size * len(slots[0][0][0]))
         earlier: list[torch.Tensor] = []
         for chunk in [*chunks, None]:  # one barrier serves a chunk's inputs and the sums of the chunk before
-            now, before = slots[self._turn], slots[1 - self._turn]
+            now = slots[self._turn]
+            before = slots[1 - self._turn]
             self._turn = 1 - self._turn
             shares = [even_share(len(chunk), rank, self.size) for rank in range(self.size)] if chunk is not None else []
             slices = [chunk[share.start : share.stop] for share in shares]  # type: ignore[index]
@@ -79,7 +86,8 @@ class HostGroup:
             for rank in others if earlier else []:
                 earlier[rank].copy_(before[rank][rank][: len(earlier[rank])])
             if slices:
-                mine, inputs = slices[self.index], now[self.index]
+                mine = slices[self.index]
+                inputs = now[self.index]
                 torch.add(inputs[others[0]][: len(mine)], mine, alpha=scale, out=mine)
                 for rank in others[1:]:
                     mine.add_(inputs[rank][: len(mine)])
@@ -91,7 +99,8 @@ class HostGroup:
         areas = self._slots.flatten(1).view(tensor.dtype)
         self.barrier()  # the last sums of an all-reduce may still be being read
         for chunk in tensor.split(areas.shape[1]):
-            area, self._turn = areas[self._turn, : len(chunk)], 1 - self._turn
+            area = areas[self._turn, : len(chunk)]
+            self._turn = 1 - self._turn
             if self.index == 0:
                 area.copy_(chunk)
             self.barrier()
@@ -130,7 +139,9 @@ class SharedMemoryReducer:
     """Averages tensors over all ranks. `hook` is a DDP communication hook."""
 
     def __init__(self, host: HostGroup | None, leaders: dist.ProcessGroup | None, hosts: int) -> None:
-        self._host, self._leaders, self._world_size = host, leaders, dist.get_world_size()
+        self._host = host
+        self._leaders = leaders
+        self._world_size = dist.get_world_size()
         self._thread = ThreadPoolExecutor(1, "accel-reduce") if hosts > 1 else None
         self._waiting: list[Callable[[], None]] = []
         self.busy_seconds = 0.0
@@ -138,13 +149,16 @@ class SharedMemoryReducer:
     @staticmethod
     def connect() -> "SharedMemoryReducer | None":
         """Collective. `None`, on every rank, if no two ranks share a host or any of them can't share memory."""
-        ranks, job = Ranks(), current_job()
+        ranks = Ranks()
+        job = current_job()
         listener, name = _listen()
         everyone = ranks.gather([host_identity(), os.getpid(), name])
         hosts: dict[str, list[int]] = {}
         for rank, (identity, _, _) in enumerate(everyone):
             hosts.setdefault(identity, []).append(rank)
-        mine, host, has_failed = hosts[everyone[ranks.rank][0]], None, not all(name for _, _, name in everyone)
+        mine = hosts[everyone[ranks.rank][0]]
+        host = None
+        has_failed = not all(name for _, _, name in everyone)
         if len(mine) > 1 and not has_failed and listener:
             try:
                 pids = [everyone[rank][1] for rank in mine]
@@ -174,7 +188,8 @@ class SharedMemoryReducer:
             self._host.broadcast(flat)
 
     def hook(self, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-        future, tensor = torch.futures.Future[torch.Tensor](), bucket.buffer()
+        future = torch.futures.Future[torch.Tensor]()
+        tensor = bucket.buffer()
 
         def reduce() -> None:
             self.average(tensor)
@@ -184,7 +199,9 @@ class SharedMemoryReducer:
         # with, and reducing early would only make the ranks wait for each other at every bucket.
         self._waiting.append(self._thread.submit(reduce).result if self._thread else reduce)
         if bucket.is_last():
-            waiting, self._waiting, start = self._waiting, [], time.thread_time()
+            start = time.thread_time()
+            waiting = self._waiting
+            self._waiting = []
             for finish in waiting:
                 finish()
             self.busy_seconds += time.thread_time() - start
@@ -194,7 +211,8 @@ class SharedMemoryReducer:
 def _listen() -> tuple[socket.socket | None, str]:
     if sys.platform == "linux":
         with suppress(OSError):
-            listener, name = socket.socket(socket.AF_UNIX), f"\0accel-{uuid.uuid4().hex}"
+            listener = socket.socket(socket.AF_UNIX)
+            name = f"\0accel-{uuid.uuid4().hex}"
             listener.bind(name)
             listener.listen(1024)
             return listener, name
@@ -202,8 +220,10 @@ def _listen() -> tuple[socket.socket | None, str]:
 
 
 def _join_host(listener: socket.socket, leader: str, pids: list[int], timeout: float) -> HostGroup:
-    index, size = pids.index(os.getpid()), HostGroup.bytes_needed(len(pids))
-    peers, patience = [], min(timeout, 30)
+    index = pids.index(os.getpid())
+    size = HostGroup.bytes_needed(len(pids))
+    peers = []
+    patience = min(timeout, 30)
     if index == 0:
         descriptor = os.memfd_create("accel-gradients")
     else:

@@ -73,7 +73,8 @@ class Stash:
                 flat = parameter.data.to(self._device).reshape(-1)
                 broadcast_from_first([flat])
                 share = even_share(flat.numel(), ranks.rank, ranks.size)
-                self._shares[parameter] = flat.new_zeros(-(-flat.numel() // ranks.size))
+                # Padded to the size of the first rank's share, since a gather takes equal parts.
+                self._shares[parameter] = flat.new_zeros(even_share(flat.numel(), 0, ranks.size).numel)
                 self._shares[parameter][: share.numel] = flat[share.start : share.stop]
                 parameter.data = parameter.data.new_zeros(()).expand(parameter.shape)
                 parameter.__class__ = StashedParameter

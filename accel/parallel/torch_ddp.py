@@ -53,8 +53,10 @@ class TorchDdpAccelerator(DdpAccelerator):
         cuda_device: int | torch.device | None = None,
     ) -> None:
         super().__init__(local_rank=local_rank, world_size=world_size, cuda_device=cuda_device)
-        self.find_unused_parameters, self.shard_optimizer = find_unused_parameters, shard_optimizer
-        self.shared_memory, self.bucket_cap_mb = shared_memory, bucket_cap_mb
+        self.find_unused_parameters = find_unused_parameters
+        self.shard_optimizer = shard_optimizer
+        self.shared_memory = shared_memory
+        self.bucket_cap_mb = bucket_cap_mb
         self.split_indices: list[int] | None = None
         self._is_settled = False
         if bucket_cap_mb is not None and bucket_cap_mb <= 0:
@@ -77,7 +79,8 @@ class TorchDdpAccelerator(DdpAccelerator):
 
     def estimate_memory(self, size: ModelSize, options: TrainingOptions) -> int:
         moments = size.trainable * options.optimizer_states
-        return super().estimate_memory(size, options) - (moments - moments // self.world_size) * self.shard_optimizer
+        held_by_others = moments - moments // self.world_size if self.shard_optimizer else 0
+        return super().estimate_memory(size, options) - held_by_others
 
 
 class LateBucketsDataParallel(DistributedDataParallel):
@@ -86,7 +89,8 @@ class LateBucketsDataParallel(DistributedDataParallel):
     def __init__(self, module: nn.Module, settle: Callable[..., None], **options: Any) -> None:
         options = {"gradient_as_bucket_view": True, **ddp_options_to_leave_buffers(), **options}
         super().__init__(module, **options)
-        self._options, self._settle = options, settle
+        self._options = options
+        self._settle = settle
         self.requested_hook: Callable[[], None] | None = None
         self.is_settled = False
 
@@ -127,12 +131,15 @@ class LateBucketsDataParallel(DistributedDataParallel):
 class TorchDdpWrappedModel(DdpWrappedModel):
     def __init__(self, model: nn.Module, accelerator: TorchDdpAccelerator) -> None:
         super().__init__(model, accelerator.local_rank, accelerator.world_size)
-        self.options, self._accelerator = accelerator.options, accelerator
+        self.options = accelerator.options
+        self._accelerator = accelerator
+        # Only the last microbatch of a step communicates, unless a layer does.
         self.lockstep = any(isinstance(module, nn.SyncBatchNorm) for module in model.modules())
         self._reducer: SharedMemoryReducer | None = None
         self._trainable: dict[str, nn.Parameter] = {}
         self._usage = Usage([])
         self._reached: set[str] = set()
+        self._has_own_backward = False
         if torch.distributed.is_initialized() and any(parameter.requires_grad for parameter in model.parameters()):
             gradients.broadcast_from_first(model.buffers())  # not every release of DDP does
             self.model = LateBucketsDataParallel(
@@ -193,6 +200,7 @@ class TorchDdpWrappedModel(DdpWrappedModel):
         ddp = self.model
         if not isinstance(ddp, LateBucketsDataParallel):
             return
+        self._has_own_backward = self.options.is_for_trainer
         if not ddp.is_settled:
             with self.autocast():
                 self._settle((), example_batch)
@@ -254,8 +262,8 @@ class TorchDdpWrappedModel(DdpWrappedModel):
                 f"split_indices needs every parameter to get a gradient; freeze {some_of(unused)}."
             )
         logger.info("No gradient of the first batch reaches %s.", some_of(unused))
-        # The trainer's passes go through `_backward`, which needs no search of the graph, nor DDP's read of the device.
-        return {} if self.options.is_for_trainer else {"find_unused_parameters": True}
+        # `_backward` needs neither DDP's search of the graph nor its read of the device.
+        return {} if self._has_own_backward else {"find_unused_parameters": True}
 
     def _choose_splits(self, order: list[Gradient], batch: dict[str, Any]) -> list[int] | None:
         """The user's; or those that this run has used before; or the bank's."""

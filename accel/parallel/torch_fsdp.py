@@ -182,7 +182,8 @@ class TorchFsdpWrappedModel(RoutedWrappedModel):
     @contextmanager
     def no_sync(self) -> Iterator[None]:
         """Each rank holds whole gradients until they are reduced."""
-        before, self._is_syncing = self._is_syncing, False
+        before = self._is_syncing
+        self._is_syncing = False
         self._units[0].set_requires_gradient_sync(False)
         try:
             yield

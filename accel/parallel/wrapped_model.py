@@ -251,6 +251,7 @@ class DdpWrappedModel:
         """Read this rank's part of each tensor that `source` has under any of its tied names."""
         catalog = self.catalog()
         source = source.renamed(self.match_names(source.catalog.names()).__getitem__)
+        # From the first of a tensor's names in the model, to the name that the source has it under.
         found = {catalog.ties.get(name, name): name for name in catalog.names() if name in source.catalog}
         missing = [name for name in catalog.names() if catalog.ties.get(name, name) not in found]
         unexpected = [name for name in source.catalog.names() if name not in catalog]
@@ -270,7 +271,8 @@ class DdpWrappedModel:
 
     def match_names(self, names: Sequence[str]) -> dict[str, str]:
         """For each of another state dict's names, this model's, if they differ only by what wrappers add."""
-        catalog, matched = self.catalog(), {}
+        catalog = self.catalog()
+        matched = {}
         for name, plain in plain_names(names).items():
             candidates = (name, plain, f"module.{plain}", HUGGINGFACE_PREFIX + plain)
             matched[name] = next((candidate for candidate in candidates if candidate in catalog), plain)
@@ -291,7 +293,8 @@ class DdpWrappedModel:
 
     def full_optimizer_state_dict(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
         """Collective. `{"state": {name: ...}, "param_groups": [...]}` for the whole model, on every rank."""
-        self.save_optimizer(state := CheckpointState(), optimizer)
+        state = CheckpointState()
+        self.save_optimizer(state, optimizer)
         return optimizer_state.to_state_dict(gather_state(state))
 
     def load_full_optimizer_state_dict(self, optimizer: torch.optim.Optimizer, state: Mapping[str, Any]) -> None:
@@ -310,8 +313,9 @@ class DdpWrappedModel:
         for shard in self.shards():
             if shard.owned:
                 state.add_piece(MODEL + shard.name, catalog[shard.name], shard.region, shard.view())
-        for name, value in self.extra_state().items() if self.rank == 0 else ():
-            state.add_value(EXTRA_STATE + name, value)
+        if self.rank == 0:
+            for name, value in self.extra_state().items():
+                state.add_value(EXTRA_STATE + name, value)
         if optimizer is not None:
             self.save_optimizer(state, optimizer)
         return state
@@ -372,7 +376,10 @@ class DdpWrappedModel:
 
     @contextmanager
     def _buffers_kept(self, keep: bool) -> Iterator[None]:
-        before = [buffer.clone() for buffer in self.saved_buffers()] if keep else []
+        if not keep:
+            yield
+            return
+        before = [buffer.clone() for buffer in self.saved_buffers()]
         yield
-        for buffer, value in zip(self.saved_buffers() if keep else [], before, strict=False):
+        for buffer, value in zip(self.saved_buffers(), before, strict=False):
             buffer.data = buffer.data.copy_(value) if buffer.shape == value.shape else value

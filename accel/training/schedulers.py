@@ -36,7 +36,9 @@ class LearningRateScheduler(Registrable):
             raise ConfigurationError(
                 "must know the number of steps, which a stream doesn't tell. Set trainer.max_steps."
             )
-        self.optimizer, self.total_steps, self.higher_is_better = optimizer, total_steps or 0, higher_is_better
+        self.optimizer = optimizer
+        self.total_steps = total_steps or 0
+        self.higher_is_better = higher_is_better
         self.base_rates = [group["lr"] for group in optimizer.param_groups]
 
     def rate(self, base: float, step: int) -> float | None:
@@ -187,13 +189,15 @@ class CosineWithRestarts(LearningRateScheduler):
     def step(self, score: float | None) -> None:
         self._into_cycle += 1
         if self._into_cycle == self._cycle_length():
-            self._restarts, self._into_cycle = self._restarts + 1, 0
+            self._restarts = self._restarts + 1
+            self._into_cycle = 0
 
     def state_dict(self) -> dict[str, Any]:
         return {"restarts": self._restarts, "into_cycle": self._into_cycle}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._restarts, self._into_cycle = state["restarts"], state["into_cycle"]
+        self._restarts = state["restarts"]
+        self._into_cycle = state["into_cycle"]
 
     def _cycle_length(self) -> int:
         return max(1, int(self.t_initial * self.t_mul**self._restarts))

@@ -39,7 +39,9 @@ def time_all_reduce(
     all_reduce: Callable[[torch.Tensor], object], nbytes: int, device: torch.device, repeats: int = 7
 ) -> float:
     """Collective. The median, in seconds, on the slowest rank. Calls follow each other closely, as buckets do."""
-    ranks, tensor, times = Ranks(), torch.zeros(nbytes // 4, device=device), []
+    ranks = Ranks()
+    tensor = torch.zeros(nbytes // 4, device=device)
+    times = []
     ranks.barrier()
     for _ in range(repeats + 1):
         start = time.perf_counter()
@@ -51,7 +53,8 @@ def time_all_reduce(
 
 def calibrate(device: torch.device, quick: bool = False) -> Link:
     """Collective. Fit a link to timed all-reduces of several sizes."""
-    size, messages = Ranks().size, _CALIBRATION_BYTES[: 3 if quick else None]
+    size = Ranks().size
+    messages = _CALIBRATION_BYTES[: 3 if quick else None]
     seconds = np.array([time_all_reduce(torch.distributed.all_reduce, nbytes, device) for nbytes in messages])
     slope, intercept = np.polyfit(messages, seconds, 1, w=seconds**-0.5)
     hops = 2 * (size - 1)

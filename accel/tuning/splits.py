@@ -20,12 +20,14 @@ def best_splits(gradients: Sequence[Gradient], cost: Cost) -> list[int]:
     finish[j] is the least, over i < j, of max(finish[i], ready[j]) + cost(the bytes after i up to j).
     """
     sent = np.cumsum([0, *(gradient.nbytes for gradient in gradients)])
-    finish, previous = np.zeros(len(sent)), [0] * len(sent)
+    finish = np.zeros(len(sent))
+    previous = [0] * len(sent)
     for stop, gradient in enumerate(gradients, 1):
         times = np.maximum(finish[:stop], gradient.ready) + cost(sent[stop] - sent[:stop])
         previous[stop] = int(times.argmin())
         finish[stop] = times[previous[stop]]
-    splits, stop = [], len(gradients)
+    splits = []
+    stop = len(gradients)
     while stop:
         splits.append(stop - 1)
         stop = previous[stop]
@@ -50,7 +52,9 @@ def default_splits(gradients: Sequence[Gradient]) -> list[int]:
     splits: list[int] = []
     size = 0
     for index, gradient in enumerate(gradients):
-        if (size := size + gradient.nbytes) >= (25 if splits else 1) << 20:
+        size += gradient.nbytes
+        limit_mb = 25 if splits else 1
+        if size >= limit_mb << 20:
             splits.append(index)
             size = 0
     return _closed(splits, len(gradients))

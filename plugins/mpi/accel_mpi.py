@@ -44,12 +44,15 @@ class _Reducer:
                 f"MPI sees {MPI.COMM_WORLD.size} ranks, and the job has {world_size}. "
                 "Is mpi4py using the same MPI library as the launcher?"
             )
-        self._mpi, self._world_size, self._device_aware = MPI, world_size, device_aware
+        self._mpi = MPI
+        self._world_size = world_size
+        self._device_aware = device_aware
         self._pending: list[tuple[Any, torch.Tensor, torch.Tensor, torch.futures.Future]] = []
 
     def hook(self, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
         """Starts each bucket's all-reduce without waiting, and finishes them all at the last."""
-        gradients, future = bucket.buffer().div_(self._world_size), torch.futures.Future[torch.Tensor]()
+        gradients = bucket.buffer().div_(self._world_size)
+        future = torch.futures.Future[torch.Tensor]()
         sent = gradients if self._device_aware else gradients.cpu()
         sent = sent.float() if sent.element_size() < 4 else sent  # MPI has no half-precision sum
         if not sent.is_cpu:
@@ -62,7 +65,8 @@ class _Reducer:
         return future
 
     def _wait(self) -> None:
-        pending, self._pending = self._pending, []
+        pending = self._pending
+        self._pending = []
         deadline = time.monotonic() + init_distributed().timeout
         while not self._mpi.Request.Testall([request for request, *_ in pending]):  # MPI's own wait has no timeout
             if time.monotonic() > deadline:

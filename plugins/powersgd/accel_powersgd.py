@@ -32,7 +32,8 @@ class PowerSgdAccelerator(DdpAccelerator):
         self, *, matrix_rank: PositiveInt = 4, start_step: Annotated[int, Field(ge=2)] = 100, **placement: Any
     ) -> None:
         super().__init__(**placement)
-        self.matrix_rank, self.start_step = matrix_rank, start_step
+        self.matrix_rank = matrix_rank
+        self.start_step = start_step
 
     def wrap_model(self, model: nn.Module) -> tuple[nn.Module, DdpWrappedModel]:
         # One bucket: the hook's collectives follow each other from callbacks, and two buckets' could interleave.

@@ -50,7 +50,7 @@ class Placeless(accel.DdpAccelerator):
         pass
 
 
-def test_one_run_goes_through_every_backend_and_process_count(tmp_path):  # C3
+def test_one_run_goes_through_every_backend_and_process_count(tmp_path):
     options = {"lr": 0.01, "eps": 1e-3, "weight_decay": 0.05}
     chain = [
         ("torch", 2),
@@ -81,7 +81,7 @@ def test_unused_parameters_stay_as_in_one_process(tmp_path, backend):
 
 @pytest.mark.parametrize("backend", SHARDED)
 @pytest.mark.parametrize(("dtype", "batch_norm"), [("bfloat16", True), ("float16", False)])
-def test_weights_gathered_in_half_precision_keep_float32_masters(tmp_path, backend, dtype, batch_norm):  # C9
+def test_weights_gathered_in_half_precision_keep_float32_masters(tmp_path, backend, dtype, batch_norm):
     config = make_config(
         tmp_path,
         {"type": backend, "mixed_precision": True},
@@ -172,7 +172,7 @@ def train_compiled(config, folder, job):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_compiled_model_trains_the_same_under_plain_names(tmp_path, backend):  # C4
+def test_compiled_model_trains_the_same_under_plain_names(tmp_path, backend):
     rows = make_rows(0, lengths=[6] * 16)
     backend = {"type": backend, "num_microbatches": 4} if backend == "pipeline" else backend
     config = make_config(tmp_path, backend, 2, rows=rows, loader={"global_batch_size": 8}, compile=True, num_epochs=1)
