@@ -136,7 +136,7 @@ class FairScaleFsdpWrappedModel(RoutedWrappedModel):
         for path, unit in model.named_modules():
             if isinstance(unit, ShardedModuleMixin):
                 place = f"'{plain_name(path)}'" if path else "the model"
-                unit.before_turn = partial(self._take_turn, place)  # type: ignore[assignment]
+                unit.before_turn = partial(self._take_turn, place)  # type: ignore[attr-defined]
 
     def parameter_shards(self) -> list[Shard]:
         return self._shards
