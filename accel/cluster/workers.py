@@ -18,6 +18,7 @@ import time
 import types
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any
@@ -201,14 +202,20 @@ class _Surroundings:
 def _main_module_if_needed(function: Callable[..., Any]) -> Iterator[None]:
     """multiprocessing runs the user's script again in each worker. Hide it, unless it defines something of theirs."""
     main = sys.modules["__main__"]
-    parts = [function, getattr(function, "func", None), *getattr(function, "args", ())]
-    needed = "__main__" in [*registering_modules(), *(getattr(part, "__module__", None) for part in parts)]
+    needed = "__main__" in registering_modules() or _is_from_main(function)
     if not needed or not os.path.isfile(getattr(main, "__file__", "")):
         sys.modules["__main__"] = types.ModuleType("__main__")
     try:
         yield
     finally:
         sys.modules["__main__"] = main
+
+
+def _is_from_main(value: Any) -> bool:
+    """Whether the user's script defines it, or something that it has been bound to."""
+    if isinstance(value, partial):
+        return any(map(_is_from_main, [value.func, *value.args, *value.keywords.values()]))
+    return getattr(value, "__module__", None) == "__main__"
 
 
 def _work(

@@ -21,27 +21,43 @@ def examine(should_calibrate: bool, job: Job) -> str:
         raise ConfigurationError(
             "--calibrate measures the link between ranks: start it under a launcher, or with --num-processes."
         )
-    ranks, allocation = Ranks(), detect_allocation()
-    host = job.members[job.rank].host
-    mine = f"{host}, local rank {job.local_rank} of {job.local_size}, {job.device} ({devices.device_name(job.device)})"
+    ranks = Ranks()
     lines = [
         f"software    accel {__version__}, torch {torch.__version__}, Python {platform.python_version()}",
         f"launcher    {job.launcher}",
-        "allocation  "
-        + (f"{allocation.scheduler} job {allocation.job_id}: {some_of(allocation.hosts)}" if allocation else "none"),
+        f"allocation  {_describe_allocation()}",
         f"world size  {job.world_size}, over {job.backend}, rank 0 at {job.address}",
-        *(
-            f"rank {rank:<6} {text}"
-            for rank, text in enumerate(ranks.gather(f"{mine}, {torch.get_num_threads()} threads"))
-        ),
     ]
-    dist.all_reduce(total := torch.tensor([job.rank + 1.0], device=job.device))
-    if total.item() != job.world_size * (job.world_size + 1) / 2:
-        raise TrainingError(f"An all-reduce over {job.backend} gave the wrong sum, {total.item()}, on rank {job.rank}.")
-    small, large = (time_all_reduce(dist.all_reduce, size, job.device) for size in (4, 16 << 20))
+    for rank, text in enumerate(ranks.gather(_describe_rank(job))):
+        lines.append(f"rank {rank:<6} {text}")
+    _check_sum(job)
+    small = time_all_reduce(dist.all_reduce, 4, job.device)
+    large = time_all_reduce(dist.all_reduce, 16 << 20, job.device)
     lines.append(f"all-reduce  correct; {small * 1e3:.2f} ms for 4 bytes, {large * 1e3:.1f} ms for 16 MB")
     if should_calibrate:
-        link, path = calibrate(job.device), bank.link_path(job.device, job.world_size)
+        link = calibrate(job.device)
+        path = bank.link_path(job.device, job.world_size)
         ranks.on_first(lambda: bank.store(path, bank.LinkEntry(link=link)))
         lines.append(f"link        {link}, kept in {path}")
     return "\n".join(lines) if job.rank == 0 else ""
+
+
+def _describe_allocation() -> str:
+    allocation = detect_allocation()
+    if allocation is None:
+        return "none"
+    return f"{allocation.scheduler} job {allocation.job_id}: {some_of(allocation.hosts)}"
+
+
+def _describe_rank(job: Job) -> str:
+    return (
+        f"{job.members[job.rank].host}, local rank {job.local_rank} of {job.local_size}, "
+        f"{job.device} ({devices.device_name(job.device)}), {torch.get_num_threads()} threads"
+    )
+
+
+def _check_sum(job: Job) -> None:
+    total = torch.tensor([job.rank + 1.0], device=job.device)
+    dist.all_reduce(total)
+    if total.item() != job.world_size * (job.world_size + 1) / 2:
+        raise TrainingError(f"An all-reduce over {job.backend} gave the wrong sum, {total.item()}, on rank {job.rank}.")

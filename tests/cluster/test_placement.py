@@ -42,21 +42,22 @@ def test_the_third_of_four_processes_finds_its_device(monkeypatch, count, mask, 
 
 
 RANKS = """
-import os, sys
+import sys
+from functools import partial
 import torch, torch.distributed as dist
 import accel
 from accel.common.plugins import import_plugins
 from accel.testing import run_distributed
 
-def total(job):
-    dist.all_reduce(number := torch.tensor([job.rank + 1.0], device=job.device))
+def total(offset, job):
+    dist.all_reduce(number := torch.tensor([job.rank + offset], device=job.device))
     return f"{job.device}={number.item()}"
 
 if __name__ == "__main__":
     import_plugins([sys.argv[1]])
     for settings in ({}, {"cuda_devices": [1, 1]}, {"cuda_devices": [1, 1], "backend": "gloo"}):
         try:
-            print(*run_distributed(total, 2, device="sim", **settings))
+            print(*run_distributed(partial(total, 1.0), 2, device="sim", **settings))
         except accel.ConfigurationError as error:
             print(error)
 """
