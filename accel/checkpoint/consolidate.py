@@ -20,7 +20,8 @@ from accel.common.files import staging_path, writing_to
 
 logger = logging.getLogger(__name__)
 
-_SUFFIXES = (".safetensors", ".pt", ".th", ".pth", ".bin")
+_TORCH_SUFFIXES = (".pt", ".th", ".pth", ".bin")
+_SUFFIXES = (".safetensors", *_TORCH_SUFFIXES)
 
 
 def consolidate(
@@ -39,18 +40,21 @@ def consolidate(
     output = _claim(output, suffix, [*sources, saved.weights.origin])
     weights = _cast(saved.weights, dtype) if dtype else saved.weights
     moments, groups = _optimizer_state(saved) if with_optimizer else (TensorSource("", Catalog(), {}), None)
+
+    # Only a single safetensors file holds a tied tensor once for each name.
     names = weights.catalog.names() if suffix == ".safetensors" else weights.catalog.tensors
     total = sum(weights.catalog[name].nbytes for name in names)
     advance = progress(total + sum(info.nbytes for info in moments.catalog.tensors.values()))
+
     metadata = {f"{OPTIMIZER}param_groups": json.dumps(groups)} if groups else {}
-    if saved.extra_state and suffix not in _SUFFIXES[1:]:
+    if saved.extra_state and suffix not in _TORCH_SUFFIXES:
         logger.warning(
             "Left out, since safetensors holds only tensors: %s. A .pt file keeps them.", some_of(saved.extra_state)
         )
     with writing_to(output):
         if suffix == ".safetensors":
             write_safetensors(output, weights | moments, advance, metadata | {outputs.WEIGHTS_MARK: "1"})
-        elif suffix in _SUFFIXES:
+        elif suffix in _TORCH_SUFFIXES:
             extra = saved.extra_state | ({f"{OPTIMIZER}param_groups": groups} if groups else {})
             write_torch(output, weights | moments, advance, extra)
         else:

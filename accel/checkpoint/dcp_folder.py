@@ -54,7 +54,8 @@ def open_dcp(folder: Path) -> TensorSource:
 
 
 def _describe(folder: Path, metadata: Any) -> TensorSource:
-    places, sizes = {}, dict[Path, int]()
+    places = {}
+    sizes: dict[Path, int] = {}  # of each file: where its last chunk ends
     for index, place in metadata.storage_data.items():
         places[index.fqn, tuple(getattr(index, "offset", None) or ())] = place
         path = folder / Path(place.relative_path).name
@@ -84,7 +85,8 @@ def _describe(folder: Path, metadata: Any) -> TensorSource:
 
     entries = {key: entry for key, entry in metadata.state_dict_metadata.items() if hasattr(entry, "chunks")}
     names = _names({key: tuple(map(str, (metadata.planner_data or {}).get(key, [key]))) for key in entries})
-    catalog, pieces = Catalog(), {}
+    catalog = Catalog()
+    pieces = {}
     for key, name in names.items():
         catalog.tensors[name] = TensorInfo(tuple(entries[key].size), entries[key].properties.dtype)
         chunks = [Box(tuple(chunk.offsets), tuple(chunk.sizes)) for chunk in entries[key].chunks]
@@ -94,7 +96,9 @@ def _describe(folder: Path, metadata: Any) -> TensorSource:
 
 def _names(paths: dict[str, tuple[str, ...]]) -> dict[str, str]:
     """Sort the keys by where they were in the saved nest of dicts, such as `{"model": ..., "optimizer": ...}`."""
-    weights, others, moments = {}, {}, {}
+    weights = {}
+    moments = {}
+    others = {}  # these are the weights, if a bare state dict was saved
     for key, path in paths.items():
         if any(part.startswith("optim") for part in path[:-1]):
             moments[key] = OPTIMIZER + "/".join(path[-2:] if "state" in path[:-2] else path[-1:])

@@ -1,11 +1,15 @@
-"""The shards that AllenNLP and FairScale write: `{"weights", "metadata"}`, with the rank in the file's name alone."""
+"""The shards that AllenNLP and FairScale write: `{"weights", "metadata"}`, with the rank in the file's name alone.
+
+FairScale joins a unit's parameters into one flat tensor, and gives each rank an equal chunk of it, padded at the end.
+The metadata lists the parameters' names and shapes in order, so each chunk maps to flat ranges of a few parameters.
+"""
 
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from accel.checkpoint.regions import FlatRange, even_share, whole
+from accel.checkpoint.regions import FlatRange, ceil_div, even_share, whole
 from accel.checkpoint.shard_files import check_one_save, check_ranks
 from accel.checkpoint.tensors import Catalog, StoredPiece, TensorInfo, TensorSource
 from accel.checkpoint.torch_file import TorchFile, stored_identity
@@ -27,7 +31,8 @@ def join_fairscale_shards(files: Sequence[TorchFile]) -> TensorSource:
 
 
 def _in_rank_order(files: Sequence[TorchFile]) -> list[TorchFile]:
-    stems, ranks = [], []
+    stems = []
+    ranks = []
     for file in files:
         match = _RANK.fullmatch(file.path.name)
         if not match and len(files) > 1:
@@ -37,18 +42,23 @@ def _in_rank_order(files: Sequence[TorchFile]) -> list[TorchFile]:
         ranks.append(int(rank))
     check_one_save(files, stems, "another checkpoint, to judge by its name")
     check_one_save(files, [_layout(file) for file in files], "another model or process count")
-    # No file says how many there are, but a chunk's size tells the least number that could hold its parameter.
-    least = max(
-        (-(-sum(entry["numels"]) // size) for _, key, entry, is_sharded in _parameters(files[0])
-         if is_sharded and (size := files[0].content["weights"][key].numel())),
-        default=1,
-    )  # fmt: skip
-    check_ranks(files, ranks, max(least, max(ranks) + 1))
+    check_ranks(files, ranks, max(_least_world_size(files[0]), max(ranks) + 1))
+    ordered = [files[ranks.index(rank)] for rank in sorted(ranks)]
     seen: dict[tuple[int, ...], TorchFile] = {}
-    for file in sorted(files, key=lambda file: ranks[files.index(file)]):
+    for file in ordered:
         if any(file.fingerprint) and (twin := seen.setdefault(file.fingerprint, file)) is not file:
             raise CheckpointError(f"{file.path}: holds the same data as {twin.path}, so one is a copy of the other.")
-    return [file for _, file in sorted(zip(ranks, files, strict=True), key=lambda pair: pair[0])]
+    return ordered
+
+
+def _least_world_size(file: TorchFile) -> int:
+    """No file says how many there are, but a chunk's size tells the least number that could hold its parameter."""
+    least = 1
+    for _, key, entry, is_sharded in _parameters(file):
+        chunk = file.content["weights"][key].numel()
+        if is_sharded and chunk:
+            least = max(least, ceil_div(sum(entry["numels"]), chunk))
+    return least
 
 
 def _layout(file: TorchFile) -> list[Any]:
@@ -74,9 +84,12 @@ def _prefix(unit: dict[str, Any]) -> str:
 
 
 def _join(files: list[TorchFile]) -> TensorSource:
-    catalog, pieces = Catalog(), dict[str, list[StoredPiece]]()
-    first, weights = files[0], files[0].content["weights"]
-    owners, stored_keys = {}, set()
+    catalog = Catalog()
+    pieces: dict[str, list[StoredPiece]] = {}
+    first = files[0]
+    weights = first.content["weights"]
+    owners = {}  # by where a parameter is stored, its name
+    stored_keys = set()
     for parts in zip(*map(_parameters, files), strict=True):
         prefix, key, entry, is_sharded = parts[0]
         holders = files if is_sharded else files[:1]
@@ -92,7 +105,8 @@ def _join(files: list[TorchFile]) -> TensorSource:
             catalog.tensors[prefix + name] = TensorInfo(tuple(shape), weights[key].dtype)
             stored = pieces[prefix + name] = []
             for file, share in zip(holders, shares, strict=True):
-                start, stop = max(share.start, offset), min(share.stop, offset + math.prod(shape))
+                start = max(share.start, offset)
+                stop = min(share.stop, offset + math.prod(shape))
                 if start < stop:
                     region = FlatRange(start - offset, stop - offset)
                     stored.append(file.piece(region, file.content["weights"][key], start - share.start))

@@ -53,9 +53,13 @@ def whole(shape: Sequence[int]) -> FlatRange:
     return FlatRange(0, math.prod(shape))
 
 
+def ceil_div(dividend: int, divisor: int) -> int:
+    return (dividend + divisor - 1) // divisor
+
+
 def even_share(numel: int, rank: int, world_size: int) -> FlatRange:
     """The rank's chunk, as `torch.chunk` cuts: the last ranks may get less, or nothing."""
-    chunk = -(-numel // world_size)
+    chunk = ceil_div(numel, world_size)
     return FlatRange(min(rank * chunk, numel), min((rank + 1) * chunk, numel))
 
 
@@ -84,7 +88,8 @@ def boxes(region: Region, shape: Shape) -> Iterator[tuple[int, Box]]:
     if isinstance(region, Box):
         yield 0, region
         return
-    position, steps = region.start, strides(shape)
+    position = region.start
+    steps = strides(shape)
     if not shape and region.numel:
         yield 0, Box((), ())
     while shape and position < region.stop:

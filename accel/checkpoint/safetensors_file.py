@@ -102,7 +102,8 @@ def open_safetensors(path: Path) -> TensorSource:
         (length,) = _LENGTH.unpack(file.read(_LENGTH.size))
         header = json.loads(file.read(length))
     header.pop("__metadata__", None)
-    catalog, pieces = Catalog(), {}
+    catalog = Catalog()
+    pieces = {}
     for name, entry in header.items():
         if entry["dtype"] not in _DTYPES:
             raise CheckpointError(f"{path}: '{name}' has type {entry['dtype']}, which is not supported.")

@@ -149,6 +149,9 @@ class TensorSource:
         for name in self.catalog.tensors:
             if not self.is_complete(name):
                 raise CheckpointError(f"{self.origin}: the pieces of '{name}' don't make up the whole tensor.")
+        for alias, name in self.catalog.ties.items():
+            if name not in self.catalog.tensors:
+                raise CheckpointError(f"{self.origin}: '{alias}' is tied to '{name}', which it doesn't hold.")
         return self
 
     def renamed(self, rename: Callable[[str], str | None]) -> "TensorSource":

@@ -23,13 +23,14 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.json:
         print(to_json(summary, indent=2))
         return
-    tensors, ties = summary.pop("tensors"), summary.pop("ties")
+    tensors = summary.pop("tensors")
+    ties = summary.pop("ties")
     for key, value in summary.items():
         print(f"{key.replace('_', ' '):<18}{_show(value)}")
     width = max(map(len, [*tensors, *ties]), default=0) + 2
     print()
     for name, tensor in tensors.items():
-        pieces = f"  {tensor['pieces']} pieces" * (tensor["pieces"] > 1)
+        pieces = f"  {tensor['pieces']} pieces" if tensor["pieces"] > 1 else ""
         print(f"{name:<{width}}{tensor['dtype']} {tensor['shape']}{pieces}")
     for alias, name in ties.items():
         print(f"{alias:<{width}}tied to {name}")

@@ -83,7 +83,8 @@ class Experiment(Configurable):
     """torch's seed while the model is built. Unset: `random_seed`."""
 
     def __post_init__(self) -> None:
-        trainer, scheduler = self.trainer, self.trainer.learning_rate_scheduler
+        trainer = self.trainer
+        scheduler = trainer.learning_rate_scheduler
         if trainer.num_gradient_accumulation_steps > 1 and self.data_loader.global_batch_size:
             cause = "follows from data_loader.global_batch_size and batch_size; give only one of the two."
             raise SectionError(("trainer", "num_gradient_accumulation_steps"), cause)
@@ -95,13 +96,14 @@ class Experiment(Configurable):
             raise SectionError(("trainer", "patience"), "needs a validation_data_path to judge by.")
         if self.evaluate_on_test and not self.test_data_path:
             raise SectionError(("evaluate_on_test",), "needs a test_data_path.")
-        index, cluster = trainer.cuda_device, self.distributed or DistributedSettings()
-        if index not in (None, -1) and not cluster.cuda_devices and cluster.processes_per_node > 1:
+        cluster = self.distributed or DistributedSettings()
+        if trainer.cuda_device not in (None, -1) and not cluster.cuda_devices and cluster.processes_per_node > 1:
             raise SectionError(("trainer", "cuda_device"), "names one GPU for all; use distributed.cuda_devices.")
 
     @property
     def cluster(self) -> DistributedSettings:
-        settings, index = self.distributed or DistributedSettings(), self.trainer.cuda_device
+        settings = self.distributed or DistributedSettings()
+        index = self.trainer.cuda_device
         return settings if index is None or settings.cuda_devices else replace(settings, cuda_devices=[index])
 
     @property
@@ -162,8 +164,9 @@ class Experiment(Configurable):
     ) -> DataLoader:
         """`reader` is the training one."""
         if self.validation_dataset_reader:
+            state = reader.state_dict()
             with located("validation_dataset_reader"):
-                state, reader = reader.state_dict(), self.validation_dataset_reader.build()
+                reader = self.validation_dataset_reader.build()
             reader.load_state_dict(state)
         inherited = replace(self.data_loader.for_evaluation(), global_batch_size=global_batch_size)
         settings = (self.validation_data_loader or inherited).resolved(world_size)

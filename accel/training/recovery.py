@@ -43,7 +43,8 @@ def check_same_run(saved: dict[str, Any], new: dict[str, Any], global_batch_size
         for key in [key for key in before | after if key.startswith("trainer.validation_metric")]:
             before[key] = after[key] = None
     if (asked := new["data_loader"].get("global_batch_size")) and float(asked) != global_batch_size:
-        before["data_loader.global_batch_size"], after["data_loader.global_batch_size"] = global_batch_size, asked
+        before["data_loader.global_batch_size"] = global_batch_size
+        after["data_loader.global_batch_size"] = asked
     changes = [
         f"{key} ({_show(before, key)} to {_show(after, key)})"
         for key in before | after

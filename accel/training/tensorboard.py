@@ -36,7 +36,9 @@ class TensorBoard(TrainerCallback):
         if not importlib.util.find_spec("tensorboard"):
             raise ConfigurationError("the 'tensorboard' callback needs that package: pip install tensorboard.")
         self._interval = summary_interval
-        self._names = ["batch_loss", "grad_norm", *["lr"] * should_log_learning_rate]
+        self._names = ["batch_loss", "grad_norm"]
+        if should_log_learning_rate:
+            self._names.append("lr")
         self._writers: dict[str, Any] = {}
         self._has_failed = False
         self._earlier_hook = threading.excepthook
