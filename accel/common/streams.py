@@ -11,11 +11,13 @@ OnFailure = Callable[[OSError], None]
 
 def open_closed_streams() -> None:
     """Under `2>&-`, the next file to be opened would get descriptor 2, and every library's warnings with it."""
-    for descriptor, name, mode in (0, "stdin", "r"), (1, "stdout", "w"), (2, "stderr", "w"):
+    for descriptor in (0, 1, 2):
         try:
             os.fstat(descriptor)
         except OSError:
             _point_at_nothing(descriptor)
+    # Only now: opening these any sooner would fill the gaps with descriptors that a worker doesn't inherit.
+    for name, mode in ("stdin", "r"), ("stdout", "w"), ("stderr", "w"):
         if getattr(sys, name) is None:
             setattr(sys, name, open(os.devnull, mode, errors="replace"))  # noqa: SIM115
 

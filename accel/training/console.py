@@ -4,14 +4,11 @@ import logging
 import time
 from collections import deque
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from accel.common.logs import FILE_ONLY
 from accel.common.terminal import is_interactive, progress_bar
-from accel.training.callbacks import TrainerCallback
-
-if TYPE_CHECKING:
-    from accel.training.trainer import GradientDescentTrainer
+from accel.training.callbacks import TrainerCallback, TrainerView
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +27,7 @@ class ConsoleLogger(TrainerCallback):
         self._last_line = float("-inf")
         self._bar: Any = None
 
-    def on_start(self, trainer: "GradientDescentTrainer", is_primary: bool = True, **kwargs: Any) -> None:
+    def on_start(self, trainer: TrainerView, is_primary: bool = True, **kwargs: Any) -> None:
         if is_primary and is_interactive():
             self._bar = progress_bar("{task.fields[status]}")
             self._task = self._bar.add_task(
@@ -38,7 +35,7 @@ class ConsoleLogger(TrainerCallback):
             )
             self._bar.start()
 
-    def on_batch(self, trainer: "GradientDescentTrainer", *args: Any, **call: Any) -> None:
+    def on_batch(self, trainer: TrainerView, *args: Any, **call: Any) -> None:
         if not (call["is_primary"] and call["is_training"]):
             return
         metrics = call["batch_metrics"]
@@ -54,9 +51,7 @@ class ConsoleLogger(TrainerCallback):
             self._last_line = time.monotonic()
             logger.info("epoch %d  %s", call["epoch"], status, extra=FILE_ONLY if self._bar else None)
 
-    def on_epoch(
-        self, trainer: "GradientDescentTrainer", metrics: dict[str, Any], epoch: int, *args: Any, **call: Any
-    ) -> None:
+    def on_epoch(self, trainer: TrainerView, metrics: dict[str, Any], epoch: int, *args: Any, **call: Any) -> None:
         if call["is_primary"]:
             parts = []
             for split in ("training", "validation"):

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import os
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +15,7 @@ from accel.common.errors import ConfigurationError
 from accel.parallel.accelerator import DdpAccelerator
 from accel.parallel.wrapped_model import DdpWrappedModel
 from accel.training.experiment import Config
+from accel.training.numerics import numerics
 from accel.training.run_folder import RunFolder
 from accel.training.steps import StepRunner, check_fields
 from accel.training.tally import Tally
@@ -48,10 +50,8 @@ def evaluate(
     logger.info("Evaluating the weights in %s.", folder.best)
     runner = StepRunner(model, wrapped, {}, Stopwatch())
     tally = Tally()
-    try:
+    with numerics(experiment.trainer), closing(loader):
         for step in loader.steps():
             outcome = runner.evaluate(step)
             tally.add(outcome.loss, outcome.weight, outcome.counts)
-    finally:
-        loader.close()
     return tally.metrics(model)

@@ -22,7 +22,7 @@ from accel.common.logs import configure_logging, write_run_log
 from accel.common.plugins import import_plugins
 from accel.common.ranks import Ranks
 from accel.common.shared_folders import wait_until_all_see
-from accel.common.streams import tolerant_streams
+from accel.common.streams import open_closed_streams, tolerant_streams
 from accel.training.data_marks import DataMark, check_unchanged, digest_on_all_nodes
 from accel.training.experiment import Config, ConfigSource, Experiment
 from accel.training.recovery import check_inputs_survive, check_same_run
@@ -59,6 +59,7 @@ def train(
 
     Raises `ConfigurationError` for bad input, `Preempted` after a stop signal, and `TrainingError` if a worker fails.
     """
+    open_closed_streams()
     configure_logging()
     import_plugins(include_package)
     request = _Request(

@@ -6,15 +6,12 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic import PositiveInt
 
 from accel.common.errors import ConfigurationError
-from accel.training.callbacks import TrainerCallback
-
-if TYPE_CHECKING:
-    from accel.training.trainer import GradientDescentTrainer
+from accel.training.callbacks import TrainerCallback, TrainerView
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +40,7 @@ class TensorBoard(TrainerCallback):
         self._has_failed = False
         self._earlier_hook = threading.excepthook
 
-    def on_start(self, trainer: "GradientDescentTrainer", is_primary: bool = True, **kwargs: Any) -> None:
+    def on_start(self, trainer: TrainerView, is_primary: bool = True, **kwargs: Any) -> None:
         if is_primary:
             from torch.utils.tensorboard import SummaryWriter
 
@@ -55,11 +52,11 @@ class TensorBoard(TrainerCallback):
                 with self._surviving():
                     self._writers[split] = SummaryWriter(str(folder), purge_step=trainer.progress.step + 1)
 
-    def on_batch(self, trainer: "GradientDescentTrainer", *args: Any, **call: Any) -> None:
+    def on_batch(self, trainer: TrainerView, *args: Any, **call: Any) -> None:
         if self._writers and call["is_training"] and trainer.progress.step % self._interval == 0:
             self._write("training", {name: call["batch_metrics"][name] for name in self._names}, trainer.progress.step)
 
-    def on_epoch(self, trainer: "GradientDescentTrainer", *args: Any, **call: Any) -> None:
+    def on_epoch(self, trainer: TrainerView, *args: Any, **call: Any) -> None:
         for split in self._writers:
             figures = trainer.progress.latest.get(split, {})
             self._write(split, {f"epoch/{name}": value for name, value in figures.items()}, trainer.progress.step)

@@ -7,6 +7,7 @@ import os
 import pty
 import resource
 import subprocess
+import sys
 import threading
 from contextlib import contextmanager
 from functools import partial
@@ -66,6 +67,13 @@ def test_run_outlives_its_output(tmp_path, how, processes):
         os.close(output)
     assert done.returncode == 0
     assert_as_one_process(tmp_path / "run")
+
+
+def test_closed_streams_are_opened_so_that_workers_inherit_them():
+    code = "import os, accel.common.streams as streams; streams.open_closed_streams()\n"
+    code += "assert all(map(os.get_inheritable, (0, 1, 2)))"
+    command = ["sh", "-c", 'exec "$@" <&- >&- 2>&-', "-", sys.executable, "-c", code]
+    subprocess.run(command, env=environment(), timeout=60, check=True)
 
 
 @pytest.mark.parametrize(("how", "message"), [("pipe", ""), ("full", "Standard output can't be written: No space")])
