@@ -55,7 +55,7 @@ def partition(
         rehearsal.example,
         program,
         link=choose_link(target.device, world_size, bandwidth, latency),
-        usable_memory=usable_memory(target.device, target.sharing_ranks),
+        rank_memory=usable_memory(target.device, target.sharing_ranks),
         measure=not estimate,
         for_accelerator=target.missing is not None,
     )

@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ from accel.parallel.sparse_rows import with_dense_gradients
 from accel.parallel.stash import Stash
 from accel.pipeline.batches import FlatBatch, count_rows
 from accel.pipeline.deployment import Deployment
-from accel.pipeline.memory import least_usable_memory
+from accel.pipeline.memory import least_usable_memory, usable_memory
 from accel.pipeline.planner import Example, Hardware, parameter_shapes, plan_deployment
 from accel.pipeline.program import Program
 from accel.pipeline.schedules import Schedule
@@ -115,14 +116,15 @@ class PipelineAccelerator(DdpAccelerator):
         example: Mapping[str, Any],
         program: Program,
         link: Link,
-        usable_memory: float,
         measure: bool = True,
+        *,
+        rank_memory: float | None = None,
         for_accelerator: bool = False,
     ) -> Deployment:
         """Profile and search, in this process alone.
 
-        `usable_memory` is a rank's bytes, and `memory_limit_gb` overrules it. With `for_accelerator`, an estimate
-        takes an accelerator's rates even if it is made on the host.
+        `rank_memory` is the bytes that a rank may use, if it doesn't have this device to itself; `memory_limit_gb`
+        overrules it. With `for_accelerator`, an estimate takes an accelerator's rates even if it is made on the host.
         """
         options = self.options
         recompute = self.fixed["recompute"]
@@ -132,7 +134,7 @@ class PipelineAccelerator(DdpAccelerator):
         problem = Problem(
             world_size=self.world_size,
             schedule=self.fixed["schedule"] or "1f1b",
-            memory_limit=self._memory_limit(usable_memory),
+            memory_limit=self._memory_limit(rank_memory or usable_memory(self.device, sharing_ranks=1)),
             batch_size=options.batch_size or count_rows(example) or 1,
             global_batch_size=options.global_batch_size,
             num_stages=self.fixed["num_stages"],
@@ -151,8 +153,8 @@ class PipelineAccelerator(DdpAccelerator):
             graph = program.bind(FlatBatch.of(example)).variant.graph
             return plan_deployment(model, Example(example, graph), problem, hardware, self.split_points, measure)
 
-    def _memory_limit(self, usable_memory: float) -> float:
-        return self.memory_limit_gb * 2**30 if self.memory_limit_gb else usable_memory
+    def _memory_limit(self, rank_memory: float) -> float:
+        return self.memory_limit_gb * 2**30 if self.memory_limit_gb else rank_memory
 
     def _deploy(self, model: nn.Module, example: Mapping[str, Any], program: Program) -> Deployment:
         """Collective. One rank decides for all."""
@@ -182,9 +184,10 @@ class PipelineAccelerator(DdpAccelerator):
         if self.load_from:
             return ranks.on_first(lambda: self._load(model, memory).model_dump(mode="json"))
         link = calibrate(self.device, quick=True) if ranks.size > 1 else DEFAULT_LINK
-        return ranks.on_first(lambda: self.plan(model, example, program, link, memory).model_dump(mode="json"))
+        plan = partial(self.plan, model, example, program, link, rank_memory=memory)
+        return ranks.on_first(lambda: plan().model_dump(mode="json"))
 
-    def _load(self, model: nn.Module, usable_memory: float) -> Deployment:
+    def _load(self, model: nn.Module, rank_memory: float) -> Deployment:
         path = str(self.load_from)
         deployment = Deployment.read(path)
         deployment.check_fits(parameter_shapes(model), self.world_size, path)
@@ -194,7 +197,7 @@ class PipelineAccelerator(DdpAccelerator):
                 raise ConfigurationError(f"{path}: has {key} {planned}, but the config asks for {asked}.")
 
         logger.info("Loaded the deployment %s.", path)
-        limit = self._memory_limit(usable_memory)
+        limit = self._memory_limit(rank_memory)
         if deployment.memory > limit:
             logger.warning(
                 "%s: plans on %.3g GB for a rank, which has %.3g GB here. If it runs out, plan a new deployment.",

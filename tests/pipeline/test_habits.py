@@ -8,11 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import accel
 from accel import ConfigurationError, Microbatch, PipelineAccelerator
 from accel.pipeline.batches import FlatBatch
 from accel.pipeline.graph import CutGraph
 from accel.pipeline.placement import check_frequency_scaling, check_written_weights
-from tests.support import on_ranks
+from accel.testing.task import SEED, pad
+from tests.support import ROWS, make_config, on_ranks, weights
 
 VOCAB = 7
 
@@ -151,6 +153,40 @@ def train_each(job):
 @pytest.mark.slow
 def test_habits_train_as_a_plain_loop():
     on_ranks(train_each, time_limit=220)
+
+
+@accel.Model.register("distilled")
+class Distilled(accel.Model):
+    """A sparse embedding, and a teacher that must stay in evaluation mode."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(19, 4, sparse=True)
+        self.teacher = nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.5)).requires_grad_(False).eval()
+        self.head = nn.Linear(4, 19)
+
+    def forward(self, tokens, labels):
+        logits = self.head(self.teacher(self.embed(tokens)))
+        return {"loss": F.cross_entropy(logits.flatten(0, 1), labels.flatten())}
+
+
+@pytest.mark.slow
+def test_the_trainer_clips_a_sparse_gradient_and_keeps_a_teacher_in_evaluation_mode(tmp_path):
+    backend = {"type": "pipeline", "num_microbatches": 1}
+    trainer = {"optimizer": {"type": "sgd", "lr": 0.5}, "grad_norm": 0.1}
+    config = make_config(tmp_path, backend, 2, {"batch_size": 7}, {"type": "distilled"}, rows=ROWS[:7], **trainer)
+    accel.train(config | {"validation_data_path": config["train_data_path"]}, tmp_path / "run")
+
+    torch.manual_seed(SEED)
+    plain = Distilled()
+    plain.embed.sparse = False
+    optimizer = torch.optim.SGD(plain.parameters(), lr=0.5)
+    for _ in range(2):
+        plain(**pad(ROWS[:7]))["loss"].backward()
+        nn.utils.clip_grad_norm_(plain.parameters(), 0.1)
+        optimizer.step()
+        optimizer.zero_grad()
+    torch.testing.assert_close(weights(tmp_path / "run"), plain.state_dict())
 
 
 def graph_of(habit):
