@@ -79,12 +79,17 @@ def _open_folder(folder: Path) -> Saved:
     raise CheckpointError(f"{folder}: holds no checkpoint. Give a run folder, a checkpoint folder, or shard files.")
 
 
-def _indexed_files(index: Path) -> list[Path]:
+def indexed_names(index: Path) -> list[str]:
     """The files over which a Hugging Face folder spreads its weights."""
     content = read_json(index)
     weight_map = content.get("weight_map") if isinstance(content, dict) else None
-    names = sorted(set(map(str, weight_map.values()))) if isinstance(weight_map, dict) else []
-    return [local_path(index.with_name(Path(name).name)) for name in names or [index.name.removesuffix(".index.json")]]
+    if not isinstance(weight_map, dict) or not all(isinstance(name, str) and name for name in weight_map.values()):
+        raise CheckpointError(f"{index}: is damaged: its `weight_map` must name a file for each tensor. Copy it again.")
+    return sorted(set(weight_map.values())) or [index.name.removesuffix(".index.json")]
+
+
+def _indexed_files(index: Path) -> list[Path]:
+    return [local_path(index.parent / Path(name).name) for name in indexed_names(index)]
 
 
 def _joined(origin: str, sources: Sequence[TensorSource]) -> TensorSource:

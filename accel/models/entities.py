@@ -35,7 +35,8 @@ class EntityCounter(nn.Module):
 
     def forward(self, predictions: torch.Tensor, labels: torch.Tensor) -> dict[str, torch.Tensor]:
         has_word = labels != IGNORED_LABEL
-        predicted, actual = self._entities(predictions, has_word), self._entities(labels, has_word)
+        predicted = self._entities(predictions, has_word)  # (rows, length + 1)
+        actual = self._entities(labels, has_word)
         return {
             "predicted_entities": (predicted > 0).sum(),
             "actual_entities": (actual > 0).sum(),
@@ -46,7 +47,8 @@ class EntityCounter(nn.Module):
         """At each entity's last word, a number that tells its first word and its kind; 0 elsewhere."""
         outside = self.kinds.shape[0] - 1
         # Words move together, from place 1. Place 0 stays outside, so rolling a row joins no entities.
-        places, tags = has_word.cumsum(1) * has_word, tags.masked_fill(~has_word, outside)
+        places = has_word.cumsum(1) * has_word
+        tags = tags.masked_fill(~has_word, outside)
         tags = F.pad(torch.full_like(tags, outside), (1, 0), value=outside).scatter(1, places, tags)  # (rows, words)
         kinds = self.kinds[tags]
         is_first = self.opens[tags] | self.closes[tags].roll(1, 1) | (kinds != kinds.roll(1, 1))

@@ -108,6 +108,13 @@ def test_folder_of_bin_files_is_a_source_of_weights(tmp_path, count):
     torch.testing.assert_close(open_saved([tmp_path]).weights.state_dict(), state)
 
 
+@pytest.mark.parametrize("index", [[], {"weight_map": ["a"]}, {"weight_map": {"a": 1}}])
+def test_damaged_index_is_named(tmp_path, index):
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    with pytest.raises(accel.ConfigurationError, match=r"index\.json: is damaged"):
+        open_saved([tmp_path])
+
+
 def test_added_tokens_get_rows_and_the_old_rows_stay(tmp_path):
     tokenizer = word_pieces()
     tokenizer.add_tokens([f"<{number}>" for number in range(30)])
@@ -122,6 +129,17 @@ def test_added_tokens_get_rows_and_the_old_rows_stay(tmp_path):
 def test_weights_that_the_body_lacks_are_warned_of(tmp_path, caplog):
     HuggingfaceModel(saved(tmp_path, "qwen3", "causal_lm"), "causal_lm", config={"num_hidden_layers": 3})
     assert "no weights for model.layers.2" in caplog.text
+
+
+def test_dry_run_builds_the_model_with_added_tokens_and_without_memory(tmp_path):
+    tokenizer = word_pieces()
+    tokenizer.add_tokens([f"<{number}>" for number in range(30)])
+    name = saved(tmp_path, "mixtral", "causal_lm", tokenizer)
+    reader = reader_of("text", name, sequence_length=8)
+    with torch.device("meta"):
+        model = HuggingfaceModel(name, "causal_lm", dataset_reader=reader)
+    assert all(parameter.is_meta for parameter in model.parameters())
+    assert len(model.pretrained.lm_head.weight) == len(tokenizer)
 
 
 def test_truncated_file_is_named(tmp_path):

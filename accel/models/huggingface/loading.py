@@ -6,7 +6,6 @@ constructor computes, and the few tensors that the file holds in float32.
 """
 
 import copy
-import json
 import logging
 import os
 from collections import Counter
@@ -19,6 +18,7 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
+from accel.checkpoint.sources import indexed_names
 from accel.common.devices import HOST, META
 from accel.common.errors import ConfigurationError, some_of
 from accel.models.huggingface import configuration
@@ -77,8 +77,7 @@ class Origin:
         for name in _WEIGHTS_FILES:
             path = self._file(name)
             if path and name.endswith(".json"):
-                weight_map = json.loads(Path(path).read_bytes())["weight_map"]
-                return [found for part in sorted(set(weight_map.values())) if (found := self._file(part))]
+                return [found for part in indexed_names(Path(path)) if (found := self._file(part))]
             if path:
                 return [path]
         return []
@@ -252,7 +251,7 @@ def _parameters_without_memory() -> Iterator[None]:
     def hollow(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to(META), parameter.requires_grad)
 
-    with nn.modules.module.register_module_parameter_registration_hook(hollow):
+    with nn.modules.module.register_module_parameter_registration_hook(hollow):  # type: ignore[arg-type]
         yield
 
 
