@@ -18,7 +18,8 @@ class Block(nn.Module):
 
     def __init__(self, hidden_size: int, num_heads: int, feedforward_size: int, dropout: float, depth: int) -> None:
         super().__init__()
-        self.num_heads, self.dropout = num_heads, dropout
+        self.num_heads = num_heads
+        self.dropout = dropout
         self.attention_norm = nn.LayerNorm(hidden_size)
         self.query_key_value = linear(hidden_size, 3 * hidden_size)
         self.attention_output = linear(hidden_size, hidden_size, INIT_STD / math.sqrt(2 * depth))
