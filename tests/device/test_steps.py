@@ -31,5 +31,5 @@ def test_rounded_lengths_train_as_a_plain_loop_on_the_cpu(ranks, run):
     for rank in ranks:
         assert rank[run]["faults"] == []
         assert all(len(step) == 1 for step in rank[run]["shapes"])
-        longest = 92
+        longest = 90
         assert {length for _, length in itertools.chain(*rank[run]["shapes"])} <= {32, 64, longest}
