@@ -43,33 +43,6 @@ def device_at(index: int | torch.device) -> torch.device:
     return torch.device(str(accelerator_type()), index)
 
 
-def choose_device(wanted: str, local_rank: int, local_size: int, is_launched: bool = False) -> torch.device:
-    """This process's device. `wanted` is 'auto' or a device type.
-
-    An outside launcher may have shown each process its own device; workers that we start all see the same ones.
-    """
-    available = accelerator_type()
-    if wanted == HOST.type or (wanted == "auto" and available is None):
-        return HOST
-    if wanted not in ("auto", available):
-        choices = ", ".join(filter(None, ["auto", HOST.type, available]))
-        raise ConfigurationError(f"distributed.device: '{wanted}' is not available here. Choose from: {choices}.")
-    count = device_count()
-    if count == 1 and is_launched and _devices_are_masked():
-        return device_at(0)
-    if local_size > count:
-        raise ConfigurationError(
-            f"{local_size} processes on this node need a device each, but it has {count} of type {available}. "
-            f"Start fewer, or set distributed.device to '{HOST.type}'."
-        )
-    return device_at(local_rank)
-
-
-def _devices_are_masked() -> bool:
-    masks = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
-    return any(name in os.environ for name in masks)
-
-
 def activate(device: torch.device) -> None:
     if not is_host(device):
         torch.accelerator.set_device_index(device)

@@ -4,34 +4,22 @@ import importlib
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
+from accel.common.blueprint import Blueprint, KeyRules, section_schema
 from accel.common.errors import ConfigurationError, did_you_mean
 
 T = TypeVar("T", bound=type)
 
 
-class Configurable:
+class Configurable(KeyRules):
     """A class whose constructor's annotated arguments are the keys of a config section."""
-
-    supplied_arguments: ClassVar[frozenset[str]] = frozenset()
-    """Constructor arguments that the library fills in, and a config can't."""
-
-    refused_keys: ClassVar[dict[str, str]] = {}
-    """Keys that users of other tools may bring, each with what to do instead. They may be null or false."""
-
-    key_aliases: ClassVar[dict[str, str]] = {}
-    """Other spellings of keys."""
 
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> Any:
-        from accel.common.blueprint import section_schema
-
         return section_schema(cls, deferred=False)
 
     @classmethod
     def from_config(cls, config: Any, **supplied: Any) -> Any:
         """Validate a config section and build the object that it describes."""
-        from accel.common.blueprint import Blueprint
-
         return Blueprint.parse(cls, config).build(**supplied)
 
 
@@ -53,6 +41,7 @@ class Registrable(Configurable):
         """A class decorator. `constructor` names a classmethod to call in place of the class."""
 
         def add(subclass: T) -> T:
+            # Looking at the registry imports the built-in modules, which one of them must not set off.
             is_builtin = subclass.__module__.startswith("accel.")
             registry = cls._registries.setdefault(cls._kind(), {}) if is_builtin else cls._registry()
             if name in registry and not exist_ok:
@@ -75,7 +64,8 @@ class Registrable(Configurable):
     @classmethod
     def resolve_class_name(cls, name: str) -> tuple[type, str | None]:
         """The class and the constructor's name. An unregistered name with a dot is imported as `module.Class`."""
-        registry, kind = cls._registry(), cls._kind()
+        registry = cls._registry()
+        kind = cls._kind()
         if name in registry:
             return registry[name]
         if name in cls.refused_types:
@@ -97,7 +87,8 @@ class Registrable(Configurable):
     @classmethod
     def list_available(cls) -> list[str]:
         """The default first, then the others in the order of registration."""
-        names, default = list(cls._registry()), cls._kind().default_implementation
+        names = list(cls._registry())
+        default = cls._kind().default_implementation
         if default is not None and default not in names:
             raise ConfigurationError(f"The default {cls._kind().__name__}, '{default}', is not registered.")
         return sorted(names, key=lambda name: name != default)
