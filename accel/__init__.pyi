@@ -25,7 +25,8 @@ from accel.parallel.fairscale_fsdp import FairScaleFsdpAccelerator as FairScaleF
 from accel.parallel.microbatches import Microbatch as Microbatch
 from accel.parallel.microbatches import StepResult as StepResult
 from accel.parallel.options import TrainingOptions as TrainingOptions
-from accel.parallel.pipeline import PipelineAccelerator as PipelineAccelerator
+from accel.parallel.pipeline.accelerator import PipelineAccelerator as PipelineAccelerator
+from accel.parallel.pipeline.plan.display import show_deployment as show_deployment
 from accel.parallel.sharded_model import ShardedWrappedModel as ShardedWrappedModel
 from accel.parallel.shards import ModelOutline as ModelOutline
 from accel.parallel.shards import Shard as Shard
@@ -35,7 +36,6 @@ from accel.parallel.wrapped_model import DdpWrappedModel as DdpWrappedModel
 from accel.parallel.wrapped_model import LoadStateDictReturnType as LoadStateDictReturnType
 from accel.parallel.wrapped_model import ShardedModuleMixin as ShardedModuleMixin
 from accel.parallel.wrapped_model import StateDictType as StateDictType
-from accel.pipeline.display import show_deployment as show_deployment
 from accel.training.callbacks import TrainerCallback as TrainerCallback
 from accel.training.optimizers import Optimizer as Optimizer
 from accel.training.run import train as train

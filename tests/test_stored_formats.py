@@ -6,7 +6,7 @@ import shutil
 import torch
 
 import accel
-from accel.pipeline.deployment import Deployment
+from accel.parallel.pipeline.plan.deployment import Deployment
 from accel.testing.task import Reference
 from accel.tuning import bank
 from tests.support import ROOT, ROWS, assert_as_one_process, write_rows

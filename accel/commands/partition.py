@@ -22,7 +22,7 @@ def run(arguments: argparse.Namespace) -> None:
     from accel.common import outputs
     from accel.common.plugins import import_plugins
     from accel.offline.partition import partition
-    from accel.pipeline.display import show_deployment
+    from accel.parallel.pipeline.plan.display import show_deployment
     from accel.training.experiment import Config
 
     output = outputs.claim(arguments.output, outputs.DEPLOYMENT, [arguments.config])

@@ -12,6 +12,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from accel.pipeline.display import show_deployment
+    from accel.parallel.pipeline.plan.display import show_deployment
 
     show_deployment(arguments.file, arguments.batch_size, arguments.json)

@@ -4,11 +4,11 @@ import logging
 
 from accel.common import devices
 from accel.common.errors import ConfigurationError
+from accel.costs.memory import usable_memory
 from accel.offline.rehearsal import Rehearsal
-from accel.parallel.pipeline import PipelineAccelerator
-from accel.pipeline.deployment import Deployment
-from accel.pipeline.memory import usable_memory
-from accel.pipeline.program import Program
+from accel.parallel.pipeline.accelerator import PipelineAccelerator
+from accel.parallel.pipeline.plan.deployment import Deployment
+from accel.parallel.pipeline.program import Program
 from accel.training.experiment import Config
 from accel.tuning.bank import choose_link
 

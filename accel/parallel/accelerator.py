@@ -40,7 +40,7 @@ class DdpAccelerator(Registrable):
         "accel.parallel.torch_ddp",
         "accel.parallel.fairscale_fsdp",
         "accel.parallel.torch_fsdp",
-        "accel.parallel.pipeline",
+        "accel.parallel.pipeline.accelerator",
     )
     supplied_arguments = frozenset({"local_rank", "world_size", "cuda_device", "example_batch"})
 

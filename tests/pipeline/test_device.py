@@ -12,10 +12,10 @@ import torch
 
 from accel import Microbatch, PipelineAccelerator
 from accel.common import devices
+from accel.costs.memory import least_usable_memory
+from accel.costs.timing import Laps
 from accel.offline.dry_run import describe_plan
 from accel.offline.partition import partition
-from accel.pipeline.memory import least_usable_memory
-from accel.pipeline.timing import Laps
 from accel.testing import run_distributed
 from accel.testing.task import build_model, make_rows, pad
 from accel.training.experiment import Config

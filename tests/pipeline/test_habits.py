@@ -10,9 +10,9 @@ from torch import nn
 
 import accel
 from accel import ConfigurationError, Microbatch, PipelineAccelerator
-from accel.pipeline.batches import FlatBatch
-from accel.pipeline.graph import CutGraph
-from accel.pipeline.placement import check_frequency_scaling, check_written_weights
+from accel.parallel.pipeline.graph.batches import FlatBatch
+from accel.parallel.pipeline.graph.cuts import CutGraph
+from accel.parallel.pipeline.placement import check_frequency_scaling, check_written_weights
 from accel.testing.task import SEED, pad
 from tests.support import ROWS, make_config, on_ranks, weights
 

@@ -3,7 +3,7 @@ import torch
 
 from accel import Microbatch
 from accel.parallel.microbatches import default_loss_weight
-from accel.parallel.pipeline_microbatches import Largest, cut_finer
+from accel.parallel.pipeline.microbatches import Largest, cut_finer
 
 
 def microbatch(rows, length, targetless=()):

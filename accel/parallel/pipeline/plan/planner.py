@@ -17,14 +17,14 @@ from torch import nn
 
 from accel.common import devices
 from accel.common.errors import ConfigurationError, did_you_mean
-from accel.pipeline.batches import FlatBatch, count_rows, row_size, take_rows
-from accel.pipeline.capture import module_path
-from accel.pipeline.costs import Costs, Plan, Weight
-from accel.pipeline.deployment import Chunk, Deployment
-from accel.pipeline.graph import CutGraph, Layer
-from accel.pipeline.placement import check_written_weights, written_weights
-from accel.pipeline.profiling import ACCELERATOR_RATES, HOST_RATES, LayerCost, Profiler
-from accel.pipeline.search import Problem, candidates, search
+from accel.parallel.pipeline.graph.batches import FlatBatch, count_rows, row_size, take_rows
+from accel.parallel.pipeline.graph.capture import module_path
+from accel.parallel.pipeline.graph.cuts import CutGraph, Layer
+from accel.parallel.pipeline.placement import check_written_weights, written_weights
+from accel.parallel.pipeline.plan.costs import Costs, Plan, Weight
+from accel.parallel.pipeline.plan.deployment import Chunk, Deployment
+from accel.parallel.pipeline.plan.profiling import ACCELERATOR_RATES, HOST_RATES, LayerCost, Profiler
+from accel.parallel.pipeline.plan.search import Problem, candidates, search
 
 logger = logging.getLogger("accel.pipeline")
 

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from accel.pipeline.capture import Sizes, expression
-from accel.pipeline.graph import CutGraph
-from accel.pipeline.messages import Slot
-from accel.pipeline.nodes import is_known_size, sources_of
+from accel.parallel.pipeline.graph.capture import Sizes, expression
+from accel.parallel.pipeline.graph.cuts import CutGraph
+from accel.parallel.pipeline.graph.nodes import is_known_size, sources_of
+from accel.parallel.pipeline.messages import Slot
 
 Function = Callable[..., tuple[torch.Tensor, ...]]
 

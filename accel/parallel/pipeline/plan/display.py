@@ -8,8 +8,8 @@ import textwrap
 from typing import Any
 
 from accel.common.errors import ConfigurationError
-from accel.pipeline.deployment import Deployment
-from accel.pipeline.schedules import simulate
+from accel.parallel.pipeline.plan.deployment import Deployment
+from accel.parallel.pipeline.schedules import simulate
 
 _TEXT_WIDTH = 110
 _TIMELINE_WIDTH = 96

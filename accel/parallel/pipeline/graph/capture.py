@@ -16,8 +16,8 @@ import torch
 from torch import fx, nn
 
 from accel.common.errors import STALE_PARAMETER, ConfigurationError
-from accel.pipeline.batches import FlatBatch
-from accel.pipeline.side_effects import Attribute, refusal, watched
+from accel.parallel.pipeline.graph.batches import FlatBatch
+from accel.parallel.pipeline.graph.side_effects import Attribute, refusal, watched
 
 Sizes = dict[Any, int]
 """The value of each of the graph's size symbols."""

@@ -14,9 +14,9 @@ import torch
 from torch import fx, nn
 
 from accel.common.errors import ConfigurationError
-from accel.pipeline.batches import FlatBatch
-from accel.pipeline.capture import Capture, module_path
-from accel.pipeline.nodes import (
+from accel.parallel.pipeline.graph.batches import FlatBatch
+from accel.parallel.pipeline.graph.capture import Capture, module_path
+from accel.parallel.pipeline.graph.nodes import (
     has_known_shape,
     is_known_size,
     is_random,
@@ -25,7 +25,7 @@ from accel.pipeline.nodes import (
     sources_of,
     written_by,
 )
-from accel.pipeline.side_effects import OTHER_BACKENDS
+from accel.parallel.pipeline.graph.side_effects import OTHER_BACKENDS
 
 Anchor = tuple[str, int]
 """A parameter's name, and which of its uses is meant."""

@@ -13,10 +13,10 @@ import torch
 from torch import fx, nn
 
 from accel.common import devices
-from accel.pipeline.batches import FlatBatch
-from accel.pipeline.graph import CutGraph, Layer
-from accel.pipeline.stages import Subgraph, slots_at
-from accel.pipeline.timing import Laps
+from accel.costs.timing import Laps
+from accel.parallel.pipeline.graph.batches import FlatBatch
+from accel.parallel.pipeline.graph.cuts import CutGraph, Layer
+from accel.parallel.pipeline.stages import Subgraph, slots_at
 
 Forward = Callable[[], Sequence[torch.Tensor]]
 Pricing = Callable[[Forward, int], tuple[float, float]]

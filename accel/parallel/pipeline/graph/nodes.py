@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from accel.pipeline.capture import expression
+from accel.parallel.pipeline.graph.capture import expression
 
 
 def memory_of(node: fx.Node) -> object:

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from accel.pipeline.batches import FlatBatch
-from accel.pipeline.deployment import Deployment
-from accel.pipeline.messages import Incoming, Messenger, Slot
-from accel.pipeline.program import Bound
-from accel.pipeline.schedules import Task, actions_of
+from accel.parallel.pipeline.graph.batches import FlatBatch
+from accel.parallel.pipeline.messages import Incoming, Messenger, Slot
+from accel.parallel.pipeline.plan.deployment import Deployment
+from accel.parallel.pipeline.program import Bound
+from accel.parallel.pipeline.schedules import Task, actions_of
 
 Tensors = Sequence[torch.Tensor]
 

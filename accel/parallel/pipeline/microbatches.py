@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from accel.parallel.microbatches import Microbatch
-from accel.pipeline.batches import count_rows, row_size, take_rows
+from accel.parallel.pipeline.graph.batches import count_rows, row_size, take_rows
 
 LossWeight = Callable[[dict[str, Any]], float]
 

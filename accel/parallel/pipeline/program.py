@@ -10,11 +10,11 @@ import torch
 from torch import nn
 
 from accel.common.errors import ConfigurationError
-from accel.pipeline.batches import FlatBatch
-from accel.pipeline.capture import Sizes
-from accel.pipeline.graph import Anchor, CutGraph
-from accel.pipeline.messages import Slot
-from accel.pipeline.stages import Subgraph, slots_at
+from accel.parallel.pipeline.graph.batches import FlatBatch
+from accel.parallel.pipeline.graph.capture import Sizes
+from accel.parallel.pipeline.graph.cuts import Anchor, CutGraph
+from accel.parallel.pipeline.messages import Slot
+from accel.parallel.pipeline.stages import Subgraph, slots_at
 
 logger = logging.getLogger("accel.pipeline")
 

@@ -7,10 +7,10 @@ import torch
 from torch import fx
 
 from accel.common.errors import ConfigurationError
-from accel.pipeline.capture import module_path
-from accel.pipeline.graph import CutGraph
-from accel.pipeline.nodes import arguments_of, is_known_size
-from accel.pipeline.program import Variant
+from accel.parallel.pipeline.graph.capture import module_path
+from accel.parallel.pipeline.graph.cuts import CutGraph
+from accel.parallel.pipeline.graph.nodes import arguments_of, is_known_size
+from accel.parallel.pipeline.program import Variant
 
 aten = torch.ops.aten
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from accel.pipeline.profiling import LayerCost
-from accel.pipeline.schedules import Schedule, chunks_per_rank, in_flight, messages_held
+from accel.parallel.pipeline.plan.profiling import LayerCost
+from accel.parallel.pipeline.schedules import Schedule, chunks_per_rank, in_flight, messages_held
 
 _SECONDS_PER_MICROBATCH = 5e-4
 """What the runner spends on each, whatever its size."""

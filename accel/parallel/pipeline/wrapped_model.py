@@ -22,18 +22,18 @@ from accel.common import devices
 from accel.common.ranks import Ranks
 from accel.parallel import gradients
 from accel.parallel.microbatches import Microbatch, StepResult, default_loss_weight
-from accel.parallel.pipeline_groups import PipelineGroups
-from accel.parallel.pipeline_microbatches import Largest, cut_finer
-from accel.parallel.pipeline_stage import StageModule, with_backward
+from accel.parallel.pipeline.graph.batches import FlatBatch, row_size
+from accel.parallel.pipeline.groups import PipelineGroups
+from accel.parallel.pipeline.messages import Messenger
+from accel.parallel.pipeline.microbatches import Largest, cut_finer
+from accel.parallel.pipeline.placement import Placement, check_frequency_scaling, check_written_weights
+from accel.parallel.pipeline.plan.deployment import Deployment
+from accel.parallel.pipeline.program import Program, Variant
+from accel.parallel.pipeline.runner import Stage, Step, Work
+from accel.parallel.pipeline.stage_module import StageModule, with_backward
 from accel.parallel.sharded_model import ShardedWrappedModel
 from accel.parallel.shards import ModelOutline, Shard
 from accel.parallel.stash import Stash
-from accel.pipeline.batches import FlatBatch, row_size
-from accel.pipeline.deployment import Deployment
-from accel.pipeline.messages import Messenger
-from accel.pipeline.placement import Placement, check_frequency_scaling, check_written_weights
-from accel.pipeline.program import Program, Variant
-from accel.pipeline.runner import Stage, Step, Work
 
 Deploy = Callable[[nn.Module, Mapping[str, Any], Program], Deployment]
 Loans = dict[str, torch.Tensor]

@@ -1,0 +1,1 @@
+"""The `pipeline` backend: a model captured as a graph, cut into stages by a plan, and run."""
