@@ -133,7 +133,7 @@ class BareFairScale(Loop):
     def __init__(self, work):
         from fairscale.nn import FullyShardedDataParallel
 
-        from accel.parallel.fairscale_cpu import NoStreams, adapt_fairscale
+        from accel.parallel.fsdp.fairscale_cpu import NoStreams, adapt_fairscale
 
         class OnCpu(FullyShardedDataParallel):
             pass

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import torch
 import torch.distributed as dist
 
-from accel.parallel.shared_memory import SharedMemoryReducer
+from accel.parallel.ddp.shared_memory import SharedMemoryReducer
 from benchmarks import loops
 from benchmarks.harness import Accel, Workload, on_two_ranks, race, report
 

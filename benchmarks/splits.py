@@ -12,11 +12,11 @@ import torch.distributed as dist
 
 import accel
 from accel.common.ranks import Ranks
+from accel.costs.link import Link
 from accel.offline.doctor import examine
 from accel.offline.tune import tune
+from accel.parallel.ddp.splits import best_splits, finish_time
 from accel.training.experiment import Config
-from accel.tuning.link import Link
-from accel.tuning.splits import best_splits, finish_time
 from benchmarks import loops
 from benchmarks.harness import Accel, Workload, race, report
 

@@ -6,9 +6,9 @@ import shutil
 import torch
 
 import accel
+from accel.costs import bank
 from accel.parallel.pipeline.plan.deployment import Deployment
 from accel.testing.task import Reference
-from accel.tuning import bank
 from tests.support import ROOT, ROWS, assert_as_one_process, write_rows
 
 V1 = ROOT / "tests" / "fixtures" / "v1"

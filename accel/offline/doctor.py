@@ -11,8 +11,8 @@ from accel.cluster.job import Job
 from accel.common import devices
 from accel.common.errors import ConfigurationError, TrainingError, some_of
 from accel.common.ranks import Ranks
-from accel.tuning import bank
-from accel.tuning.link import calibrate, time_all_reduce
+from accel.costs import bank
+from accel.costs.link import calibrate, time_all_reduce
 
 
 def examine(should_calibrate: bool, job: Job) -> str:

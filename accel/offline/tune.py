@@ -13,16 +13,16 @@ import torch
 from accel.cluster.placement import choose_device
 from accel.common import devices
 from accel.common.errors import ConfigurationError
+from accel.costs import bank
 from accel.costs.flops import Arithmetic
 from accel.costs.microbatches import device_overhead
+from accel.costs.readiness import Gradient, trace_gradients
 from accel.offline.rehearsal import Rehearsal
+from accel.parallel.ddp.splits import best_splits, default_splits, finish_time
+from accel.parallel.ddp.torch_ddp import TorchDdpAccelerator
 from accel.parallel.microbatches import to_device
-from accel.parallel.torch_ddp import TorchDdpAccelerator
 from accel.parallel.wrapped_model import DdpWrappedModel
 from accel.training.experiment import Config
-from accel.tuning import bank
-from accel.tuning.readiness import Gradient, trace_gradients
-from accel.tuning.splits import best_splits, default_splits, finish_time
 
 logger = logging.getLogger(__name__)
 

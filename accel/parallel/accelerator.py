@@ -14,7 +14,7 @@ from accel.parallel.blocks import transform_blocks
 from accel.parallel.habits import find_habits
 from accel.parallel.options import TrainingOptions
 from accel.parallel.refusals import refuse_on_several_ranks
-from accel.parallel.sparse_rows import with_dense_gradients
+from accel.parallel.state.sparse_rows import with_dense_gradients
 from accel.parallel.wrapped_model import DdpWrappedModel
 
 M = TypeVar("M", bound=nn.Module)
@@ -37,9 +37,9 @@ class DdpAccelerator(Registrable):
 
     default_implementation = "torch"
     builtin_modules = (
-        "accel.parallel.torch_ddp",
-        "accel.parallel.fairscale_fsdp",
-        "accel.parallel.torch_fsdp",
+        "accel.parallel.ddp.torch_ddp",
+        "accel.parallel.fsdp.fairscale_fsdp",
+        "accel.parallel.fsdp.torch_fsdp",
         "accel.parallel.pipeline.accelerator",
     )
     supplied_arguments = frozenset({"local_rank", "world_size", "cuda_device", "example_batch"})

@@ -12,9 +12,9 @@ from torch.utils.checkpoint import checkpoint
 
 from accel.common import devices
 from accel.common.randomness import preserved_randomness, random_state, set_random_state
-from accel.parallel.buffers import BufferValues
 from accel.parallel.microbatches import tensors_in
 from accel.parallel.options import TrainingOptions
+from accel.parallel.state.buffers import BufferValues
 
 
 def find_blocks(model: nn.Module) -> list[nn.Module]:

@@ -14,8 +14,8 @@ from accel.checkpoint.state import CheckpointState
 from accel.checkpoint.tensors import Catalog, Piece, StoredPiece, TensorSource
 from accel.common.errors import CheckpointError
 from accel.common.ranks import Ranks
-from accel.parallel import gradients
-from accel.parallel.shards import ModelOutline, Shard, gather_state
+from accel.parallel.state import gradients
+from accel.parallel.state.shards import ModelOutline, Shard, gather_state
 from accel.parallel.wrapped_model import DdpWrappedModel, LoadStateDictReturnType, StateDictType
 
 

@@ -18,10 +18,12 @@ from accel.checkpoint.tensors import Catalog, TensorSource, is_extra_state, plai
 from accel.common import devices
 from accel.common.errors import CheckpointError, some_of
 from accel.common.randomness import preserved_randomness
-from accel.parallel import gradients, optimizer_state
 from accel.parallel.habits import attributes_kept, find_habits
 from accel.parallel.microbatches import Microbatch, StepResult, loss_of, to_device
-from accel.parallel.optimizer_trial import (
+from accel.parallel.options import TrainingOptions
+from accel.parallel.refusals import refuse_on_several_ranks, refuse_writes_that_add_up
+from accel.parallel.state import gradients, optimizer_state
+from accel.parallel.state.optimizer_trial import (
     FLAT_RANGES,
     REPLICAS,
     SOME_PARAMETERS,
@@ -29,10 +31,8 @@ from accel.parallel.optimizer_trial import (
     OptimizerFactory,
     try_optimizer,
 )
-from accel.parallel.options import TrainingOptions
-from accel.parallel.refusals import refuse_on_several_ranks, refuse_writes_that_add_up
-from accel.parallel.shards import Shard, gather_state, spread
-from accel.parallel.sparse_rows import make_dense, touch_finders
+from accel.parallel.state.shards import Shard, gather_state, spread
+from accel.parallel.state.sparse_rows import make_dense, touch_finders
 
 StateDictType = dict[str, Any]
 

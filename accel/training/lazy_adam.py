@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from accel.parallel.gradients import local
-from accel.parallel.sparse_rows import TouchFinder, touched_rows
+from accel.parallel.state.gradients import local
+from accel.parallel.state.sparse_rows import TouchFinder, touched_rows
 
 
 class LazyAdam(torch.optim.Optimizer):

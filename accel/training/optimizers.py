@@ -15,7 +15,7 @@ from accel.common.blueprint import check_arguments, located
 from accel.common.errors import ConfigurationError
 from accel.common.randomness import preserved_randomness
 from accel.common.registrable import Registrable
-from accel.parallel.optimizer_trial import refuse_closure
+from accel.parallel.state.optimizer_trial import refuse_closure
 from accel.training.lazy_adam import LazyAdam
 
 logger = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ import torch
 import transformers as hf
 
 import accel
-from accel.parallel.stash import Stash
+from accel.parallel.state.stash import Stash
 from tests.models.architectures import Architecture
 from tests.support import BACKENDS, DEVICE, ROOT, logged, need_devices, on_ranks, weights
 

@@ -15,11 +15,11 @@ import torch.nn.functional as F
 from torch import nn
 
 import accel
+from accel.costs.readiness import trace_gradients
 from accel.parallel.blocks import recomputed
 from accel.parallel.microbatches import add_counts
 from accel.testing import run_distributed, simulated_device
 from accel.testing.task import Reference, build_model, make_rows, pad
-from accel.tuning.readiness import trace_gradients
 from tests.support import ROWS, assert_as_one_process, logged, make_config, weights
 
 OFFLOADING = {"type": "torch_fsdp", "cpu_offload": True}

@@ -8,7 +8,7 @@ from torch import nn
 
 import accel
 from accel.parallel.blocks import find_blocks
-from accel.parallel.gradients import squared_norm
+from accel.parallel.state.gradients import squared_norm
 from accel.testing.task import SEED, Reference, TiedModel, build_model, make_rows, pad
 from tests.support import (
     BACKENDS,

@@ -12,11 +12,11 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 
 import accel
 from accel.commands.arguments import add_link_arguments
+from accel.costs import bank
+from accel.costs.link import Link
+from accel.costs.readiness import Gradient, trace_gradients
+from accel.parallel.ddp.splits import best_splits
 from accel.testing.task import build_model, make_rows, pad
-from accel.tuning import bank
-from accel.tuning.link import Link
-from accel.tuning.readiness import Gradient, trace_gradients
-from accel.tuning.splits import best_splits
 from tests.support import DEVICE, assert_as_one_process, on_ranks, write_config
 
 

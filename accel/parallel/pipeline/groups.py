@@ -8,8 +8,8 @@ import torch.distributed as dist
 
 from accel.common import devices
 from accel.common.ranks import Ranks
-from accel.parallel import gradients
 from accel.parallel.groups import subgroup
+from accel.parallel.state import gradients
 
 
 @dataclass(frozen=True)

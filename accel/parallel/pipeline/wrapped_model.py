@@ -20,7 +20,6 @@ from accel.checkpoint.regions import whole
 from accel.checkpoint.tensors import plain_name
 from accel.common import devices
 from accel.common.ranks import Ranks
-from accel.parallel import gradients
 from accel.parallel.microbatches import Microbatch, StepResult, default_loss_weight
 from accel.parallel.pipeline.graph.batches import FlatBatch, row_size
 from accel.parallel.pipeline.groups import PipelineGroups
@@ -32,8 +31,9 @@ from accel.parallel.pipeline.program import Program, Variant
 from accel.parallel.pipeline.runner import Stage, Step, Work
 from accel.parallel.pipeline.stage_module import StageModule, with_backward
 from accel.parallel.sharded_model import ShardedWrappedModel
-from accel.parallel.shards import ModelOutline, Shard
-from accel.parallel.stash import Stash
+from accel.parallel.state import gradients
+from accel.parallel.state.shards import ModelOutline, Shard
+from accel.parallel.state.stash import Stash
 
 Deploy = Callable[[nn.Module, Mapping[str, Any], Program], Deployment]
 Loans = dict[str, torch.Tensor]

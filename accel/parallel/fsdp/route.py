@@ -21,7 +21,7 @@ from accel.cluster.job import current_job
 from accel.common.errors import ConfigurationError
 from accel.parallel.microbatches import Microbatch, StepResult
 from accel.parallel.sharded_model import ShardedWrappedModel
-from accel.parallel.shards import ModelOutline
+from accel.parallel.state.shards import ModelOutline
 
 _PATIENCE_SECONDS = 120
 """For the others to leave the usual way too. The last collective kept them within a block's work of this rank."""

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from accel.common.errors import some_of
-from accel.parallel.optimizer_state import is_elementwise
-from accel.parallel.shards import Shard
-from accel.parallel.usage import Usage
+from accel.parallel.state.optimizer_state import is_elementwise
+from accel.parallel.state.shards import Shard
+from accel.parallel.state.usage import Usage
 
 logger = logging.getLogger(__name__)
 

@@ -22,7 +22,7 @@ from accel.checkpoint.tensors import (
 )
 from accel.common import devices
 from accel.common.ranks import Ranks
-from accel.parallel.gradients import local
+from accel.parallel.state.gradients import local
 
 
 @dataclass(frozen=True)

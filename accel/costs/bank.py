@@ -16,11 +16,11 @@ from accel.common import devices, outputs
 from accel.common.errors import ConfigurationError
 from accel.common.files import parse_record, read_json, write_json, writing_to
 from accel.common.paths import cache_root
-from accel.tuning.link import DEFAULT_LINK, Link
-from accel.tuning.readiness import Gradient
-from accel.tuning.splits import check_split_indices
+from accel.costs.link import DEFAULT_LINK, Link
+from accel.costs.readiness import Gradient
+from accel.parallel.ddp.splits import check_split_indices
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("accel.tuning.bank")
 
 FORMAT_VERSION = 1
 

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 from accel.common.errors import some_of
 from accel.parallel.habits import Habits
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("accel.parallel.units")
 
 
 def possible_units(model: nn.Module, wanted: set[nn.Module]) -> dict[str, nn.Module]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from accel.common.errors import ConfigurationError
-from accel.tuning.readiness import Gradient
+from accel.costs.readiness import Gradient
 
 Cost = Callable[[float], float]
 """The seconds that one all-reduce of so many bytes takes. It must accept an array too."""

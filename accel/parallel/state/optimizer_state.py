@@ -11,7 +11,7 @@ from accel.checkpoint.regions import whole
 from accel.checkpoint.state import CheckpointState, StateReader
 from accel.checkpoint.tensors import Catalog, StoredPiece, TensorInfo, TensorSource
 from accel.common.errors import CheckpointError, ConfigurationError
-from accel.parallel.shards import Shard
+from accel.parallel.state.shards import Shard
 
 SCALARS = {"step", "eta", "mu", "mu_product"}  # these have a scalar parameter's shape, but not its layout
 _OF_THIS_PROCESS = {"params", "param_names", "fused", "foreach", "capturable", "differentiable"}

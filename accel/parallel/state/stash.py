@@ -16,7 +16,7 @@ from accel.checkpoint.tensors import TensorSource
 from accel.common.devices import HOST, META
 from accel.common.errors import STALE_PARAMETER, ConfigurationError
 from accel.common.ranks import Ranks
-from accel.parallel.gradients import broadcast_from_first
+from accel.parallel.state.gradients import broadcast_from_first
 from accel.parallel.wrapped_model import DdpWrappedModel
 
 _HARMLESS = {

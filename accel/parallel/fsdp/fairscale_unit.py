@@ -13,7 +13,7 @@ from fairscale.nn.data_parallel.fully_sharded_data_parallel import FullyShardedD
 from torch import nn
 
 from accel.common import devices
-from accel.parallel.fairscale_cpu import NoStreams
+from accel.parallel.fsdp.fairscale_cpu import NoStreams
 from accel.parallel.microbatches import tensors_in
 from accel.parallel.wrapped_model import ShardedModuleMixin
 

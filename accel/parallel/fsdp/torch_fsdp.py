@@ -16,14 +16,14 @@ from accel.common import devices
 from accel.common.errors import ConfigurationError
 from accel.common.torch_versions import allow_fsdp_to_finish_backward, fsdp_parameter_groups
 from accel.parallel.accelerator import DdpAccelerator, M, ModelSize
+from accel.parallel.fsdp.route import RoutedWrappedModel
+from accel.parallel.fsdp.sharding import ShardingAccelerator, autocast_forward, keeps_float32
 from accel.parallel.microbatches import Microbatch, StepResult
-from accel.parallel.optimizer_trial import FLAT_RANGES, Holding
 from accel.parallel.options import TrainingOptions
-from accel.parallel.route import RoutedWrappedModel
-from accel.parallel.sharding import ShardingAccelerator, autocast_forward, keeps_float32
-from accel.parallel.shards import ModelOutline, Shard
-from accel.parallel.stash import retire
-from accel.parallel.usage import Usage
+from accel.parallel.state.optimizer_trial import FLAT_RANGES, Holding
+from accel.parallel.state.shards import ModelOutline, Shard
+from accel.parallel.state.stash import retire
+from accel.parallel.state.usage import Usage
 
 
 @DdpAccelerator.register("torch_fsdp")

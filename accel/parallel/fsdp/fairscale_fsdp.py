@@ -12,13 +12,13 @@ from accel.checkpoint.regions import even_share
 from accel.checkpoint.tensors import plain_name
 from accel.common.errors import ConfigurationError
 from accel.parallel.accelerator import DdpAccelerator, M
-from accel.parallel.flat_members import FlatMembers
+from accel.parallel.fsdp.flat_members import FlatMembers
+from accel.parallel.fsdp.route import RoutedWrappedModel
+from accel.parallel.fsdp.sharding import ShardingAccelerator, autocast_forward, keeps_float32
 from accel.parallel.microbatches import Microbatch
-from accel.parallel.optimizer_trial import OptimizerFactory
-from accel.parallel.route import RoutedWrappedModel
-from accel.parallel.sharding import ShardingAccelerator, autocast_forward, keeps_float32
-from accel.parallel.shards import ModelOutline, Shard, flat_shards
-from accel.parallel.stash import retire
+from accel.parallel.state.optimizer_trial import OptimizerFactory
+from accel.parallel.state.shards import ModelOutline, Shard, flat_shards
+from accel.parallel.state.stash import retire
 from accel.parallel.wrapped_model import ShardedModuleMixin
 
 
@@ -49,7 +49,7 @@ class FairScaleFsdpAccelerator(ShardingAccelerator):
         self.allows_skipped_layers = self.world_size == 1
 
     def wrap_model(self, model: M) -> tuple[M, "FairScaleFsdpWrappedModel"]:
-        from accel.parallel.fairscale_cpu import adapt_fairscale
+        from accel.parallel.fsdp.fairscale_cpu import adapt_fairscale
 
         adapt_fairscale(self.device)
         units = self.start_sharding(model)
@@ -101,7 +101,7 @@ class FairScaleFsdpAccelerator(ShardingAccelerator):
         return False
 
     def _wrap_unit(self, module: nn.Module, flatten: bool) -> Any:
-        from accel.parallel.fairscale_unit import FairScaleUnit
+        from accel.parallel.fsdp.fairscale_unit import FairScaleUnit
 
         dtype = None if keeps_float32(module) else self.gather_dtype
         return FairScaleUnit(

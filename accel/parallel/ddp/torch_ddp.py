@@ -15,20 +15,20 @@ from accel.common import devices
 from accel.common.errors import ConfigurationError, some_of
 from accel.common.ranks import Ranks
 from accel.common.torch_versions import ddp_options_to_leave_buffers
-from accel.parallel import gradients, optimizer_state
+from accel.costs.bank import bank_key, look_up
+from accel.costs.readiness import Gradient, trace_gradients
 from accel.parallel.accelerator import DdpAccelerator, M, ModelSize
+from accel.parallel.ddp.shared_memory import SharedMemoryReducer
+from accel.parallel.ddp.splits import bucket_sizes, check_split_indices
 from accel.parallel.microbatches import Microbatch, StepResult, to_device
-from accel.parallel.optimizer_trial import SOME_PARAMETERS, Holding, OptimizerFactory
 from accel.parallel.options import TrainingOptions
-from accel.parallel.shards import Shard
-from accel.parallel.shared_memory import SharedMemoryReducer
-from accel.parallel.usage import Usage
+from accel.parallel.state import gradients, optimizer_state
+from accel.parallel.state.optimizer_trial import SOME_PARAMETERS, Holding, OptimizerFactory
+from accel.parallel.state.shards import Shard
+from accel.parallel.state.usage import Usage
 from accel.parallel.wrapped_model import DdpWrappedModel
-from accel.tuning.bank import bank_key, look_up
-from accel.tuning.readiness import Gradient, trace_gradients
-from accel.tuning.splits import bucket_sizes, check_split_indices
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("accel.parallel.torch_ddp")
 
 
 @DdpAccelerator.register("torch")

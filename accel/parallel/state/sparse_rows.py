@@ -18,7 +18,7 @@ from torch import nn
 from accel.checkpoint.regions import FlatRange
 from accel.checkpoint.tensors import Catalog, plain_name
 from accel.parallel.options import TrainingOptions
-from accel.parallel.shards import Shard
+from accel.parallel.state.shards import Shard
 
 TouchFinder = Callable[[torch.Tensor], torch.Tensor]
 """From this rank's part of a gradient, a mask of the elements to update, which broadcasts to its shape."""

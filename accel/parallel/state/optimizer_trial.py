@@ -16,8 +16,8 @@ from torch import nn
 from accel.common import devices
 from accel.common.errors import ConfigurationError
 from accel.common.randomness import preserved_randomness
-from accel.parallel.gradients import local
-from accel.parallel.optimizer_state import SCALARS
+from accel.parallel.state.gradients import local
+from accel.parallel.state.optimizer_state import SCALARS
 
 logger = logging.getLogger(__name__)
 

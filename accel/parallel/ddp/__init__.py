@@ -1,0 +1,1 @@
+"""The `torch` backend: DistributedDataParallel, its gradient splits, and reducing through shared memory."""
