@@ -19,6 +19,7 @@ from accel.data.loader import DataLoader as DataLoader
 from accel.data.reader import DatasetReader as DatasetReader
 from accel.data.settings import LoaderSettings as LoaderSettings
 from accel.data.tokenizers import Tokenizer as Tokenizer
+from accel.experiment.run import train as train
 from accel.models.model import Model as Model
 from accel.parallel.accelerator import DdpAccelerator as DdpAccelerator
 from accel.parallel.ddp.torch_ddp import TorchDdpAccelerator as TorchDdpAccelerator
@@ -36,10 +37,9 @@ from accel.parallel.wrapped_model import DdpWrappedModel as DdpWrappedModel
 from accel.parallel.wrapped_model import LoadStateDictReturnType as LoadStateDictReturnType
 from accel.parallel.wrapped_model import ShardedModuleMixin as ShardedModuleMixin
 from accel.parallel.wrapped_model import StateDictType as StateDictType
-from accel.training.callbacks import TrainerCallback as TrainerCallback
-from accel.training.optimizers import Optimizer as Optimizer
-from accel.training.run import train as train
-from accel.training.schedulers import LearningRateScheduler as LearningRateScheduler
+from accel.training.callbacks.base import TrainerCallback as TrainerCallback
+from accel.training.optim.optimizers import Optimizer as Optimizer
+from accel.training.optim.schedulers import LearningRateScheduler as LearningRateScheduler
 from accel.training.settings import TrainerSettings as TrainerSettings
 from accel.training.trainer import GradientDescentTrainer as GradientDescentTrainer
 

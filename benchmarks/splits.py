@@ -13,10 +13,10 @@ import torch.distributed as dist
 import accel
 from accel.common.ranks import Ranks
 from accel.costs.link import Link
-from accel.offline.doctor import examine
-from accel.offline.tune import tune
+from accel.experiment.doctor import examine
+from accel.experiment.experiment import Config
+from accel.experiment.tune import tune
 from accel.parallel.ddp.splits import best_splits, finish_time
-from accel.training.experiment import Config
 from benchmarks import loops
 from benchmarks.harness import Accel, Workload, race, report
 

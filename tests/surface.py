@@ -14,7 +14,7 @@ import accel
 import accel.testing
 from accel.commands import build_parser
 from accel.common.blueprint import options_of
-from accel.training.reference import KINDS, SECTIONS
+from accel.experiment.reference import KINDS, SECTIONS
 
 
 def lines():

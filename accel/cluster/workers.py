@@ -38,7 +38,7 @@ Tell = Callable[[int, str], None]
 SUSPICION = -1
 """In place of a status: the reason holds only if a watchdog aborts the workers before one can give another."""
 
-_PRELOADED = ["accel.cluster.fork_server", "torch", "torch._dynamo", "accel.training.run"]
+_PRELOADED = ["accel.cluster.fork_server", "torch", "torch._dynamo", "accel.experiment.run"]
 _SECONDS_TO_END = 6.0
 
 

@@ -27,7 +27,7 @@ def run(arguments: argparse.Namespace) -> None:
     from accel.cluster.settings import ClusterSettings
     from accel.cluster.start import run_job
     from accel.common.plugins import import_plugins
-    from accel.offline.doctor import examine
+    from accel.experiment.doctor import examine
 
     import_plugins(arguments.include_package)
     keys = ("num_processes", "num_nodes", "device", "backend", "timeout")

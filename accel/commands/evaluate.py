@@ -18,7 +18,7 @@ def run(arguments: argparse.Namespace) -> None:
     from accel.common import outputs
     from accel.common.files import to_json
     from accel.common.plugins import import_plugins
-    from accel.training.evaluation import evaluate
+    from accel.experiment.evaluation import evaluate
 
     output = arguments.output and outputs.claim(arguments.output, outputs.METRICS, [arguments.data_path])
     import_plugins(arguments.include_package)

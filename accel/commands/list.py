@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from accel.common.plugins import import_plugins
-    from accel.training.reference import as_markdown, as_text
+    from accel.experiment.reference import as_markdown, as_text
 
     import_plugins(arguments.include_package)
     print(as_markdown() if arguments.markdown else as_text(arguments.kind))

@@ -21,9 +21,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from accel.common import outputs
     from accel.common.plugins import import_plugins
-    from accel.offline.partition import partition
+    from accel.experiment.experiment import Config
+    from accel.experiment.partition import partition
     from accel.parallel.pipeline.plan.display import show_deployment
-    from accel.training.experiment import Config
 
     output = outputs.claim(arguments.output, outputs.DEPLOYMENT, [arguments.config])
     import_plugins(arguments.include_package)

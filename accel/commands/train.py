@@ -41,7 +41,7 @@ def run(arguments: argparse.Namespace) -> None:
     # Signals are heard from before torch loads, so that an early one is not a plain kill.
     with stop_requests(SecondInterrupt.EXIT), tolerant_streams():
         _load_torch(will_train_here=not _warm_up_workers(arguments))
-        from accel.training.run import train
+        from accel.experiment.run import train
 
         train(
             arguments.config,
@@ -61,7 +61,7 @@ def _load_torch(will_train_here: bool) -> None:
         return
     gc.disable()
     try:
-        import_module("accel.training.run")
+        import_module("accel.experiment.run")
         if will_train_here:
             import_module("torch._dynamo")  # every optimizer needs it
         gc.freeze()
@@ -90,8 +90,8 @@ def _warm_up_workers(arguments: argparse.Namespace) -> bool:
 def _print_plan(arguments: argparse.Namespace) -> None:
     from accel.cluster.layout import detect_layout
     from accel.common.plugins import import_plugins
-    from accel.offline.dry_run import describe_plan
-    from accel.training.experiment import Config
+    from accel.experiment.dry_run import describe_plan
+    from accel.experiment.experiment import Config
 
     import_plugins(arguments.include_package)
     config = Config.load(arguments.config, arguments.overrides)

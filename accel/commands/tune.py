@@ -14,8 +14,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from accel.common.plugins import import_plugins
-    from accel.offline.tune import describe_entry, tune
-    from accel.training.experiment import Config
+    from accel.experiment.experiment import Config
+    from accel.experiment.tune import describe_entry, tune
 
     import_plugins(arguments.include_package)
     config = Config.load(arguments.config, arguments.overrides)

@@ -9,7 +9,7 @@ from accel.common.ranks import Ranks
 from accel.parallel.wrapped_model import DdpWrappedModel
 from accel.testing.bench import SGD, Bench, check
 from accel.testing.task import Reference, build_model, make_rows
-from accel.training.callbacks import TrainerCallback, TrainerView
+from accel.training.callbacks.base import TrainerCallback, TrainerView
 
 _ADAM = {"lr": 0.01, "eps": 1e-3, "weight_decay": 0.05}
 

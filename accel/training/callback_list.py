@@ -8,8 +8,8 @@ from typing import Any
 from accel.common.blueprint import Blueprint, located
 from accel.common.errors import ConfigurationError
 from accel.data.loader import Step
-from accel.training.callbacks import TrainerCallback, TrainerView
-from accel.training.console import ConsoleLogger
+from accel.training.callbacks.base import TrainerCallback, TrainerView
+from accel.training.callbacks.console import ConsoleLogger
 from accel.training.settings import TrainerSettings
 from accel.training.steps import Outcome
 

@@ -13,8 +13,8 @@ from accel.common.ranks import Ranks
 from accel.data.loader import DataLoader
 from accel.parallel.wrapped_model import DdpWrappedModel
 from accel.training.callback_list import CallbackList
+from accel.training.optim.schedulers import LearningRateScheduler
 from accel.training.progress import Progress
-from accel.training.schedulers import LearningRateScheduler
 from accel.training.tally import Tally
 
 logger = logging.getLogger("accel.training.trainer")

@@ -8,9 +8,9 @@ from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, Posit
 
 from accel.common.blueprint import Blueprint
 from accel.common.registrable import Configurable
-from accel.training.callbacks import TrainerCallback
-from accel.training.optimizers import Adam, Optimizer, Pattern
-from accel.training.schedulers import LearningRateScheduler
+from accel.training.callbacks.base import TrainerCallback
+from accel.training.optim.optimizers import Adam, Optimizer, Pattern
+from accel.training.optim.schedulers import LearningRateScheduler
 
 
 def _check_sign(metric: str) -> str:

@@ -23,10 +23,10 @@ from accel.training.callback_list import CallbackList
 from accel.training.checkpointer import Checkpointer
 from accel.training.figures import flops_metrics, memory_metrics
 from accel.training.numerics import numerics
+from accel.training.optim.schedulers import Constant, LearningRateScheduler
 from accel.training.progress import Progress
 from accel.training.run_folder import RunFolder
 from accel.training.run_state import RunState
-from accel.training.schedulers import Constant, LearningRateScheduler
 from accel.training.settings import TrainerSettings
 from accel.training.steps import Outcome, StepRunner, find_example
 from accel.training.tally import Tally

@@ -14,11 +14,11 @@ from accel import Microbatch, PipelineAccelerator
 from accel.common import devices
 from accel.costs.memory import least_usable_memory
 from accel.costs.timing import Laps
-from accel.offline.dry_run import describe_plan
-from accel.offline.partition import partition
+from accel.experiment.dry_run import describe_plan
+from accel.experiment.experiment import Config
+from accel.experiment.partition import partition
 from accel.testing import run_distributed
 from accel.testing.task import build_model, make_rows, pad
-from accel.training.experiment import Config
 from tests.support import environment, make_config
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]

@@ -232,7 +232,7 @@ def test_callbacks_keep_their_state_and_may_skip_validation(tmp_path):
 
 
 def test_progress_bar_on_a_terminal(tmp_path, cli, monkeypatch):
-    monkeypatch.setattr("accel.training.console.is_interactive", lambda: True)
+    monkeypatch.setattr("accel.training.callbacks.console.is_interactive", lambda: True)
     monkeypatch.setattr("accel.common.terminal.is_interactive", lambda: True)
     assert re.search(r"epoch 1 ━+ step 8/8  loss", cli("train", write_config(tmp_path), "-s", tmp_path / "run")[2])
 

@@ -8,15 +8,15 @@ from typing import Any
 from accel.common import devices
 from accel.data.loader import DataLoader
 from accel.data.reader import DatasetReader
+from accel.experiment.experiment import Config, Experiment
+from accel.experiment.target import Target
 from accel.models.model import Model
-from accel.offline.target import Target
 from accel.parallel.accelerator import DdpAccelerator
 from accel.parallel.options import TrainingOptions
-from accel.training.experiment import Config, Experiment
 from accel.training.steps import find_example
 from accel.training.wrapping import adapt, training_options
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("accel.offline.rehearsal")
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,11 @@ class TrainerView(Protocol):
 class TrainerCallback(Registrable):
     """Hooks run on every rank, and should accept `**kwargs`. Any rank may call `trainer.request_stop()`."""
 
-    builtin_modules = ("accel.training.callbacks", "accel.training.console", "accel.training.tensorboard")
+    builtin_modules = (
+        "accel.training.callbacks.base",
+        "accel.training.callbacks.console",
+        "accel.training.callbacks.tensorboard",
+    )
     supplied_arguments = frozenset({"serialization_dir"})
     refused_types = {
         "wandb": "use 'tensorboard', whose files Weights & Biases can sync, or register a callback of your own.",

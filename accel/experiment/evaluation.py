@@ -12,16 +12,16 @@ from accel.cluster.placement import choose_device
 from accel.cluster.settings import ClusterSettings
 from accel.common.config import Overrides
 from accel.common.errors import ConfigurationError
+from accel.experiment.experiment import Config
 from accel.parallel.accelerator import DdpAccelerator
 from accel.parallel.wrapped_model import DdpWrappedModel
-from accel.training.experiment import Config
 from accel.training.numerics import numerics
 from accel.training.run_folder import RunFolder
 from accel.training.steps import StepRunner, check_fields
 from accel.training.tally import Tally
 from accel.training.timing import Stopwatch
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("accel.training.evaluation")
 
 
 def evaluate(

@@ -16,9 +16,9 @@ from accel.common.errors import ConfigurationError
 from accel.common.randomness import preserved_randomness
 from accel.common.registrable import Registrable
 from accel.parallel.state.optimizer_trial import refuse_closure
-from accel.training.lazy_adam import LazyAdam
+from accel.training.optim.lazy_adam import LazyAdam
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("accel.training.optimizers")
 
 
 def _check_pattern(pattern: str) -> str:
@@ -38,7 +38,7 @@ class Optimizer(Registrable):
     """Settings that make a torch optimizer. A subclass adds its options as fields, and names its `torch_class`."""
 
     default_implementation = "adam"
-    builtin_modules = ("accel.training.optimizers",)
+    builtin_modules = ("accel.training.optim.optimizers",)
     refused_types = {
         "huggingface_adafactor": "its statistics over rows and columns would differ on shards; use 'adamw'.",
         "multi": "use one optimizer with `parameter_groups`.",

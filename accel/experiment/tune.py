@@ -17,14 +17,14 @@ from accel.costs import bank
 from accel.costs.flops import Arithmetic
 from accel.costs.microbatches import device_overhead
 from accel.costs.readiness import Gradient, trace_gradients
-from accel.offline.rehearsal import Rehearsal
+from accel.experiment.experiment import Config
+from accel.experiment.rehearsal import Rehearsal
 from accel.parallel.ddp.splits import best_splits, default_splits, finish_time
 from accel.parallel.ddp.torch_ddp import TorchDdpAccelerator
 from accel.parallel.microbatches import to_device
 from accel.parallel.wrapped_model import DdpWrappedModel
-from accel.training.experiment import Config
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("accel.offline.tune")
 
 _WARM_UP_STEPS = 2
 _TIMED_STEPS = 5

@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import PositiveInt
 
 from accel.common.errors import ConfigurationError
-from accel.training.callbacks import TrainerCallback, TrainerView
+from accel.training.callbacks.base import TrainerCallback, TrainerView
 
 logger = logging.getLogger(__name__)
 

@@ -23,13 +23,13 @@ from accel.common.plugins import import_plugins
 from accel.common.ranks import Ranks
 from accel.common.shared_folders import wait_until_all_see
 from accel.common.streams import open_closed_streams, tolerant_streams
+from accel.experiment.experiment import Config, ConfigSource, Experiment
+from accel.experiment.recovery import check_inputs_survive, check_same_run
 from accel.training.data_marks import DataMark, check_unchanged, digest_on_all_nodes
-from accel.training.experiment import Config, ConfigSource, Experiment
-from accel.training.recovery import check_inputs_survive, check_same_run
 from accel.training.run_folder import RunFolder, RunRecord
 from accel.training.trainer import GradientDescentTrainer
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("accel.training.run")
 
 _TRAINING = "train_data_path"
 _VALIDATION = "validation_data_path"

@@ -6,11 +6,11 @@ from accel.common import devices
 from accel.common.errors import ConfigurationError
 from accel.costs.bank import choose_link
 from accel.costs.memory import usable_memory
-from accel.offline.rehearsal import Rehearsal
+from accel.experiment.experiment import Config
+from accel.experiment.rehearsal import Rehearsal
 from accel.parallel.pipeline.accelerator import PipelineAccelerator
 from accel.parallel.pipeline.plan.deployment import Deployment
 from accel.parallel.pipeline.program import Program
-from accel.training.experiment import Config
 
 logger = logging.getLogger("accel.pipeline")
 

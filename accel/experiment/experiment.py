@@ -24,8 +24,8 @@ from accel.data.reader import DatasetReader
 from accel.data.settings import LoaderSettings
 from accel.models.model import Model
 from accel.parallel.accelerator import DdpAccelerator
-from accel.training.optimizers import Optimizer
-from accel.training.schedulers import ReduceOnPlateau
+from accel.training.optim.optimizers import Optimizer
+from accel.training.optim.schedulers import ReduceOnPlateau
 from accel.training.settings import CheckpointerSettings, TrainerSettings
 
 Seed = Annotated[int, Field(ge=0, lt=2**32)]

@@ -7,11 +7,11 @@ from torch.utils._pytree import tree_map_only
 
 from accel.common import devices
 from accel.common.errors import AccelError
-from accel.offline.rehearsal import Rehearsal
+from accel.experiment.experiment import Config
+from accel.experiment.rehearsal import Rehearsal
 from accel.parallel.accelerator import DdpAccelerator, ModelSize
 from accel.parallel.blocks import find_blocks, transform_blocks
 from accel.parallel.options import TrainingOptions
-from accel.training.experiment import Config
 
 
 def describe_plan(config: Config, world_size: int, nodes: int) -> str:

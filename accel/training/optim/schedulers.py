@@ -17,7 +17,7 @@ from accel.common.registrable import Registrable
 class LearningRateScheduler(Registrable):
     """A subclass overrides `rate`, or else `step` and the state methods."""
 
-    builtin_modules = ("accel.training.schedulers",)
+    builtin_modules = ("accel.training.optim.schedulers",)
     refused_types = {"combined": "register a LearningRateScheduler of your own."}
     refused_keys = {
         **dict.fromkeys(["num_epochs", "num_steps_per_epoch"], "the trainer knows the run's length; remove it."),

@@ -8,9 +8,9 @@ from typing import Any
 
 from accel.common.logs import FILE_ONLY
 from accel.common.terminal import is_interactive, progress_bar
-from accel.training.callbacks import TrainerCallback, TrainerView
+from accel.training.callbacks.base import TrainerCallback, TrainerView
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("accel.training.console")
 
 
 @TrainerCallback.register("console_logger")

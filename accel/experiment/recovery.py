@@ -7,7 +7,7 @@ from accel.common import outputs
 from accel.common.blueprint import SectionError
 from accel.common.config import flatten
 from accel.common.errors import ConfigurationError, some_of
-from accel.training.callbacks import TrainerCallback
+from accel.training.callbacks.base import TrainerCallback
 from accel.training.run_folder import RunFolder
 
 _RUN_FOLDER_KEYS = ("initial_weights", "deployment", "model_name", "_path")

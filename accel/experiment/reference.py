@@ -16,12 +16,12 @@ from accel.common.registrable import Configurable, Registrable
 from accel.data.reader import DatasetReader
 from accel.data.settings import LoaderSettings
 from accel.data.tokenizers import Tokenizer
+from accel.experiment.experiment import DistributedSettings, Experiment
 from accel.models.model import Model
 from accel.parallel.accelerator import DdpAccelerator
-from accel.training.callbacks import TrainerCallback
-from accel.training.experiment import DistributedSettings, Experiment
-from accel.training.optimizers import Optimizer
-from accel.training.schedulers import LearningRateScheduler
+from accel.training.callbacks.base import TrainerCallback
+from accel.training.optim.optimizers import Optimizer
+from accel.training.optim.schedulers import LearningRateScheduler
 from accel.training.settings import CheckpointerSettings, ProfileSettings, TrainerSettings
 
 SECTIONS: dict[str, type[Configurable]] = {

@@ -1,0 +1,1 @@
+"""Hooks into training, and the built-in ones."""
