@@ -26,7 +26,7 @@ class Dataset(Protocol):
 class DatasetReader(Registrable):
     """Turns a file into instances, and instances into the keyword arguments of a model. Only `read` is required."""
 
-    builtin_modules = ("accel.data.text", "accel.data.labelled_text", "accel.data.huggingface")
+    builtin_modules = ("accel.data.readers.text", "accel.data.readers.labelled_text", "accel.data.readers.huggingface")
     refused_keys = {
         "token_indexers": "there is no vocabulary; a `tokenizer` gives token ids directly.",
         "manual_distributed_sharding": "the loader divides the data among ranks; a reader yields all of it.",

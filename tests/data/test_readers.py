@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from accel import DataError, DatasetReader
-from accel.data.conll import looks_like_conll, read_conll
-from accel.data.records import read_records
+from accel.data.sources.conll import looks_like_conll, read_conll
+from accel.data.sources.records import read_records
 
 PROSE = "Première ligne\nsecond line\n\nA much longer paragraph, which needs rows.\n"
 EXAMPLES = [("pos", 'Très bien, "vraiment"'), ("neg", "no; not good"), ("pos", "fine")]

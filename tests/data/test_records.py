@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from accel import ConfigurationError, DataError, DatasetReader
-from accel.data import json_files
-from accel.data.records import read_records
+from accel.data.sources import json_files
+from accel.data.sources.records import read_records
 from tests.data.test_readers import decode
 
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from accel import DataError
-from accel.data.tagged import read_tagged, split_sentence
+from accel.data.readers.tagged import read_tagged, split_sentence
 from tests.data.test_records import write_table
 
 WORDS = ["Zoë", "can't", ",", '"', "New York", "a\\b", "]"]

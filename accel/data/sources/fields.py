@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from accel.common.errors import DataError, did_you_mean, some_of
-from accel.data.cells import parse_nested
+from accel.data.sources.cells import parse_nested
 
 GIVEN_TWICE = object()
 """Stands for the value of a key that an object has more than once."""

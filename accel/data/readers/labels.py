@@ -8,9 +8,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from accel.common.errors import ConfigurationError, DataError, did_you_mean, some_of
-from accel.data.cells import parse_list
+from accel.data.sources.cells import parse_list
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("accel.data.labels")
 
 MAX_LABELS = 100_000
 _MOST_CLASSES_WITH_FRACTIONS = 20

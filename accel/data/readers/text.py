@@ -10,9 +10,9 @@ from pydantic import PositiveInt
 
 from accel.common.errors import ConfigurationError, DataError
 from accel.data.collation import Instance
-from accel.data.fields import MissingField
-from accel.data.paragraphs import Piece, holds_records, plain_pieces, record_pieces
 from accel.data.reader import Dataset, DatasetReader
+from accel.data.sources.fields import MissingField
+from accel.data.sources.paragraphs import Piece, holds_records, plain_pieces, record_pieces
 from accel.data.token_cache import TokenRows, cached_rows
 from accel.data.tokenizers import ByteTokenizer, Tokenizer
 

@@ -14,8 +14,8 @@ from typing import Any
 from accel.common.errors import DataError
 from accel.common.notices import counted
 from accel.common.text_files import MAX_LINE_CHARACTERS, format_suffix, read_lines
-from accel.data.fields import find_column, matching_columns
-from accel.data.oddities import Oddities
+from accel.data.sources.fields import find_column, matching_columns
+from accel.data.sources.oddities import Oddities
 
 LINES_TO_FIND_HEADER = 50
 _SEPARATORS = ",\t;|"

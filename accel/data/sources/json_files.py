@@ -9,8 +9,8 @@ from typing import Any
 
 from accel.common.errors import DataError
 from accel.common.text_files import is_longer_than, read_lines
-from accel.data.fields import GIVEN_TWICE
-from accel.data.oddities import Oddities
+from accel.data.sources.fields import GIVEN_TWICE
+from accel.data.sources.oddities import Oddities
 
 MAX_JSON_ARRAY_CHARACTERS = 1 << 30
 _LINES_JOINED_AT_ONCE = 10_000

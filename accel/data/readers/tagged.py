@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from accel.common.errors import DataError
-from accel.data.cells import parse_list
-from accel.data.conll import looks_like_conll, read_conll
-from accel.data.labelled_text import as_text
-from accel.data.records import Record, read_records
+from accel.data.readers.labelled_text import as_text
+from accel.data.sources.cells import parse_list
+from accel.data.sources.conll import looks_like_conll, read_conll
+from accel.data.sources.records import Record, read_records
 
 TaggedFormat = Literal["auto", "conll", "conllu"]
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from accel.common.errors import DataError
 from accel.common.text_files import format_suffix, read_lines
-from accel.data.fields import value_of
-from accel.data.json_files import is_comment, read_json_array, read_json_lines
-from accel.data.tables import LINES_TO_FIND_HEADER, read_table
+from accel.data.sources.fields import value_of
+from accel.data.sources.json_files import is_comment, read_json_array, read_json_lines
+from accel.data.sources.tables import LINES_TO_FIND_HEADER, read_table
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 TABLE_SUFFIXES = (".csv", ".tsv")

@@ -11,12 +11,12 @@ from pydantic import Field, PositiveInt
 from accel.common.errors import ConfigurationError, DataError
 from accel.data.collation import IGNORED_LABEL, Instance
 from accel.data.huggingface_tokenizer import HuggingfaceTokenizer, loading, model_inputs
-from accel.data.labelled_text import LabelledReader, as_text
-from accel.data.labels import Labels
 from accel.data.reader import DatasetReader
-from accel.data.records import read_records
-from accel.data.tagged import Sentence, TaggedFormat, read_tagged, split_sentence
-from accel.data.text import TextFormat, TextReader
+from accel.data.readers.labelled_text import LabelledReader, as_text
+from accel.data.readers.labels import Labels
+from accel.data.readers.tagged import Sentence, TaggedFormat, read_tagged, split_sentence
+from accel.data.readers.text import TextFormat, TextReader
+from accel.data.sources.records import read_records
 from accel.data.tokenizers import Tokenizer
 
 __all__ = ["HuggingfaceTokenizer", "MaskedTextReader", "TaggedWordsReader", "TextPairsReader", "loading"]

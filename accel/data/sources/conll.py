@@ -14,7 +14,7 @@ from pathlib import Path
 from accel.common.errors import DataError, some_of
 from accel.common.notices import counted, tell_once
 from accel.common.text_files import read_lines
-from accel.data.records import Record
+from accel.data.sources.records import Record
 
 logger = logging.getLogger(__name__)
 

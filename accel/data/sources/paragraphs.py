@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 from accel.common.notices import tell_once
 from accel.common.text_files import format_suffix, read_lines
-from accel.data.oddities import Oddities
-from accel.data.records import JSON_SUFFIXES, TABLE_SUFFIXES, field_text, read_records
+from accel.data.sources.oddities import Oddities
+from accel.data.sources.records import JSON_SUFFIXES, TABLE_SUFFIXES, field_text, read_records
 
 logger = logging.getLogger(__name__)
 

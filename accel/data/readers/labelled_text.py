@@ -8,9 +8,9 @@ from pydantic import Field, PositiveInt
 
 from accel.common.errors import ConfigurationError, DataError
 from accel.data.collation import Instance
-from accel.data.labels import Labels, real_label
 from accel.data.reader import DatasetReader
-from accel.data.records import field_text, read_records
+from accel.data.readers.labels import Labels, real_label
+from accel.data.sources.records import field_text, read_records
 from accel.data.tokenizers import ByteTokenizer, Tokenizer
 
 _NO_LIMIT = 1_000_000_000

@@ -1,0 +1,1 @@
+"""The built-in readers, which turn records into a model's examples."""

@@ -1,0 +1,1 @@
+"""From files to records: named fields, each record with its place in its file."""
