@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 import accel
 from accel.data.order import Position
-from accel.experiment.experiment import Config
+from accel.experiment.config import Config
 
 MAX_NORM, RATE = 1.0, 1e-4
 

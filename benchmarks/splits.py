@@ -13,8 +13,8 @@ import torch.distributed as dist
 import accel
 from accel.common.ranks import Ranks
 from accel.costs.link import Link
+from accel.experiment.config import Config
 from accel.experiment.doctor import examine
-from accel.experiment.experiment import Config
 from accel.experiment.tune import tune
 from accel.parallel.ddp.splits import best_splits, finish_time
 from benchmarks import loops

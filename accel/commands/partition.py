@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from accel.common import outputs
     from accel.common.plugins import import_plugins
-    from accel.experiment.experiment import Config
+    from accel.experiment.config import Config
     from accel.experiment.partition import partition
     from accel.parallel.pipeline.plan.display import show_deployment
 

@@ -90,8 +90,8 @@ def _warm_up_workers(arguments: argparse.Namespace) -> bool:
 def _print_plan(arguments: argparse.Namespace) -> None:
     from accel.cluster.layout import detect_layout
     from accel.common.plugins import import_plugins
+    from accel.experiment.config import Config
     from accel.experiment.dry_run import describe_plan
-    from accel.experiment.experiment import Config
 
     import_plugins(arguments.include_package)
     config = Config.load(arguments.config, arguments.overrides)

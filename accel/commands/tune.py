@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from accel.common.plugins import import_plugins
-    from accel.experiment.experiment import Config
+    from accel.experiment.config import Config
     from accel.experiment.tune import describe_entry, tune
 
     import_plugins(arguments.include_package)

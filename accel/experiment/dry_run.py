@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_map_only
 
 from accel.common import devices
 from accel.common.errors import AccelError
-from accel.experiment.experiment import Config
+from accel.experiment.config import Config
 from accel.experiment.rehearsal import Rehearsal
 from accel.parallel.accelerator import DdpAccelerator, ModelSize
 from accel.parallel.blocks import find_blocks, transform_blocks

@@ -12,7 +12,7 @@ from accel.cluster.placement import choose_device
 from accel.cluster.settings import ClusterSettings
 from accel.common.config import Overrides
 from accel.common.errors import ConfigurationError
-from accel.experiment.experiment import Config
+from accel.experiment.config import Config
 from accel.parallel.accelerator import DdpAccelerator
 from accel.parallel.wrapped_model import DdpWrappedModel
 from accel.training.numerics import numerics

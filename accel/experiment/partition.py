@@ -6,7 +6,7 @@ from accel.common import devices
 from accel.common.errors import ConfigurationError
 from accel.costs.bank import choose_link
 from accel.costs.memory import usable_memory
-from accel.experiment.experiment import Config
+from accel.experiment.config import Config
 from accel.experiment.rehearsal import Rehearsal
 from accel.parallel.pipeline.accelerator import PipelineAccelerator
 from accel.parallel.pipeline.plan.deployment import Deployment

@@ -16,7 +16,7 @@ from accel.common.registrable import Configurable, Registrable
 from accel.data.reader import DatasetReader
 from accel.data.settings import LoaderSettings
 from accel.data.tokenizers import Tokenizer
-from accel.experiment.experiment import DistributedSettings, Experiment
+from accel.experiment.config import DistributedSettings, Experiment
 from accel.models.model import Model
 from accel.parallel.accelerator import DdpAccelerator
 from accel.training.callbacks.base import TrainerCallback

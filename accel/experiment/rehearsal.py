@@ -8,7 +8,7 @@ from typing import Any
 from accel.common import devices
 from accel.data.loader import DataLoader
 from accel.data.reader import DatasetReader
-from accel.experiment.experiment import Config, Experiment
+from accel.experiment.config import Config, Experiment
 from accel.experiment.target import Target
 from accel.models.model import Model
 from accel.parallel.accelerator import DdpAccelerator

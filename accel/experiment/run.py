@@ -23,7 +23,7 @@ from accel.common.plugins import import_plugins
 from accel.common.ranks import Ranks
 from accel.common.shared_folders import wait_until_all_see
 from accel.common.streams import open_closed_streams, tolerant_streams
-from accel.experiment.experiment import Config, ConfigSource, Experiment
+from accel.experiment.config import Config, ConfigSource, Experiment
 from accel.experiment.recovery import check_inputs_survive, check_same_run
 from accel.training.data_marks import DataMark, check_unchanged, digest_on_all_nodes
 from accel.training.run_folder import RunFolder, RunRecord

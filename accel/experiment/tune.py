@@ -17,7 +17,7 @@ from accel.costs import bank
 from accel.costs.flops import Arithmetic
 from accel.costs.microbatches import device_overhead
 from accel.costs.readiness import Gradient, trace_gradients
-from accel.experiment.experiment import Config
+from accel.experiment.config import Config
 from accel.experiment.rehearsal import Rehearsal
 from accel.parallel.ddp.splits import best_splits, default_splits, finish_time
 from accel.parallel.ddp.torch_ddp import TorchDdpAccelerator

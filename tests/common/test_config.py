@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 import accel
 from accel import ConfigurationError, Registrable
 from accel.common.config import flatten, load_config
-from accel.experiment.experiment import Config
+from accel.experiment.config import Config
 from tests.support import make_config
 
 TEXT = "// réglages\n{\n  name: 'café',\n\n  note: |||\n    a [ b\n  |||,\n}\n"

@@ -14,8 +14,8 @@ from accel import Microbatch, PipelineAccelerator
 from accel.common import devices
 from accel.costs.memory import least_usable_memory
 from accel.costs.timing import Laps
+from accel.experiment.config import Config
 from accel.experiment.dry_run import describe_plan
-from accel.experiment.experiment import Config
 from accel.experiment.partition import partition
 from accel.testing import run_distributed
 from accel.testing.task import build_model, make_rows, pad

@@ -23,7 +23,7 @@ from accel.common.devices import HOST, META
 from accel.common.errors import ConfigurationError, some_of
 from accel.models.huggingface import configuration
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("accel.models.huggingface")
 
 # In the order in which transformers looks for them.
 _WEIGHTS_FILES = (
