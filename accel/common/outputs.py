@@ -35,10 +35,11 @@ LEDGER_VERSION = 1
 _SIGNED_BYTES = 16 << 20
 
 _RUN_FILE = re.compile(
-    r"config\.json|metrics(_epoch_\d+)?\.json|steps\.jsonl|best\.safetensors|out(_worker\d+)?\.log"
+    r"config\.json|metrics(_epoch_\d+)?\.json|(steps|validations)\.jsonl|best\.safetensors|out(_worker\d+)?\.log"
     r"|profile/rank-\d+\.json|log/(train|validation)/events\.out\.tfevents\.[^/]+"
 )
 _RUN_SUBFOLDERS = ("profile", "log/train", "log/validation")
+_TRACKER_FOLDERS = ("wandb", "mlflow")
 _CHECKPOINT_FOLDER = re.compile(r"step-\d+(\.replaced|\.damaged-[0-9a-f]+)?")
 _CHECKPOINT_FILE = re.compile(r"manifest\.json|pieces\.bin|rank-\d+\.safetensors")
 # A run record of version 1 does not list the model's files. These are the names that transformers gives them.
@@ -233,6 +234,18 @@ def model_files(folder: Path, listed: Iterable[str] | None) -> list[Path]:
         return [path for path in _entries(folder / "huggingface") if _UNLISTED_MODEL_FILE.fullmatch(path.name)]
     names = set(listed)
     return [path for path in files_under(folder) if _name_in(folder, path) in names]
+
+
+def tracker_folders(folder: Path) -> list[Path]:
+    """Where the run's experiment trackers keep their files. A link of such a name is the user's."""
+    candidates = [folder / name for name in _TRACKER_FOLDERS]
+    return [path for path in candidates if path.is_dir() and not path.is_symlink()]
+
+
+def delete_tracker_folders(folder: Path) -> None:
+    """Whole, since the trackers choose the names inside. Their links are removed, and not followed."""
+    for path in tracker_folders(folder):
+        shutil.rmtree(path)
 
 
 def checkpoint_folders(parent: Path) -> list[Path]:

@@ -52,9 +52,11 @@ class RunFolder:
         self.record = self.path / "run.json"
         self.metrics = self.path / "metrics.json"
         self.steps = self.path / "steps.jsonl"
+        self.validations = self.path / "validations.jsonl"
         self.best = self.path / "best.safetensors"
         self.checkpoints = self.path / "checkpoints"
         self._step_log = StepLog(self.steps)
+        self._validation_log = StepLog(self.validations)
 
     def contents(self) -> list[Path]:
         """Without what a job leaves that was killed as it started."""
@@ -65,10 +67,13 @@ class RunFolder:
         """All that the run has written, but for its record."""
         folders = outputs.checkpoint_folders(self.checkpoints)
         saved = [path for folder in folders for path in outputs.checkpoint_files(folder)]
-        return outputs.run_files(self.path, self.read_record().model_files) + saved
+        tracked = [path for folder in outputs.tracker_folders(self.path) for path in outputs.files_under(folder)]
+        return outputs.run_files(self.path, self.read_record().model_files) + saved + tracked
 
     def has_been_scored(self) -> bool:
-        """Whether an epoch has ended, and so may have been judged by its validation."""
+        """Whether some weights may have been judged by a validation: at the end of an epoch, or within one."""
+        if self.validations.is_file() and self.validations.stat().st_size:
+            return True
         return any(self.path.glob("metrics_epoch_*.json"))
 
     def has_checkpoint(self) -> bool:
@@ -129,6 +134,7 @@ class RunFolder:
         outputs.delete(sorted(files, key=lambda path: path != self.config), within=self.path)
         for folder in outputs.checkpoint_folders(self.checkpoints):
             outputs.delete_checkpoint(folder)
+        outputs.delete_tracker_folders(self.path)
         outputs.delete_leftovers(self.checkpoints)
         outputs.delete_leftovers(self.path)
         with suppress(OSError):
@@ -153,22 +159,29 @@ class RunFolder:
     def append_step(self, line: dict[str, Any]) -> None:
         self._step_log.append(line)
 
+    def append_validation(self, line: dict[str, Any]) -> None:
+        """`line` has the `step` and the metrics."""
+        self._validation_log.append(line)
+
     def sync_steps(self) -> None:
-        """Raises an `OSError` unless every step's line is on the disk."""
-        self._step_log.flush()
-        with suppress(FileNotFoundError):
-            sync(self.steps)
+        """Raises an `OSError` unless the line of every step and every validation is on the disk."""
+        for log in self._logs():
+            log.flush()
+            with suppress(FileNotFoundError):
+                sync(log.path)
 
     def cut_steps(self, last: int) -> None:
-        """Drop the lines of steps after `last`, which will be run again."""
-        with reporting_failure(self.steps):
-            self._step_log.cut(last)
+        """Drop the lines of steps and validations after step `last`, which will be run again."""
+        for log in self._logs():
+            with reporting_failure(log.path):
+                log.cut(last)
 
     def write_metrics(self, metrics: dict[str, Any], epoch: int | None = None) -> None:
         """At the end of an `epoch`, a failure is not worth the training since the last checkpoint."""
         if epoch is None:
-            with reporting_failure(self.steps):
-                self._step_log.flush()
+            for log in self._logs():
+                with reporting_failure(log.path):
+                    log.flush()
             with reporting_failure(self.metrics):
                 write_json(self.metrics, metrics)
             return
@@ -177,6 +190,9 @@ class RunFolder:
                 write_json(path, metrics)
             except OSError as error:
                 logger.warning("%s: can't be written: %s. Training goes on.", path, error.strerror)
+
+    def _logs(self) -> list[StepLog]:
+        return [self._step_log, self._validation_log]
 
     def _lock(self, descriptor: int, deadline: float) -> None:
         while True:

@@ -1,4 +1,4 @@
-"""`steps.jsonl`: a line for each step."""
+"""`steps.jsonl` and `validations.jsonl`: lines of JSON, in the order of their `step`."""
 
 import json
 import logging
@@ -17,7 +17,7 @@ class StepLog:
     """Lines that find no room on the disk wait in memory, so a disk that is full for a while costs nothing."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self.path = path
         self._waiting = bytearray()
         self._lock = threading.Lock()  # a background save syncs while training appends
 
@@ -31,7 +31,7 @@ class StepLog:
                 if not was_behind:
                     logger.warning(
                         "%s: can't be written: %s. Training goes on; make room before the next checkpoint.",
-                        self._path,
+                        self.path,
                         error.strerror,
                     )
 
@@ -43,7 +43,7 @@ class StepLog:
 
     def cut(self, last: int) -> None:
         """Drop the lines of steps after `last`, which will be run again, and a line that a crash cut short."""
-        with suppress(FileNotFoundError), open(self._path, "r+b") as file:
+        with suppress(FileNotFoundError), open(self.path, "r+b") as file:
             kept = 0
             with suppress(ValueError, LookupError, TypeError):
                 for line in file:
@@ -53,7 +53,7 @@ class StepLog:
             file.truncate(kept)
 
     def _write_waiting(self) -> None:
-        descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+        descriptor = os.open(self.path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
         try:
             while self._waiting:
                 del self._waiting[: os.write(descriptor, self._waiting)]
