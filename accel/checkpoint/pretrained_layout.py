@@ -14,12 +14,13 @@ import torch
 from pydantic import BaseModel
 
 from accel.checkpoint.regions import FlatRange, Shape, whole
-from accel.checkpoint.sources import HUGGINGFACE_PREFIX
 from accel.checkpoint.tensors import Catalog, StoredPiece, TensorInfo, TensorSource
 from accel.common.devices import HOST, META
 from accel.common.errors import CheckpointError, some_of
 from accel.common.files import parse_record, read_json
 
+HUGGINGFACE_PREFIX = "pretrained."
+"""Where the `huggingface` model keeps the library's own."""
 LAYOUT_NAME = "layout.json"
 FORMAT_VERSION = 1
 
@@ -64,6 +65,16 @@ class Layout(BaseModel):
     shapes: dict[str, Shape]
     """Of the model's tensors."""
     stored: dict[str, View]
+
+    def rearranged(self) -> "Layout | None":
+        """The part of the layout that does anything. `None` if every tensor is stored as it is, under its name."""
+        stored = {
+            name: view
+            for name, view in self.stored.items()
+            if not (view.base == name and view.shape == self.shapes[name] and view.is_flat_range())
+        }
+        used = {name for view in stored.values() for name in view.names()}
+        return Layout(shapes={name: self.shapes[name] for name in sorted(used)}, stored=stored) if stored else None
 
     def to_stored(self, weights: TensorSource) -> TensorSource:
         """From the model's tensors to those of the file. Nothing is read until it is asked for."""

@@ -11,6 +11,7 @@ import torch
 from accel.checkpoint.dcp_folder import METADATA_NAME, open_dcp
 from accel.checkpoint.fairscale_shards import is_fairscale_shard, join_fairscale_shards
 from accel.checkpoint.manifest import MANIFEST_NAME, MODEL, OPTIMIZER
+from accel.checkpoint.pretrained_layout import HUGGINGFACE_PREFIX as HUGGINGFACE_PREFIX
 from accel.checkpoint.reader import Checkpoint, list_checkpoints
 from accel.checkpoint.safetensors_file import open_safetensors, read_metadata
 from accel.checkpoint.shard_files import check_one_save, is_shard, join_shards
@@ -22,8 +23,6 @@ from accel.common.paths import local_path
 
 HUGGINGFACE_INDEX = "model.safetensors.index.json"
 _HUGGINGFACE_TORCH_INDEX = "pytorch_model.bin.index.json"
-HUGGINGFACE_PREFIX = "pretrained."
-"""Where the `huggingface` model keeps the library's own."""
 HUGGINGFACE_FILES = "huggingface"
 """The folder of a run that holds a Hugging Face model's config and tokenizer."""
 

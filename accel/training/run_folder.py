@@ -176,6 +176,10 @@ class RunFolder:
             with reporting_failure(log.path):
                 log.cut(last)
 
+    def cut_validations(self, last: int) -> None:
+        with reporting_failure(self.validations):
+            self._validation_log.cut(last)
+
     def write_metrics(self, metrics: dict[str, Any], epoch: int | None = None) -> None:
         """At the end of an `epoch`, a failure is not worth the training since the last checkpoint."""
         if epoch is None:
