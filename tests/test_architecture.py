@@ -11,14 +11,6 @@ from tests.support import ROOT
 
 SOURCES = sorted((ROOT / "accel").rglob("*.py"))
 STUB = (ROOT / "accel" / "__init__.pyi").read_text()
-BASE = {"common", "costs", "cluster", "checkpoint", "pipeline", "tuning", "data"}
-LAYERS = ["parallel", "models", "training", "offline", "testing", "commands"]
-BACKEND_MODULES = {
-    "torch": ("torch_ddp", "shared_memory"),
-    "torch_fsdp": ("torch_fsdp",),
-    "fairscale": ("fairscale_fsdp", "fairscale_cpu", "fairscale_unit"),
-    "pipeline": ("pipeline", "pipeline_model", "pipeline_stage"),
-}
 
 
 def imports_of(path):
@@ -29,30 +21,16 @@ def imports_of(path):
             yield from (alias.name for alias in node.names)
 
 
-def test_imports_point_one_way():
-    for path in SOURCES:
-        package = path.relative_to(ROOT / "accel").parts[0]
-        allowed = (
-            {package, "common", "costs"}
-            if package in BASE
-            else BASE | set(LAYERS[: LAYERS.index(package) + 1])
-            if package in LAYERS
-            else {"commands"}
-        )
-        used = {name.split(".")[1] for name in imports_of(path) if name.startswith("accel.")} - {"__version__"}
-        assert used <= allowed, path
-
-
-def test_no_backend_imports_another_and_training_knows_none():
-    for path in SOURCES:
-        if path.parent.name in ("parallel", "training", "models"):
-            for modules in BACKEND_MODULES.values():
-                if path.parent.name != "parallel" or path.stem not in modules:
-                    assert not any(
-                        name.startswith(f"accel.parallel.{m}.") for m in modules for name in imports_of(path)
-                    ), path
-    for path in (ROOT / "accel" / "training").glob("*.py"):
+def test_the_trainer_has_no_branch_on_the_backend():
+    """import-linter holds the layers, by the contracts in pyproject.toml."""
+    paths = [path for path in SOURCES if path.is_relative_to(ROOT / "accel" / "training")]
+    assert ROOT / "accel" / "training" / "trainer.py" in paths
+    for path in paths:
         assert not re.search(r"is_sharded|isinstance\((self\.)?_?(wrapped|accelerator)", path.read_text()), path
+
+
+def test_the_source_does_not_use_mock():
+    assert [path for path in SOURCES if any(name.startswith("unittest") for name in imports_of(path))] == []
 
 
 def test_only_one_module_names_a_device_type():
@@ -85,7 +63,7 @@ def test_plugins_use_public_names_only(path):
     assert {name.removeprefix("accel.") for name in imports_of(path) if name.startswith("accel.")} <= set(accel.__all__)
 
 
-def test_installing_needs_no_compiler():  # G1
+def test_installing_needs_no_compiler():
     (setup := configparser.ConfigParser()).read(ROOT / "setup.cfg")
     required = {re.match(r"[\w-]+", line)[0] for line in setup["options"]["install_requires"].split()}
     assert "rjsonnet" in required and not required & {"jsonnet", "mpi4py"}  # those two are built from source

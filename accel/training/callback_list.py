@@ -26,7 +26,9 @@ class CallbackList(list[TrainerCallback]):
 
     def notify(self, hook: str, **arguments: Any) -> None:
         for callback in self:
-            getattr(callback, hook)(self._trainer, **arguments, is_primary=self._trainer.ranks.rank == 0)
+            # A class that is named by its import path need not be a subclass, and so may lack a hook.
+            if method := getattr(callback, hook, None):
+                method(self._trainer, **arguments, is_primary=self._trainer.ranks.rank == 0)
 
     def on_batch(self, step: Step, outcome: Outcome, metrics: dict[str, Any], number: int, is_training: bool) -> None:
         self.notify(

@@ -20,7 +20,10 @@ class Progress:
     data_step: int = 0
     latest: dict[str, dict[str, Any]] = field(default_factory=dict)
     """The last `training` and `validation` metrics."""
+    validated_step: int = 0
+    """The last step after which `validate_every_num_batches` has had its turn."""
     best_epoch: int | None = None
+    best_step: int | None = None
     best_score: float | None = None
     best_metrics: dict[str, Any] = field(default_factory=dict)
     validations_since_best: int = 0
@@ -58,11 +61,12 @@ class Progress:
         self.epoch_is_read = False
 
     def record_validation(self, score: float, metrics: dict[str, Any]) -> bool:
-        """Whether this epoch is the best so far."""
+        """Whether these weights are the best so far."""
         if self.best_score is not None and score <= self.best_score:
             self.validations_since_best += 1
             return False
         self.best_epoch = self.epoch
+        self.best_step = self.step
         self.best_score = score
         self.best_metrics = metrics
         self.validations_since_best = 0
@@ -76,6 +80,7 @@ class Progress:
         return {
             "epoch": epoch,
             "best_epoch": epoch if self.best_epoch is None else self.best_epoch,
+            "best_step": self.step if self.best_epoch is None else self.best_step,
             "steps": self.step,
             **{f"{group}_{name}": value for group, figures in groups.items() for name, value in figures.items()},
             "training_duration": str(timedelta(seconds=sum(self.seconds.values()))),

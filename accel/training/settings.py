@@ -78,6 +78,8 @@ class TrainerSettings(Configurable):
     """Unset: 20, or as many as `max_steps` takes."""
     max_steps: PositiveInt | None = None
     """Stop after this many optimizer steps, even in mid-epoch."""
+    validate_every_num_batches: PositiveInt | None = None
+    """Validate after every so many optimizer steps, in place of after each epoch, into `validations.jsonl`."""
     patience: PositiveInt | None = None
     """Stop after this many validations without a better score."""
     validation_metric: SignedMetric | Annotated[list[SignedMetric], Field(min_length=1)] = "-loss"

@@ -12,7 +12,7 @@ import torch
 
 from accel.checkpoint.reader import Checkpoint
 from accel.cluster.signals import StopRequest, stop_requests
-from accel.common.blueprint import located
+from accel.common.blueprint import SectionError, located
 from accel.common.errors import ConfigurationError, Preempted, TrainingError
 from accel.common.randomness import derive_seed, preserved_randomness, seed_all
 from accel.common.ranks import Ranks
@@ -71,6 +71,8 @@ class GradientDescentTrainer:
         decisions: dict[str, Any] | None = None,
     ) -> None:
         self.settings = settings = settings or TrainerSettings()
+        if settings.validate_every_num_batches and not validation_data_loader:
+            raise SectionError(("trainer", "validate_every_num_batches"), "needs a validation_data_path.")
         self.data_loader = data_loader
         self.validation_data_loader = validation_data_loader
         self.seed = seed
@@ -121,6 +123,7 @@ class GradientDescentTrainer:
             try:
                 self.callbacks.notify("on_start")
                 self._check_validation_metric()
+                self._validate_if_due()  # a signal may have cut it short
                 self._agree_on_next()
                 while not self._is_finished():
                     if not self.progress.epoch_is_read:
@@ -193,6 +196,7 @@ class GradientDescentTrainer:
         steps = self.data_loader.steps(self.progress.position, self.progress.step_in_epoch)
         for step in self.clock.iterate(steps, "data"):
             self._train_step(step)
+            self._validate_if_due()
             is_save_due = self._agree_on_next()
             is_saved_with_epoch = step.ends_epoch and self.checkpointer.settings.save_completed_epochs
             if is_save_due and not is_saved_with_epoch:
@@ -263,7 +267,28 @@ class GradientDescentTrainer:
             self._save()
             self.checkpointer.wait()
             raise
-        return Validation(metrics, score, is_best=self.progress.record_validation(score, metrics))
+        is_best = self.progress.record_validation(score, metrics)
+        self.callbacks.notify("on_validation", metrics=metrics)
+        return Validation(metrics, score, is_best)
+
+    def _validate_if_due(self) -> None:
+        """By `validate_every_num_batches`."""
+        progress = self.progress
+        interval = self.settings.validate_every_num_batches
+        if not interval or progress.step % interval or progress.validated_step == progress.step:
+            return
+        if self.validation_data_loader and self.should_validate:
+            validation = self._validate(self.validation_data_loader)
+            progress.latest["validation"] = validation.metrics
+            if self.scheduler.follows_validations:
+                self.scheduler.step(validation.score)
+            if self.ranks.rank == 0:
+                self.folder.append_validation({"step": progress.step, **validation.metrics})
+            if validation.is_best:
+                self._export_best()
+            self.clock.lap()  # the next step's time starts here
+        progress.validated_step = progress.step
+        self._saves.is_current = False
 
     def _end_epoch(self) -> None:
         progress = self.progress
@@ -271,7 +296,9 @@ class GradientDescentTrainer:
         latest = {"training": self.tally.metrics(self.model)}
         is_last = epoch + 1 == self.settings.epoch_limit or progress.step == self.settings.max_steps
         validation = None
-        if self.validation_data_loader and (self.should_validate or is_last):
+        if self.settings.validate_every_num_batches:
+            latest = progress.latest | latest
+        elif self.validation_data_loader and (self.should_validate or is_last):
             validation = self._validate(self.validation_data_loader)
             latest["validation"] = validation.metrics
         self.scheduler.step(validation.score if validation else None)
@@ -299,16 +326,27 @@ class GradientDescentTrainer:
             self._save(export_best=needs_best)
         elif needs_best:
             self._export_best()
-        if progress.step_in_epoch:
-            progress.latest = {"training": self.tally.metrics(self.model)}
-            if self.validation_data_loader:
-                progress.latest["validation"] = self.evaluate(self.validation_data_loader)
-        elif self._is_out_of_patience():
-            logger.info("Stopping early: the score has not improved since epoch %d.", progress.best_epoch)
+        self._measure_last_weights()
+        if self._is_out_of_patience():
+            is_by_steps = self.settings.validate_every_num_batches
+            since = f"step {progress.best_step}" if is_by_steps else f"epoch {progress.best_epoch}"
+            logger.info("Stopping early: the score has not improved since %s.", since)
         with self.clock("checkpoint"):
             self.checkpointer.wait()
         self._write_metrics()
         logger.info("%s", self.clock.report(self._metrics["padding_share"]))
+
+    def _measure_last_weights(self) -> None:
+        """For `metrics.json` alone, so that a run which is later made longer goes on as if it had never stopped."""
+        progress = self.progress
+        if progress.step_in_epoch:
+            progress.latest["training"] = self.tally.metrics(self.model)
+        if self.settings.validate_every_num_batches:
+            is_validated = progress.validated_step == progress.step and self.should_validate
+        else:
+            is_validated = not progress.step_in_epoch
+        if self.validation_data_loader and not is_validated:
+            progress.latest["validation"] = self.evaluate(self.validation_data_loader)
 
     def _write_metrics(self, epoch: int | None = None) -> None:
         metrics = {
@@ -371,4 +409,5 @@ class GradientDescentTrainer:
         self._saves.is_current = path is not None
         if self.ranks.rank == 0:
             self.folder.cut_steps(self.progress.step)
+            self.folder.cut_validations(self.progress.validated_step)
         self.clock.start(self.progress.seconds)

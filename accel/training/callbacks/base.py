@@ -1,9 +1,8 @@
-"""Hooks into training, and the small built-in ones."""
+"""The base class of callbacks, and what they see of the trainer."""
 
 from typing import Any, Protocol
 
 import torch
-from pydantic import NonNegativeInt, PositiveInt
 
 from accel.common.ranks import Ranks
 from accel.common.registrable import Registrable
@@ -38,12 +37,14 @@ class TrainerCallback(Registrable):
 
     builtin_modules = (
         "accel.training.callbacks.base",
+        "accel.training.callbacks.epochs",
         "accel.training.callbacks.console",
         "accel.training.callbacks.tensorboard",
+        "accel.training.callbacks.weights_and_biases",
+        "accel.training.callbacks.mlflow_tracker",
     )
     supplied_arguments = frozenset({"serialization_dir"})
     refused_types = {
-        "wandb": "use 'tensorboard', whose files Weights & Biases can sync, or register a callback of your own.",
         "confidence_checks": "there are no confidence checks; remove it.",
         "mixed_precision_backward": "`trainer.use_amp` does that.",
     }
@@ -71,6 +72,11 @@ class TrainerCallback(Registrable):
         **kwargs: Any,
     ) -> None:
         """After each step. Inputs and outputs are this rank's microbatches; the metrics are of all ranks."""
+
+    def on_validation(
+        self, trainer: TrainerView, metrics: dict[str, Any], is_primary: bool = True, **kwargs: Any
+    ) -> None:
+        """After each validation that counts towards the best weights, with its metrics."""
 
     def on_epoch(
         self,
@@ -101,33 +107,3 @@ class TrainerCallback(Registrable):
 
 
 TrainerCallback.register("null")(TrainerCallback)
-
-
-@TrainerCallback.register("track_epoch_callback")
-class TrackEpoch(TrainerCallback):
-    """Keeps the number of the current epoch in the model's attribute `epoch`."""
-
-    def on_start(self, trainer: TrainerView, is_primary: bool = True, **kwargs: Any) -> None:
-        vars(trainer.model)["epoch"] = trainer.progress.epoch
-
-    def on_epoch(self, trainer: TrainerView, *args: Any, **kwargs: Any) -> None:
-        self.on_start(trainer)
-
-
-@TrainerCallback.register("should_validate_callback")
-class ShouldValidate(TrainerCallback):
-    """Validates only from epoch `validation_start` on, after every `validation_interval`-th, and after the last."""
-
-    def __init__(
-        self, serialization_dir: str = "", validation_start: NonNegativeInt = 0, validation_interval: PositiveInt = 1
-    ) -> None:
-        super().__init__(serialization_dir)
-        self._start = validation_start
-        self._interval = validation_interval
-
-    def on_start(self, trainer: TrainerView, is_primary: bool = True, **kwargs: Any) -> None:
-        epoch = trainer.progress.epoch
-        trainer.should_validate = epoch >= self._start and epoch % self._interval == 0
-
-    def on_epoch(self, trainer: TrainerView, *args: Any, **kwargs: Any) -> None:
-        self.on_start(trainer)

@@ -51,14 +51,16 @@ class ConsoleLogger(TrainerCallback):
             self._last_line = time.monotonic()
             logger.info("epoch %d  %s", call["epoch"], status, extra=FILE_ONLY if self._bar else None)
 
+    def on_validation(self, trainer: TrainerView, metrics: dict[str, Any], *args: Any, **call: Any) -> None:
+        if call["is_primary"] and not trainer.progress.epoch_is_read:  # the epoch's own line will show it
+            logger.info("step %d: validation %s", trainer.progress.step, _shown(metrics))
+
     def on_epoch(self, trainer: TrainerView, metrics: dict[str, Any], epoch: int, *args: Any, **call: Any) -> None:
         if call["is_primary"]:
             parts = []
             for split in ("training", "validation"):
-                figures = trainer.progress.latest.get(split, {})
-                shown = [f"{name} {value:.4g}" for name, value in figures.items() if isinstance(value, int | float)]
-                if shown:
-                    parts.append(f"{split} {', '.join(shown)}")
+                if figures := _shown(trainer.progress.latest.get(split, {})):
+                    parts.append(f"{split} {figures}")
             logger.info("epoch %d: %s", epoch, "; ".join(parts))
 
     def on_end(self, *args: Any, **call: Any) -> None:
@@ -77,3 +79,7 @@ class ConsoleLogger(TrainerCallback):
             seconds_left = max(total - step, 0) * seconds / len(self._recent)
             parts.append(f"{timedelta(seconds=round(seconds_left))} left")
         return "  ".join(parts)
+
+
+def _shown(metrics: dict[str, Any]) -> str:
+    return ", ".join(f"{name} {value:.4g}" for name, value in metrics.items() if isinstance(value, int | float))

@@ -56,10 +56,11 @@ class TensorBoard(TrainerCallback):
         if self._writers and call["is_training"] and trainer.progress.step % self._interval == 0:
             self._write("training", {name: call["batch_metrics"][name] for name in self._names}, trainer.progress.step)
 
+    def on_validation(self, trainer: TrainerView, metrics: dict[str, Any], *args: Any, **call: Any) -> None:
+        self._write_summary("validation", metrics, trainer.progress.step)
+
     def on_epoch(self, trainer: TrainerView, *args: Any, **call: Any) -> None:
-        for split in self._writers:
-            figures = trainer.progress.latest.get(split, {})
-            self._write(split, {f"epoch/{name}": value for name, value in figures.items()}, trainer.progress.step)
+        self._write_summary("training", trainer.progress.latest["training"], trainer.progress.step)
 
     def on_end(self, *args: Any, **call: Any) -> None:
         for writer in self._writers.values():
@@ -67,6 +68,10 @@ class TensorBoard(TrainerCallback):
                 writer.close()
         if threading.excepthook == self._on_thread_error:
             threading.excepthook = self._earlier_hook
+
+    def _write_summary(self, split: str, metrics: dict[str, Any], step: int) -> None:
+        if split in self._writers:
+            self._write(split, {f"epoch/{name}": value for name, value in metrics.items()}, step)
 
     def _write(self, split: str, scalars: dict[str, Any], step: int) -> None:
         for name, value in scalars.items():

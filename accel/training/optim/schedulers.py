@@ -27,6 +27,8 @@ class LearningRateScheduler(Registrable):
         "gradual_unfreezing": "what is frozen is fixed for a run. Chain runs with `no_grad` and `initial_weights`.",
     }
     needs_total_steps = False
+    follows_validations = False
+    """Whether, under `validate_every_num_batches`, `step` is called after each validation and not each epoch."""
 
     last_epoch: Literal[-1] = -1
     """AllenNLP's key. Use `--recover` to go on from an earlier epoch."""
@@ -126,6 +128,33 @@ class LinearWithWarmup(LearningRateScheduler):
 
     def _decayed(self, base: float, remaining: float) -> float:
         return base * remaining
+
+
+@LearningRateScheduler.register("warmup_stable_decay")
+@dataclass(kw_only=True)
+class WarmupStableDecay(LearningRateScheduler):
+    """Rises linearly, stays, and falls linearly to 0 over the run's last `decay_steps`.
+
+    Until the decay begins, the run can be made longer without changing any rate that it has used.
+    """
+
+    needs_total_steps = True
+    warmup_steps: NonNegativeInt
+    decay_steps: NonNegativeInt
+
+    def attach(self, optimizer: torch.optim.Optimizer, total_steps: int | None, higher_is_better: bool = True) -> None:
+        super().attach(optimizer, total_steps, higher_is_better)
+        if self.warmup_steps + self.decay_steps > self.total_steps:
+            raise ConfigurationError(
+                f"warmup_steps ({self.warmup_steps}) and decay_steps ({self.decay_steps}) are together more than "
+                f"the run's {self.total_steps} steps."
+            )
+
+    def rate(self, base: float, step: int) -> float:
+        if step < self.warmup_steps:
+            return base * step / self.warmup_steps
+        steps_left = max(self.total_steps - step, 0)
+        return base * steps_left / self.decay_steps if steps_left < self.decay_steps else base
 
 
 @LearningRateScheduler.register("polynomial_decay")
@@ -264,6 +293,7 @@ class ReduceOnPlateau(_TorchScheduler):
     """
 
     torch_class = lr_scheduler.ReduceLROnPlateau
+    follows_validations = True
     mode: Literal["min", "max"] = "min"
     factor: Annotated[float, Field(gt=0, lt=1)] = 0.1
     patience: NonNegativeInt = 10
