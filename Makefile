@@ -51,6 +51,7 @@ benchmarks: .venv/.dev
 
 reference: .venv/.installed
 	$(BIN)/accel list --markdown > docs/config-reference.md
+	$(BIN)/python -m tools.api_reference > docs/api.md
 
 .venv/.installed: setup.cfg constraints.txt
 	$(PYTHON) -m venv .venv

@@ -31,7 +31,7 @@ _MODULES = {
     "parallel.ddp.torch_ddp": ["TorchDdpAccelerator"],
     "parallel.fsdp.torch_fsdp": ["TorchFsdpAccelerator"],
     "parallel.wrapped_model": ["DdpWrappedModel", "LoadStateDictReturnType", "ShardedModuleMixin", "StateDictType"],
-    "training.callbacks.base": ["TrainerCallback"],
+    "training.callbacks.base": ["TrainerCallback", "TrainerView"],
     "training.optim.optimizers": ["Optimizer"],
     "experiment.run": ["train"],
     "training.optim.schedulers": ["LearningRateScheduler"],

@@ -38,6 +38,7 @@ from accel.parallel.wrapped_model import LoadStateDictReturnType as LoadStateDic
 from accel.parallel.wrapped_model import ShardedModuleMixin as ShardedModuleMixin
 from accel.parallel.wrapped_model import StateDictType as StateDictType
 from accel.training.callbacks.base import TrainerCallback as TrainerCallback
+from accel.training.callbacks.base import TrainerView as TrainerView
 from accel.training.optim.optimizers import Optimizer as Optimizer
 from accel.training.optim.schedulers import LearningRateScheduler as LearningRateScheduler
 from accel.training.settings import TrainerSettings as TrainerSettings

@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from tests.support import ACCEL, ROOT, environment
+from tools import api_reference
 
 PAGES = sorted([ROOT / "README.md", ROOT / "CONTRIBUTING.md", *ROOT.glob("docs/*.md")])
 RUNNABLE = [
@@ -43,6 +44,12 @@ def test_examples_run(tmp_path, monkeypatch, cli, page):
 def test_reference_is_current():
     written = subprocess.run([*ACCEL, "list", "--markdown"], capture_output=True, text=True, check=True).stdout
     assert (ROOT / "docs" / "config-reference.md").read_text() == written, "run `make reference`"
+
+
+def test_api_reference_is_current():
+    written = (ROOT / "docs" / "api.md").read_text()
+    assert written == api_reference.page() + "\n", "run `make reference`"
+    assert [name for name, _ in api_reference.public_objects() if f"### `{name}`" not in written] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

@@ -1,6 +1,8 @@
 """Classes that a config can pick by name."""
 
 import importlib
+import os
+import sys
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
@@ -44,7 +46,7 @@ class Registrable(Configurable):
             # Looking at the registry imports the built-in modules, which one of them must not set off.
             is_builtin = subclass.__module__.startswith("accel.")
             registry = cls._registries.setdefault(cls._kind(), {}) if is_builtin else cls._registry()
-            if name in registry and not exist_ok:
+            if name in registry and not exist_ok and not _is_redefinition(registry[name][0], subclass):
                 holder = registry[name][0]
                 raise ConfigurationError(
                     f"Can't register {subclass.__name__} as {cls._kind().__name__} '{name}': the name belongs to "
@@ -121,3 +123,25 @@ def registering_modules() -> list[str]:
     """The modules that have registered a class, which a worker must import to find the same names."""
     classes = (subclass for registry in Registrable._registries.values() for subclass, _ in registry.values())
     return list(dict.fromkeys([*_asked_for, *(subclass.__module__ for subclass in classes)]))
+
+
+def registrations() -> list[tuple[type[Registrable], str, type, str | None]]:
+    """Each registered class, as its base, its name, itself and its named constructor."""
+    registries: dict[Any, dict[str, tuple[type, str | None]]] = Registrable._registries
+    return [(kind, name, *entry) for kind, registry in registries.items() for name, entry in registry.items()]
+
+
+def is_main_interactive() -> bool:
+    """Whether `__main__` is a notebook or a prompt, which no other process can import."""
+    names = vars(sys.modules["__main__"])
+    # An editor's interactive window gives IPython the `__file__` of the script whose cells it runs.
+    return "get_ipython" in names or not os.path.isfile(names.get("__file__") or "")
+
+
+def _is_redefinition(holder: type, newcomer: type) -> bool:
+    """Whether a notebook's cell was run again, or a module reloaded."""
+    if holder is newcomer or holder.__module__ != newcomer.__module__:
+        return False
+    if holder.__module__ == "__main__":
+        return is_main_interactive()
+    return holder.__qualname__ == newcomer.__qualname__ and "<locals>" not in holder.__qualname__

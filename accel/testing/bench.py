@@ -22,6 +22,8 @@ from accel.training.trainer import GradientDescentTrainer
 
 TOLERANCE = 1e-5
 SGD = {"type": "sgd", "lr": 0.2, "momentum": 0.9, "weight_decay": 0.03}
+# A large epsilon keeps Adam from blowing rounding errors up.
+ADAM: dict[str, Any] = {"lr": 0.01, "eps": 1e-3, "weight_decay": 0.05}
 
 Check = Callable[["Bench"], None]
 CHECKS: dict[str, Check] = {}

@@ -5,10 +5,8 @@ import torch
 from accel.common.errors import ConfigurationError
 from accel.common.ranks import Ranks
 from accel.parallel.wrapped_model import DdpWrappedModel
-from accel.testing.bench import Bench, check
+from accel.testing.bench import ADAM, Bench, check
 from accel.testing.task import SEED, Reference, Row, build_model, make_rows, pad
-
-_ADAM = {"lr": 0.01, "eps": 1e-3, "weight_decay": 0.05}
 
 
 def _rows(wrapped: DdpWrappedModel, seed: int) -> list[Row]:
@@ -27,7 +25,8 @@ def _train(
 ) -> list[float]:
     norms = []
     for seed in seeds:
-        _loss(wrapped, rows := _rows(wrapped, seed)).backward()
+        rows = _rows(wrapped, seed)
+        _loss(wrapped, rows).backward()
         norms.append(float(wrapped.clip_grad_norm_(min(reference.max_norm, 1e9))))
         optimizer.step()
         optimizer.zero_grad()
@@ -42,7 +41,8 @@ def _sgd(wrapped: DdpWrappedModel, reference: Reference) -> torch.optim.Optimize
 @check
 def averaged_gradients(bench: Bench) -> None:
     """Gradients are averaged over the data-parallel ranks."""
-    wrapped, reference = bench.wrap(), Reference()
+    wrapped = bench.wrap()
+    reference = Reference()
     _train(wrapped, _sgd(wrapped, reference), reference, range(3))
     bench.expect_close("weights", wrapped.full_state_dict(), reference.model.state_dict())
 
@@ -50,7 +50,8 @@ def averaged_gradients(bench: Bench) -> None:
 @check
 def global_norm(bench: Bench) -> None:
     """Clipping uses the whole model's norm, with a tied weight counted once."""
-    wrapped, reference = bench.wrap(), Reference(max_norm=0.1)
+    wrapped = bench.wrap()
+    reference = Reference(max_norm=0.1)
     norms = _train(wrapped, _sgd(wrapped, reference), reference, range(2))
     bench.expect_close("norm", norms, reference.norms)
     bench.expect_same_on_all_ranks("the norm", norms)
@@ -60,7 +61,8 @@ def global_norm(bench: Bench) -> None:
 @check
 def tied_weights(bench: Bench) -> None:
     """Tied weights get one gradient, stay tied, and are saved once."""
-    wrapped, reference = bench.wrap(), Reference()
+    wrapped = bench.wrap()
+    reference = Reference()
     _train(wrapped, _sgd(wrapped, reference), reference, range(2))
     state = wrapped.full_state_dict()
     for name in ("embed.weight", "head.weight"):
@@ -77,7 +79,8 @@ def tied_weights(bench: Bench) -> None:
 @check
 def first_ranks_weights(bench: Bench) -> None:
     """Ranks that build the model from different seeds all get rank 0's."""
-    wrapped, reference = bench.wrap(seed=SEED + bench.job.rank), Reference()
+    wrapped = bench.wrap(seed=SEED + bench.job.rank)
+    reference = Reference()
     _train(wrapped, _sgd(wrapped, reference), reference, range(1))
     bench.expect_close("weights", wrapped.full_state_dict(), reference.model.state_dict())
 
@@ -85,7 +88,8 @@ def first_ranks_weights(bench: Bench) -> None:
 @check
 def accumulation(bench: Bench) -> None:
     """Backward passes add up, with or without `no_sync`, and `allreduce_grads` finishes what that delayed."""
-    wrapped, reference = bench.wrap(), Reference()
+    wrapped = bench.wrap()
+    reference = Reference()
     optimizer = _sgd(wrapped, reference)
     for delays in [(True, False), (False, False), (True, True), (False, True)]:
         batches = [make_rows(0, seed, lengths=[6] * 2 * wrapped.data_parallel_size) for seed in range(2)]
@@ -102,11 +106,14 @@ def accumulation(bench: Bench) -> None:
 @check
 def overflow(bench: Bench) -> None:
     """An overflow on one rank skips the step on all, and all keep the same scale."""
-    wrapped, reference = bench.wrap(), Reference()
-    optimizer, scaler = _sgd(wrapped, reference), wrapped.init_grad_scaler()
+    wrapped = bench.wrap()
+    reference = Reference()
+    optimizer = _sgd(wrapped, reference)
+    scaler = wrapped.init_grad_scaler()
+    rows = _rows(wrapped, 1)
     scale = scaler.get_scale()
     for overflows in (True, False):
-        scaler.scale(_loss(wrapped, rows := _rows(wrapped, 1))).backward()
+        scaler.scale(_loss(wrapped, rows)).backward()
         if overflows and bench.job.rank == bench.job.world_size - 1:
             max(wrapped.local_gradients(), key=torch.numel).fill_(torch.inf)
         scaler.step(optimizer)
@@ -120,7 +127,8 @@ def overflow(bench: Bench) -> None:
 @check
 def local_state_dict(bench: Bench) -> None:
     """`state_dict()` returns when one rank alone calls it, and saved shards consolidate in any order."""
-    wrapped, reference = bench.wrap(), Reference()
+    wrapped = bench.wrap()
+    reference = Reference()
     _train(wrapped, _sgd(wrapped, reference), reference, range(1))
     files = [bench.folder / f"shard-{rank}.pt" for rank in range(bench.job.world_size)]
     for rank, file in enumerate(files):
@@ -137,7 +145,8 @@ def local_state_dict(bench: Bench) -> None:
 @check
 def loading(bench: Bench) -> None:
     """A full state dict loads, under wrappers' names too, and odd keys are the whole model's."""
-    wrapped, reference = bench.wrap(seed=1), Reference()
+    wrapped = bench.wrap(seed=1)
+    reference = Reference()
     with torch.no_grad():  # weights that this gathers must not outlive the load
         _loss(wrapped, _rows(wrapped, 0))
     wrapped.load_state_dict({f"module._orig_mod.{name}": value for name, value in reference.model.state_dict().items()})
@@ -161,16 +170,19 @@ def optimizer_state(bench: Bench) -> None:
     """The full optimizer state is one process's, by parameter name, and loads again."""
 
     def adam(wrapped: DdpWrappedModel) -> torch.optim.Optimizer:
-        return wrapped.build_optimizer(lambda named: torch.optim.AdamW([{"params": [p for _, p in named]}], **_ADAM))  # type: ignore[arg-type]
+        return wrapped.build_optimizer(lambda named: torch.optim.AdamW([{"params": [p for _, p in named]}], **ADAM))
 
-    wrapped, reference = bench.wrap(), Reference(_ADAM, adam=True)
-    _train(wrapped, optimizer := adam(wrapped), reference, range(2))
+    wrapped = bench.wrap()
+    reference = Reference(ADAM, adam=True)
+    optimizer = adam(wrapped)
+    _train(wrapped, optimizer, reference, range(2))
     state = wrapped.full_optimizer_state_dict(optimizer)
     wanted = {name: reference.optimizer.state[parameter] for name, parameter in reference.model.named_parameters()}
     bench.expect_close("optimizer state", state["state"], wanted)
     other = bench.wrap(seed=1)
     other.load_state_dict(wrapped.full_state_dict())
-    other.load_full_optimizer_state_dict(optimizer := adam(other), state)
+    optimizer = adam(other)
+    other.load_full_optimizer_state_dict(optimizer, state)
     _train(other, optimizer, reference, range(2, 3))
     bench.expect_close("weights", other.full_state_dict(), reference.model.state_dict())
 
@@ -184,9 +196,16 @@ def late_initialisation(bench: Bench) -> None:
             torch.nn.init.normal_(module.weight)
             module.bias.data.zero_()
 
+    wanted = build_model().apply(initialise).state_dict()
     accelerator = bench.accelerator(example_batch=pad(make_rows(4)))
+    model = build_model(accelerator)
+    refusal = ""
     try:
-        wrapped = accelerator.wrap_model(build_model(accelerator).apply(initialise))[1]
-    except ConfigurationError:
-        return
-    bench.expect_close("weights", wrapped.full_state_dict(), build_model().apply(initialise).state_dict())
+        model.apply(initialise)
+    except ConfigurationError as error:
+        refusal = str(error)
+    bench.expect_same_on_all_ranks("the refusal", refusal)
+    if refusal:
+        bench.expect("wrap_module" in refusal, f"the refusal doesn't name wrap_module: {refusal}")
+    else:
+        bench.expect_close("weights", accelerator.wrap_model(model)[1].full_state_dict(), wanted)

@@ -16,7 +16,9 @@ from accel.data.reader import DatasetReader
 from accel.models.model import Model
 from accel.parallel.accelerator import DdpAccelerator
 
-VOCAB, WIDTH, SEED = 19, 10, 5
+VOCAB = 19
+WIDTH = 10
+SEED = 5
 Row = dict[str, list[int]]
 
 
@@ -48,11 +50,14 @@ class Block(nn.Module):
     def __init__(self, dropout: float, batch_norm: bool) -> None:
         super().__init__()
         self.norm = nn.BatchNorm1d(WIDTH) if batch_norm else nn.LayerNorm(WIDTH)
-        self.up, self.down = nn.Linear(WIDTH, 13), nn.Linear(13, WIDTH)
-        self.gate, self.shift = nn.Parameter(torch.tensor(0.7)), nn.Parameter(torch.tensor([0.1]))
+        self.up = nn.Linear(WIDTH, 13)
+        self.down = nn.Linear(13, WIDTH)
+        self.gate = nn.Parameter(torch.tensor(0.7))
+        self.shift = nn.Parameter(torch.tensor([0.1]))
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        # The running sum mixes a row's tokens as causal attention would, so padding on the right changes nothing.
         normed = self.norm(hidden.cumsum(1).flatten(0, 1)).view_as(hidden)
         return hidden + self.gate * self.dropout(self.down(torch.tanh(self.up(normed) + self.shift)))
 
@@ -79,7 +84,9 @@ class TiedModel(Model):
             hidden = block(hidden)
         logits = self.head(hidden + first).float()
         real = labels != -100
-        predicted, actual = (logits.argmax(-1) % 2 == 1) & real, (labels % 2 == 1) & real
+        # Odd tokens are the positive class of an F1.
+        predicted = (logits.argmax(-1) % 2 == 1) & real
+        actual = (labels % 2 == 1) & real
         total = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum")
         counts = {"both": (predicted & actual).sum(), "either": predicted.sum() + actual.sum(), "rows": tokens.shape[0]}
         return {"loss": total / real.sum(), "counts": counts}
@@ -107,10 +114,13 @@ class Reference:
 
     def __post_init__(self) -> None:
         self.model = build_model()
-        groups: list[dict[str, Any]] = [{"params": [], "weight_decay": 0}, {"params": []}]
+        undecayed: list[nn.Parameter] = []
+        decayed: list[nn.Parameter] = []
         for name, parameter in self.model.named_parameters():
             parameter.requires_grad_(not any(re.search(pattern, name) for pattern in self.frozen))
-            groups[not any(re.search(pattern, name) for pattern in self.undecayed)]["params"].append(parameter)
+            is_undecayed = any(re.search(pattern, name) for pattern in self.undecayed)
+            (undecayed if is_undecayed else decayed).append(parameter)
+        groups: list[dict[str, Any]] = [{"params": undecayed, "weight_decay": 0}, {"params": decayed}]
         self.optimizer = (torch.optim.AdamW if self.adam else torch.optim.SGD)(groups, **self.optimizer_options)
         self.losses: list[float | None] = []
         self.norms: list[float | None] = []

@@ -7,11 +7,9 @@ import torch
 from accel.checkpoint.sources import open_saved
 from accel.common.ranks import Ranks
 from accel.parallel.wrapped_model import DdpWrappedModel
-from accel.testing.bench import SGD, Bench, check
+from accel.testing.bench import ADAM, SGD, Bench, check
 from accel.testing.task import Reference, build_model, make_rows
 from accel.training.callbacks.base import TrainerCallback, TrainerView
-
-_ADAM = {"lr": 0.01, "eps": 1e-3, "weight_decay": 0.05}
 
 
 @check
@@ -19,7 +17,8 @@ def uneven_data(bench: Bench) -> None:
     """Rows that don't divide among the ranks, a last step of one row, and a stream train as usual."""
     rows = make_rows(8)
     for run, loader in ("indexed", {}), ("streamed", {"streaming": True}):
-        (trainer := bench.trainer(rows, loader={"global_batch_size": 7, **loader}, run=run, num_epochs=2)).train()
+        trainer = bench.trainer(rows, loader={"global_batch_size": 7, **loader}, run=run, num_epochs=2)
+        trainer.train()
         bench.expect_trained_as(trainer, Reference().train(rows, 7, epochs=2), run)
 
 
@@ -38,8 +37,10 @@ def no_targets(bench: Bench) -> None:
     rows = make_rows(15)
     for index in (0, 1, 2, 3, 5, 6, 7, 8, 9, 14):
         rows[index]["labels"] = [-100] * len(rows[index]["labels"])
-    metrics = (trainer := bench.trainer(rows, validation=rows)).train()
-    bench.expect_trained_as(trainer, reference := Reference().train(rows, 5))
+    trainer = bench.trainer(rows, validation=rows)
+    metrics = trainer.train()
+    reference = Reference().train(rows, 5)
+    bench.expect_trained_as(trainer, reference)
     bench.expect_close("validation loss", metrics["validation_loss"], reference.metrics(rows)["loss"])
     bench.expect_close("rows counted", [metrics["training_rows"], metrics["validation_rows"]], [15, 15])
 
@@ -47,7 +48,8 @@ def no_targets(bench: Bench) -> None:
 @check
 def validation_metrics(bench: Bench) -> None:
     """Each validation example is counted once, and F1 comes from summed counts."""
-    rows, validation = make_rows(5), make_rows(7, seed=1)
+    rows = make_rows(5)
+    validation = make_rows(7, seed=1)
     metrics = bench.trainer(rows, validation).train()
     wanted = Reference().train(rows, 5).metrics(validation)
     bench.expect_close("validation", {name: metrics[f"validation_{name}"] for name in wanted}, wanted)
@@ -56,11 +58,15 @@ def validation_metrics(bench: Bench) -> None:
 @check
 def groups_and_freezing(bench: Bench) -> None:
     """Parameter groups, frozen parameters and the rate's schedule are those of one process."""
-    rows, frozen, undecayed = make_rows(15), [r"blocks\.0\.", r"blocks\.1\.up\.weight"], ["bias", "norm"]
+    rows = make_rows(15)
+    frozen = [r"blocks\.0\.", r"blocks\.1\.up\.weight"]
+    undecayed = ["bias", "norm"]
     optimizer = SGD | {"parameter_groups": [[undecayed, {"weight_decay": 0}]]}
     schedule = {"type": "constant_with_warmup", "num_warmup_steps": 4}
-    (trainer := bench.trainer(rows, optimizer=optimizer, no_grad=frozen, learning_rate_scheduler=schedule)).train()
-    reference, rates = Reference(frozen=frozen, undecayed=undecayed), [0.05, 0.1, 0.15]
+    trainer = bench.trainer(rows, optimizer=optimizer, no_grad=frozen, learning_rate_scheduler=schedule)
+    trainer.train()
+    reference = Reference(frozen=frozen, undecayed=undecayed)
+    rates = [0.05, 0.1, 0.15]
     for step, rate in enumerate(rates):
         reference.step(rows[5 * step :][:5], rate)
     bench.expect_trained_as(trainer, reference)
@@ -70,7 +76,9 @@ def groups_and_freezing(bench: Bench) -> None:
 @check
 def activation_checkpointing(bench: Bench) -> None:
     """Computing activations again changes nothing."""
-    (trainer := bench.trainer(rows := make_rows(10), activation_checkpointing=True)).train()
+    rows = make_rows(10)
+    trainer = bench.trainer(rows, activation_checkpointing=True)
+    trainer.train()
     bench.expect_trained_as(trainer, Reference().train(rows, 5))
 
 
@@ -117,9 +125,10 @@ def exact_resume(bench: Bench) -> None:
 def portable_checkpoints(bench: Bench) -> None:
     """A checkpoint, optimizer included, holds what one process would have, and loads into a plain model."""
     rows = make_rows(10)
-    bench.trainer(rows, optimizer={"type": "adamw", **_ADAM}, checkpointer={"asynchronous": True}).train()
+    bench.trainer(rows, optimizer={"type": "adamw", **ADAM}, checkpointer={"asynchronous": True}).train()
     Ranks().barrier()
-    reference, saved = Reference(_ADAM, adam=True).train(rows, 5), open_saved([bench.folder / "run"])
+    reference = Reference(ADAM, adam=True).train(rows, 5)
+    saved = open_saved([bench.folder / "run"])
     plain = DdpWrappedModel(build_model(seed=1))
     optimizer = torch.optim.AdamW([{"params": plain.model.parameters()}])
     assert saved.checkpoint is not None

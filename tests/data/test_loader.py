@@ -62,7 +62,7 @@ def test_steps_hold_the_same_examples_on_any_number_of_ranks(
 
 
 @pytest.mark.parametrize("streaming", [False, True])
-def test_each_epoch_has_a_new_order_and_resumes_where_it_stopped(streaming):  # N13
+def test_each_epoch_has_a_new_order_and_resumes_where_it_stopped(streaming):
     first, second = epochs(20, number=2, batch_size=4, shuffle=True, streaming=streaming)
     assert first != second and sorted(itertools.chain(*second)) == list(range(20))
     loader = DataLoader(Numbered(20), __file__, LoaderSettings(batch_size=4, shuffle=True, streaming=streaming), seed=3)

@@ -1,5 +1,6 @@
 """One suite for every backend, and faulty backends that it must catch."""
 
+import copy
 import functools
 import json
 import sys
@@ -31,6 +32,7 @@ LAYOUTS = {
         [*SOME, "exact_resume", "groups_and_freezing", "mixed_precision"],
     ),
     "hybrid": ({"type": "torch_fsdp", "shard_size": 2, "reshard_after_forward": False}, 4, SOME),
+    "offloaded": ({"type": "torch_fsdp", "cpu_offload": True}, 2, [*SOME, "overflow"]),
     "unflattened": ({"type": "fairscale_fsdp", "flatten_parameters": False, "reshard_after_forward": False}, 2, LOOP),
     "pipeline_replicas": (
         {"type": "pipeline", "num_stages": 2},
@@ -68,8 +70,16 @@ class Faulty(SimpleSharding):
     def __init__(self, fault: str, **placement):
         super().__init__(**placement)
         self.fault = fault
+        self.kept = []
+
+    def wrap_module(self, module):
+        if self.fault == "keeps the first weights":
+            self.kept.append((module, copy.deepcopy(module.state_dict())))
+        return module
 
     def wrap_model(self, model):
+        for module, state in self.kept:
+            module.load_state_dict(state)
         if self.fault == "forgets a tie":
             model.head.weight = torch.nn.Parameter(model.embed.weight.detach().clone())
         model, wrapped = super().wrap_model(model)
@@ -88,26 +98,17 @@ class Faulty(SimpleSharding):
     [
         ("clips by the local norm", "global_norm"),
         ("forgets a tie", "tied_weights"),
+        ("keeps the first weights", "late_initialisation"),
         ("sums", "averaged_gradients"),
         ("communicates in state_dict", "local_state_dict"),
     ],
 )
 def test_suite_catches_a_faulty_backend(cli, fault, caught_by):
     need_devices(2)
-    options = [
-        "--only",
-        caught_by,
-        "--only",
-        "late_initialisation",
-        "--num-processes",
-        2,
-        "--device",
-        DEVICE,
-        "--timeout",
-        5,
-    ]
+    unharmed = "first_ranks_weights" if caught_by == "late_initialisation" else "late_initialisation"
+    options = ["--only", caught_by, "--only", unharmed, "--num-processes", 2, "--device", DEVICE, "--timeout", 5]
     status, out, _ = cli("check-accelerator", json.dumps({"type": "faulty", "fault": fault}), *options)
-    assert status == 1 and f"FAILS  {caught_by}" in out and "holds  late_initialisation" in out
+    assert status == 1 and f"FAILS  {caught_by}" in out and f"holds  {unharmed}" in out
 
 
 def test_failure_raises_by_default():

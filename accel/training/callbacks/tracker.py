@@ -30,9 +30,7 @@ class Tracker(TrainerCallback):
     def __init__(self, serialization_dir: str = "", summary_interval: PositiveInt = 1) -> None:
         super().__init__(serialization_dir)
         if not importlib.util.find_spec(self.package):
-            raise ConfigurationError(
-                f"the '{self.package}' callback needs that package: install accel[{self.package}]."
-            )
+            raise ConfigurationError(f"the '{self.package}' callback needs accel's extra of that name.")
         self.run_id: str | None = None
         """The tracker's name for this run. It is in every checkpoint."""
         self._interval = summary_interval
