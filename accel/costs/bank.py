@@ -18,7 +18,6 @@ from accel.common.files import parse_record, read_json, write_json, writing_to
 from accel.common.paths import cache_root
 from accel.costs.link import DEFAULT_LINK, Link
 from accel.costs.readiness import Gradient
-from accel.parallel.ddp.splits import check_split_indices
 
 logger = logging.getLogger("accel.tuning.bank")
 
@@ -50,6 +49,13 @@ class SplitsEntry(BaseModel):
     gradients: list[Gradient]
     link: Link
     forward_seconds: float
+
+    def suits(self, order: Sequence[Gradient]) -> bool:
+        """Whether it was tuned for gradients that come in this order, and its splits are rising indices of them."""
+        if _names_and_sizes(self.gradients) != _names_and_sizes(order):
+            return False
+        in_range = [index for index in range(len(order)) if index in self.split_indices]
+        return bool(in_range) and in_range == self.split_indices
 
 
 class LinkEntry(BaseModel):
@@ -112,21 +118,18 @@ def read_splits(key: BankKey, order: Sequence[Gradient]) -> SplitsEntry | None:
     entry = read_entry(SplitsEntry, key.path)
     if entry is None:
         return None
-    try:
-        check_split_indices(entry.split_indices, len(order))
-        if entry.key == key and [(g.name, g.nbytes) for g in entry.gradients] == [(g.name, g.nbytes) for g in order]:
-            return entry
-    except ConfigurationError:
-        pass
+    if entry.key == key and entry.suits(order):
+        return entry
     logger.warning("Ignoring %s: it is stale, made for other gradients. Run `accel tune` again.", key.path)
     return None
 
 
 def look_up(key: BankKey, order: Sequence[Gradient]) -> list[int] | None:
     entry = read_splits(key, order)
-    if entry:
-        logger.info("Gradient splits from %s: %s.", key.path, entry.split_indices)
-    return entry.split_indices if entry else None
+    if entry is None:
+        return None
+    logger.info("Gradient splits from %s: %s.", key.path, entry.split_indices)
+    return entry.split_indices
 
 
 def choose_link(
@@ -135,8 +138,10 @@ def choose_link(
     """What the user says; else a calibration; else the default."""
     link = _calibrated_link(device, world_size) or DEFAULT_LINK
     given = {key: value for key, value in (("bandwidth", bandwidth), ("latency", latency)) if value is not None}
+    if not given:
+        return link
     source = "as given" if len(given) == 2 else f"{', '.join(given)} as given, else {link.source}"
-    return link.model_copy(update={**given, "source": source}) if given else link
+    return link.model_copy(update={**given, "source": source})
 
 
 def _calibrated_link(device: torch.device, world_size: int) -> Link | None:
@@ -147,6 +152,10 @@ def _calibrated_link(device: torch.device, world_size: int) -> Link | None:
         if entry := read_entry(LinkEntry, link_path(device, size)):
             return entry.link
     return None
+
+
+def _names_and_sizes(gradients: Sequence[Gradient]) -> list[tuple[str, int]]:
+    return [(gradient.name, gradient.nbytes) for gradient in gradients]
 
 
 def _digest(text: str) -> str:
