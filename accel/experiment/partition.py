@@ -5,7 +5,7 @@ import logging
 from accel.common import devices
 from accel.common.errors import ConfigurationError
 from accel.costs.bank import choose_link
-from accel.costs.memory import usable_memory
+from accel.costs.capacity import usable_memory
 from accel.experiment.config import Config
 from accel.experiment.rehearsal import Rehearsal
 from accel.parallel.pipeline.accelerator import PipelineAccelerator

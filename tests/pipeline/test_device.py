@@ -12,7 +12,7 @@ import torch
 
 from accel import Microbatch, PipelineAccelerator
 from accel.common import devices
-from accel.costs.memory import least_usable_memory
+from accel.costs.capacity import least_usable_memory
 from accel.costs.timing import Laps
 from accel.experiment.config import Config
 from accel.experiment.dry_run import describe_plan

@@ -3,7 +3,7 @@ from collections import deque
 
 import pytest
 
-from accel.parallel.pipeline.schedules import Task, actions_of, chunks_per_rank, in_flight, messages_held, tasks_of
+from accel.parallel.pipeline.plan.schedules import Task, actions_of, chunks_per_rank, in_flight, messages_held, tasks_of
 
 LAYOUTS = [
     (schedule, stages, count)

@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from accel import ConfigurationError
-from accel.parallel.pipeline.plan.costs import Costs, Tables, Weight, weight_tables
 from accel.parallel.pipeline.plan.profiling import LayerCost
+from accel.parallel.pipeline.plan.schedules import in_flight, simulate
 from accel.parallel.pipeline.plan.search import Problem, candidates, search
-from accel.parallel.pipeline.schedules import in_flight, simulate
+from accel.parallel.pipeline.plan.tables import Costs, Tables, Weight, weight_tables
 
 SCHEDULES = st.sampled_from(["1f1b", "gpipe", "interleaved_1f1b"])
 LAYERS = st.lists(st.builds(LayerCost, *[st.floats(1e-3, 0.1)] * 2, *[st.floats(1e3, 1e7)] * 2), min_size=4, max_size=7)

@@ -16,16 +16,16 @@ from accel.common.blueprint import check_arguments
 from accel.common.errors import ConfigurationError
 from accel.common.randomness import preserved_randomness
 from accel.common.ranks import Ranks
+from accel.costs.capacity import least_usable_memory, usable_memory
 from accel.costs.link import DEFAULT_LINK, Link, calibrate
-from accel.costs.memory import least_usable_memory, usable_memory
 from accel.parallel.accelerator import DdpAccelerator, M, ModelSize
 from accel.parallel.options import TrainingOptions
 from accel.parallel.pipeline.graph.batches import FlatBatch, count_rows
 from accel.parallel.pipeline.plan.deployment import Deployment
 from accel.parallel.pipeline.plan.planner import Example, Hardware, parameter_shapes, plan_deployment
+from accel.parallel.pipeline.plan.schedules import Schedule
 from accel.parallel.pipeline.plan.search import Problem
 from accel.parallel.pipeline.program import Program
-from accel.parallel.pipeline.schedules import Schedule
 from accel.parallel.pipeline.wrapped_model import PipelineWrappedModel
 from accel.parallel.state.sparse_rows import with_dense_gradients
 from accel.parallel.state.stash import Stash

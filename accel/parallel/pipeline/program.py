@@ -13,8 +13,8 @@ from accel.common.errors import ConfigurationError
 from accel.parallel.pipeline.graph.batches import FlatBatch
 from accel.parallel.pipeline.graph.capture import Sizes
 from accel.parallel.pipeline.graph.cuts import Anchor, CutGraph
+from accel.parallel.pipeline.graph.subgraphs import Subgraph, slots_at
 from accel.parallel.pipeline.messages import Slot
-from accel.parallel.pipeline.stages import Subgraph, slots_at
 
 logger = logging.getLogger("accel.pipeline")
 

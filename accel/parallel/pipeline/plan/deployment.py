@@ -9,7 +9,7 @@ from accel.common import outputs
 from accel.common.errors import ConfigurationError, some_of
 from accel.common.files import parse_record, read_json, write_json, writing_to
 from accel.common.paths import local_path
-from accel.parallel.pipeline.schedules import Schedule, chunks_per_rank, in_flight, messages_held
+from accel.parallel.pipeline.plan.schedules import Schedule, chunks_per_rank, in_flight, messages_held
 
 FORMAT_VERSION = 1
 

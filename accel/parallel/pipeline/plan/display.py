@@ -9,7 +9,7 @@ from typing import Any
 
 from accel.common.errors import ConfigurationError
 from accel.parallel.pipeline.plan.deployment import Deployment
-from accel.parallel.pipeline.schedules import simulate
+from accel.parallel.pipeline.plan.schedules import simulate
 
 _TEXT_WIDTH = 110
 _TIMELINE_WIDTH = 96

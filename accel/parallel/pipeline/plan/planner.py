@@ -21,10 +21,10 @@ from accel.parallel.pipeline.graph.batches import FlatBatch, count_rows, row_siz
 from accel.parallel.pipeline.graph.capture import module_path
 from accel.parallel.pipeline.graph.cuts import CutGraph, Layer
 from accel.parallel.pipeline.placement import check_written_weights, written_weights
-from accel.parallel.pipeline.plan.costs import Costs, Plan, Weight
 from accel.parallel.pipeline.plan.deployment import Chunk, Deployment
 from accel.parallel.pipeline.plan.profiling import ACCELERATOR_RATES, HOST_RATES, LayerCost, Profiler
 from accel.parallel.pipeline.plan.search import Problem, candidates, search
+from accel.parallel.pipeline.plan.tables import Costs, Plan, Weight
 
 logger = logging.getLogger("accel.pipeline")
 

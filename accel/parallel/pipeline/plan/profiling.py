@@ -16,7 +16,7 @@ from accel.common import devices
 from accel.costs.timing import Laps
 from accel.parallel.pipeline.graph.batches import FlatBatch
 from accel.parallel.pipeline.graph.cuts import CutGraph, Layer
-from accel.parallel.pipeline.stages import Subgraph, slots_at
+from accel.parallel.pipeline.graph.subgraphs import Subgraph, slots_at
 
 Forward = Callable[[], Sequence[torch.Tensor]]
 Pricing = Callable[[Forward, int], tuple[float, float]]

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from accel.common.errors import ConfigurationError
-from accel.parallel.pipeline.plan.costs import Candidate, Costs, Plan, Tables, weight_tables
-from accel.parallel.pipeline.schedules import Schedule, chunks_per_rank
+from accel.parallel.pipeline.plan.schedules import Schedule, chunks_per_rank
+from accel.parallel.pipeline.plan.tables import Candidate, Costs, Plan, Tables, weight_tables
 
 logger = logging.getLogger("accel.pipeline")
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from accel.parallel.pipeline.plan.profiling import LayerCost
-from accel.parallel.pipeline.schedules import Schedule, chunks_per_rank, in_flight, messages_held
+from accel.parallel.pipeline.plan.schedules import Schedule, chunks_per_rank, in_flight, messages_held
 
 _SECONDS_PER_MICROBATCH = 5e-4
 """What the runner spends on each, whatever its size."""
