@@ -5,7 +5,6 @@ It also prints the scaling that the cost model predicts from the tuned timings.
 
 import os
 import tempfile
-from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -13,10 +12,11 @@ import torch.distributed as dist
 import accel
 from accel.common.ranks import Ranks
 from accel.costs.link import Link
+from accel.costs.overlap import finish_time
 from accel.experiment.config import Config
 from accel.experiment.doctor import examine
 from accel.experiment.tune import tune
-from accel.parallel.ddp.splits import best_splits, finish_time
+from accel.parallel.ddp.splits import best_splits
 from benchmarks import loops
 from benchmarks.harness import Accel, Workload, race, report
 
@@ -29,10 +29,8 @@ def predict_scaling(entry):
     for gbit, latency in (1, 100e-6), (10, 50e-6), (100, 5e-6):
         link, shares = Link(bandwidth=gbit * 1e9 / 8, latency=latency, source=""), []
         for size in (8, 64, 512):
-            cost = partial(link.all_reduce_seconds, world_size=size)
-            shares.append(
-                alone / (entry.forward_seconds + finish_time(entry.gradients, best_splits(entry.gradients, cost), cost))
-            )
+            splits = best_splits(entry.gradients, link, size)
+            shares.append(alone / (entry.forward_seconds + finish_time(entry.gradients, splits, link, size)))
         print(f"  {gbit:>3} Gbit/s, {latency * 1e6:>3.0f} us: " + "  ".join(f"{share:.0%}" for share in shares))
 
 

@@ -1,8 +1,9 @@
-"""What an all-reduce costs."""
+"""What it costs to send data between ranks."""
 
 import statistics
 import time
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,8 +26,12 @@ class Link(BaseModel):
     """Seconds."""
     source: str
 
-    def all_reduce_seconds(self, nbytes: float, world_size: int) -> float:
-        return 2 * (world_size - 1) * (self.latency + nbytes / world_size / self.bandwidth)
+    def send_seconds(self, nbytes: Any) -> Any:
+        """From one rank to another. `nbytes` is a number or an array, here and below."""
+        return self.latency + nbytes / self.bandwidth
+
+    def all_reduce_seconds(self, nbytes: Any, world_size: int) -> Any:
+        return _ring_hops(world_size) * self.send_seconds(nbytes / world_size)
 
     def __str__(self) -> str:
         return f"{self.bandwidth * 8e-9:.3g} Gbit/s, {self.latency * 1e6:.0f} us ({self.source})"
@@ -54,10 +59,18 @@ def time_all_reduce(
 def calibrate(device: torch.device, quick: bool = False) -> Link:
     """Collective. Fit a link to timed all-reduces of several sizes."""
     size = Ranks().size
-    messages = _CALIBRATION_BYTES[: 3 if quick else None]
+    messages = _CALIBRATION_BYTES[:3] if quick else _CALIBRATION_BYTES
     seconds = np.array([time_all_reduce(torch.distributed.all_reduce, nbytes, device) for nbytes in messages])
+
+    # Weighted, or the largest message would decide the latency too.
     slope, intercept = np.polyfit(messages, seconds, 1, w=seconds**-0.5)
-    hops = 2 * (size - 1)
+    hops = _ring_hops(size)
+
     # A shaped link lets small messages through in a burst, which would fit a negative latency.
     latency = max(intercept, seconds[0] / 2) / hops
-    return Link(bandwidth=hops / size / max(slope, 1e-15), latency=latency, source=f"calibrated on {size} ranks")
+    bandwidth = hops / size / max(slope, 1e-15)
+    return Link(bandwidth=bandwidth, latency=latency, source=f"calibrated on {size} ranks")
+
+
+def _ring_hops(world_size: int) -> int:
+    return 2 * (world_size - 1)

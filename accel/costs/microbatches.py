@@ -4,17 +4,21 @@ The figures for a device are those of a data-centre GPU, whichever device it is:
 deal, and the best deal changes little when they are off by a factor of two.
 """
 
+import torch
+
+from accel.common import devices
 from accel.costs.flops import Arithmetic
+from accel.costs.rates import LAUNCH_SECONDS, large_kernel_rates
+
+PLAIN_OVERHEAD = 32.0
+"""Of a microbatch that only runs the model's Python once more."""
+GATHERING_OVERHEAD = 256.0
+"""Of one for which sharded weights are gathered, and gradients scattered."""
 
 _LENGTH_THAT_DOUBLES_COST = 4096  # attention makes a token of a long row dearer
 
-_DEVICE_HALF_FLOPS = 400e12
-_DEVICE_FLOAT_FLOPS = 40e12
-_DEVICE_BYTES_PER_SECOND = 2.5e12
 # Each pass reads a weight, casts it, and adds to its gradient. Each of a token's 6 operations stands for 4 such bytes.
 _BYTES_PER_FLOP = 4
-# Of the time that the host takes to launch the kernels that belong to one parameter, what the device doesn't hide.
-_LAUNCH_SECONDS = 50e-6
 
 _SHORTEST_ROUNDED_LENGTH = 32
 _LENGTHS_PER_DOUBLING = 4
@@ -24,12 +28,21 @@ def row_cost(length: int) -> float:
     return max(length, 1) * (1 + length / _LENGTH_THAT_DOUBLES_COST)
 
 
+def overhead_on(
+    device: torch.device, backend_overhead: float, arithmetic: Arithmetic, amp_dtype: torch.dtype | None
+) -> float:
+    """What one more microbatch costs the backend and the device together."""
+    if devices.is_host(device):
+        return backend_overhead
+    return backend_overhead + device_overhead(arithmetic, is_half_precision=amp_dtype is not None)
+
+
 def device_overhead(arithmetic: Arithmetic, is_half_precision: bool) -> float:
     """The tokens that a device could compute in the time that one more microbatch costs it."""
-    rate = _DEVICE_HALF_FLOPS if is_half_precision else _DEVICE_FLOAT_FLOPS
-    token_seconds = max(arithmetic.per_token, 1) / rate
-    traffic_seconds = arithmetic.per_token * _BYTES_PER_FLOP / _DEVICE_BYTES_PER_SECOND
-    launch_seconds = arithmetic.tensors * _LAUNCH_SECONDS
+    rates = large_kernel_rates(is_half_precision)
+    token_seconds = rates.seconds(flops=max(arithmetic.per_token, 1))
+    traffic_seconds = rates.seconds(nbytes=arithmetic.per_token * _BYTES_PER_FLOP)
+    launch_seconds = arithmetic.tensors * LAUNCH_SECONDS
     return (traffic_seconds + launch_seconds) / token_seconds
 
 

@@ -7,9 +7,11 @@ from torch.utils._pytree import tree_map_only
 
 from accel.common import devices
 from accel.common.errors import AccelError
+from accel.costs.memory import ModelSize
+from accel.costs.passes import with_activation_bytes
 from accel.experiment.config import Config
 from accel.experiment.rehearsal import Rehearsal
-from accel.parallel.accelerator import DdpAccelerator, ModelSize
+from accel.parallel.accelerator import DdpAccelerator
 from accel.parallel.blocks import find_blocks, transform_blocks
 from accel.parallel.options import TrainingOptions
 
@@ -93,17 +95,12 @@ def _describe_memory(plan: Rehearsal, microbatch_rows: int) -> list[str]:
 
 
 def _measure(plan: Rehearsal, microbatch_rows: int) -> ModelSize:
-    parameters = list(plan.model.parameters())
-    total = sum(parameter.nbytes for parameter in parameters)
-    trainable = sum(parameter.nbytes for parameter in parameters if parameter.requires_grad)
-
-    blocks = [sum(parameter.nbytes for parameter in block.parameters()) for block in find_blocks(plan.model)]
-    outside_blocks = max(total - sum(blocks), 0)
+    blocks = find_blocks(plan.model)
 
     # The example may have fewer rows than a microbatch, but it has the longest.
     example_rows = plan.loader.sample_size(plan.world_size)
     activations = _activation_bytes(plan) * microbatch_rows // example_rows
-    return ModelSize(total, trainable, outside_blocks + max(blocks, default=0), activations)
+    return ModelSize.of(plan.model, blocks, activations)
 
 
 def _activation_bytes(plan: Rehearsal) -> int:
@@ -113,20 +110,10 @@ def _activation_bytes(plan: Rehearsal) -> int:
     if not plan.is_allocated:
         batch = tree_map_only(torch.Tensor, lambda tensor: tensor.to(devices.META), batch)
 
-    kept: set[torch.UntypedStorage] = set()
-
-    def keep(tensor: torch.Tensor) -> torch.Tensor:
-        kept.add(tensor.untyped_storage())
-        return tensor
-
     try:
-        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-            plan.model(**batch)
+        _, full_precision = with_activation_bytes(lambda: plan.model(**batch), plan.model.parameters())
     except (RuntimeError, NotImplementedError):
         if plan.is_allocated:
             raise
         return 0
-
-    weights = {parameter.untyped_storage() for parameter in plan.model.parameters()}
-    full_precision = sum(storage.nbytes() for storage in kept - weights)
     return full_precision // 2 if plan.options.amp_dtype else full_precision

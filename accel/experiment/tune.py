@@ -5,7 +5,6 @@ import logging
 import statistics
 import time
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -15,14 +14,14 @@ from accel.common import devices
 from accel.common.errors import ConfigurationError
 from accel.costs import bank
 from accel.costs.flops import Arithmetic
-from accel.costs.microbatches import device_overhead
+from accel.costs.microbatches import PLAIN_OVERHEAD, overhead_on
+from accel.costs.overlap import finish_time
 from accel.costs.readiness import Gradient, trace_gradients
 from accel.experiment.config import Config
 from accel.experiment.rehearsal import Rehearsal
-from accel.parallel.ddp.splits import best_splits, default_splits, finish_time
+from accel.parallel.ddp.splits import best_splits, default_splits
 from accel.parallel.ddp.torch_ddp import TorchDdpAccelerator
 from accel.parallel.microbatches import to_device
-from accel.parallel.wrapped_model import DdpWrappedModel
 
 logger = logging.getLogger("accel.offline.tune")
 
@@ -56,7 +55,7 @@ def tune(
 
     gradients, forward_seconds = _time_steps(rehearsal, order)
     link = bank.choose_link(device, world_size, bandwidth, latency)
-    splits = best_splits(gradients, partial(link.all_reduce_seconds, world_size=world_size))
+    splits = best_splits(gradients, link, world_size)
     entry = bank.SplitsEntry(
         key=key, split_indices=splits, gradients=gradients, link=link, forward_seconds=forward_seconds
     )
@@ -71,9 +70,9 @@ def describe_entry(entry: bank.SplitsEntry) -> str:
         line = f"{index:>5}  {gradient.name:<{width}}  {gradient.nbytes / 1e3:>10,.1f}  {gradient.ready * 1e3:>10.2f}"
         lines.append(f"{line}  <- all-reduce" if index in entry.split_indices else line)
 
-    cost = partial(entry.link.all_reduce_seconds, world_size=entry.key.world_size)
-    tuned = finish_time(entry.gradients, entry.split_indices, cost)
-    default = finish_time(entry.gradients, default_splits(entry.gradients), cost)
+    world_size = entry.key.world_size
+    tuned = finish_time(entry.gradients, entry.split_indices, entry.link, world_size)
+    default = finish_time(entry.gradients, default_splits(entry.gradients), entry.link, world_size)
     lines += [
         f"Link: {entry.link}",
         f"Predicted backward pass with its all-reduces: {tuned * 1e3:.1f} ms; "
@@ -130,11 +129,11 @@ def _time_steps(rehearsal: Rehearsal, order: list[Gradient]) -> tuple[list[Gradi
 def _last_microbatches(rehearsal: Rehearsal, count: int) -> list[dict[str, Any]]:
     """Of the first rank's first steps. Only a step's last microbatch overlaps with communication."""
     loader = rehearsal.loader
-    is_on_device = not devices.is_host(rehearsal.target.device)
-    overhead = DdpWrappedModel.microbatch_overhead
-    if is_on_device:  # as the trainer deals
-        overhead += device_overhead(Arithmetic.of(rehearsal.model), rehearsal.options.amp_dtype is not None)
-    loader.distribute(0, rehearsal.world_size, repeat_shapes=is_on_device, overhead=overhead)
+    device = rehearsal.target.device
+
+    # As the trainer deals.
+    overhead = overhead_on(device, PLAIN_OVERHEAD, Arithmetic.of(rehearsal.model), rehearsal.options.amp_dtype)
+    loader.distribute(0, rehearsal.world_size, repeat_shapes=not devices.is_host(device), overhead=overhead)
 
     lasts = [step.batches[-1] for step in itertools.islice(loader.steps(), count) if step.batches]
     loader.close()

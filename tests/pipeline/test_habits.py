@@ -12,7 +12,7 @@ import accel
 from accel import ConfigurationError, Microbatch, PipelineAccelerator
 from accel.parallel.pipeline.graph.batches import FlatBatch
 from accel.parallel.pipeline.graph.cuts import CutGraph
-from accel.parallel.pipeline.placement import check_frequency_scaling, check_written_weights
+from accel.parallel.pipeline.graph.refusals import check_frequency_scaling, check_written_weights
 from accel.testing.task import SEED, pad
 from tests.support import ROWS, make_config, on_ranks, weights
 

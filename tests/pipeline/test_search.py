@@ -6,18 +6,26 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from accel import ConfigurationError
-from accel.parallel.pipeline.plan.profiling import LayerCost
+from accel.costs.layers import LayerCost, ModelCosts, Weight
+from accel.costs.link import Link
 from accel.parallel.pipeline.plan.schedules import in_flight, simulate
 from accel.parallel.pipeline.plan.search import Problem, candidates, search
-from accel.parallel.pipeline.plan.tables import Costs, Tables, Weight, weight_tables
+from accel.parallel.pipeline.plan.tables import Tables
 
+INSTANT = Link(bandwidth=1e9, latency=0, source="")
 SCHEDULES = st.sampled_from(["1f1b", "gpipe", "interleaved_1f1b"])
 LAYERS = st.lists(st.builds(LayerCost, *[st.floats(1e-3, 0.1)] * 2, *[st.floats(1e3, 1e7)] * 2), min_size=4, max_size=7)
 
 
 def costs_of(layers, sizes):
     weights = [Weight(size, index != 1, (index,)) for index, size in enumerate(sizes[: len(layers)])]
-    return Costs({4: layers}, [*weights, Weight(10**6, True, (0, len(layers) - 1))], 2, 1e-10, 1e9, 1e-4)
+    return ModelCosts(
+        {4: layers},
+        [*weights, Weight(10**6, True, (0, len(layers) - 1))],
+        2,
+        1e-10,
+        Link(bandwidth=1e9, latency=1e-4, source=""),
+    )
 
 
 @given(
@@ -31,7 +39,7 @@ def test_search_equals_brute_force(layers, sizes, world_size, schedule, limit):
     costs, problem = costs_of(layers, sizes), Problem(world_size, schedule, limit, batch_size=4, global_batch_size=8)
     fastest, smallest = math.inf, math.inf
     for candidate in candidates(problem, len(layers)):
-        tables = Tables(costs, schedule, candidate, weight_tables(costs))
+        tables = Tables(costs, schedule, candidate)
         for cuts in itertools.combinations(range(1, len(layers)), tables.chunks - 1):
             plan = tables.plan([0, *cuts, len(layers)])
             smallest = min(smallest, needed := max(plan.memory) * tables.per_rank)
@@ -45,7 +53,7 @@ def test_search_equals_brute_force(layers, sizes, world_size, schedule, limit):
 
 def test_tied_weight_counts_once_in_a_run_of_layers():
     costs = costs_of([LayerCost(1, 1, 1, 1)] * 4, [1, 10, 100, 1000])
-    held, trainable, shared = weight_tables(costs)
+    held, trainable, shared = costs.weight_tables
     assert (held[0, 4], held[0, 2], held[1, 3], trainable[1, 3]) == (1_001_111, 1_000_011, 110, 100)
     assert (shared[0, 4], shared[2, 4], shared[1, 3]) == (0, 10**6, 0)
 
@@ -53,7 +61,7 @@ def test_tied_weight_counts_once_in_a_run_of_layers():
 @given(SCHEDULES, st.integers(2, 4), st.integers(1, 9))
 def test_formula_matches_the_simulated_schedule_when_stages_are_even(schedule, stages, rounds):
     chunks, count = stages * (2 if "interleaved" in schedule else 1), rounds * stages
-    costs = Costs({1: [LayerCost(1, 2, 0, 0)] * chunks}, [], 0, 0, 1e9, 0)
+    costs = ModelCosts({1: [LayerCost(1, 2, 0, 0)] * chunks}, [], 0, 0, INSTANT)
     plan = search(costs, Problem(stages, schedule, 1e9, 1, count, num_stages=stages, recompute=False))
     timeline = simulate(schedule, stages, count, [(1, 2)] * chunks)
     assert plan.seconds == pytest.approx(max(line[-1][2] for line in timeline), rel=1e-3)
@@ -63,7 +71,7 @@ def test_formula_matches_the_simulated_schedule_when_stages_are_even(schedule, s
 
 
 def test_recomputation_is_chosen_only_when_memory_needs_it():
-    costs = Costs({1: [LayerCost(1, 2, 100, 0)] * 4}, [], 0, 0, 1e9, 0)
+    costs = ModelCosts({1: [LayerCost(1, 2, 100, 0)] * 4}, [], 0, 0, INSTANT)
     assert [search(costs, Problem(2, "gpipe", limit, 1, 8)).candidate.recompute for limit in (10**4, 300)] == [
         False,
         True,

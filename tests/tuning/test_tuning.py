@@ -3,7 +3,6 @@ import itertools
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import pytest
 from hypothesis import given
@@ -14,6 +13,7 @@ import accel
 from accel.commands.arguments import add_link_arguments
 from accel.costs import bank
 from accel.costs.link import Link
+from accel.costs.overlap import finish_time
 from accel.costs.readiness import Gradient, trace_gradients
 from accel.parallel.ddp.splits import best_splits
 from accel.testing.task import build_model, make_rows, pad
@@ -30,7 +30,10 @@ def bank_folder(tmp_path, monkeypatch):
 def test_search_equals_brute_force(pairs, latency):
     times = list(itertools.accumulate(gap for _, gap in pairs))
     gradients = [Gradient("", size, ready) for (size, _), ready in zip(pairs, times, strict=True)]
-    cost = partial(Link(bandwidth=1e8, latency=latency, source="").all_reduce_seconds, world_size=4)
+    link = Link(bandwidth=1e8, latency=latency, source="")
+
+    def cost(nbytes):
+        return 6 * (latency + nbytes / 4 / 1e8)  # a ring of four
 
     def finish(splits):
         clock = 0
@@ -42,7 +45,9 @@ def test_search_equals_brute_force(pairs, latency):
     every = (
         finish([*cuts, last]) for count in range(len(pairs)) for cuts in itertools.combinations(range(last), count)
     )
-    assert finish(best_splits(gradients, cost)) == pytest.approx(min(every))
+    best = best_splits(gradients, link, world_size=4)
+    assert finish(best) == pytest.approx(min(every))
+    assert finish_time(gradients, best, link, world_size=4) == pytest.approx(finish(best))
 
 
 def real_buckets(job):

@@ -2,62 +2,57 @@
 
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from accel.common.errors import ConfigurationError
+from accel.costs.link import Link
+from accel.costs.overlap import group_end, groups_of
 from accel.costs.readiness import Gradient
 
-Cost = Callable[[float], float]
-"""The seconds that one all-reduce of so many bytes takes. It must accept an array too."""
+_FIRST_BUCKET_BYTES = 1 << 20
+_LATER_BUCKET_BYTES = 25 << 20
 
 
-def best_splits(gradients: Sequence[Gradient], cost: Cost) -> list[int]:
+def best_splits(gradients: Sequence[Gradient], link: Link, world_size: int) -> list[int]:
     """The index of each group's last gradient.
 
-    A group starts when its last gradient is ready and the link is free, so finishing a prefix sooner never hurts:
-    finish[j] is the least, over i < j, of max(finish[i], ready[j]) + cost(the bytes after i up to j).
+    Finishing a prefix of the gradients sooner never hurts what follows. So the best way to finish the first j is the
+    best way to finish the first i, for some i below j, and then one group of the rest.
     """
-    sent = np.cumsum([0, *(gradient.nbytes for gradient in gradients)])
+    sent = np.cumsum([0, *(gradient.nbytes for gradient in gradients)])  # (gradients + 1,)
     finish = np.zeros(len(sent))
-    previous = [0] * len(sent)
+    last_group_start = [0] * len(sent)
     for stop, gradient in enumerate(gradients, 1):
-        times = np.maximum(finish[:stop], gradient.ready) + cost(sent[stop] - sent[:stop])
-        previous[stop] = int(times.argmin())
-        finish[stop] = times[previous[stop]]
+        group_bytes = sent[stop] - sent[:stop]  # (stop,), by where the group starts
+        ends = group_end(finish[:stop], gradient.ready, group_bytes, link, world_size)
+        last_group_start[stop] = int(ends.argmin())
+        finish[stop] = ends.min()
+
     splits = []
     stop = len(gradients)
     while stop:
         splits.append(stop - 1)
-        stop = previous[stop]
+        stop = last_group_start[stop]
     return splits[::-1]
 
 
-def finish_time(gradients: Sequence[Gradient], splits: Sequence[int], cost: Cost) -> float:
-    """Seconds from the start of the backward pass until the last group is reduced."""
-    finish = 0.0
-    for last, size in zip(_closed(splits, len(gradients)), bucket_sizes(gradients, splits), strict=True):
-        finish = max(finish, gradients[last].ready) + cost(size)
-    return finish
-
-
-def bucket_sizes(gradients: Sequence[Gradient], splits: Sequence[int]) -> list[int]:
-    ends = [0, *(last + 1 for last in _closed(splits, len(gradients)))]
-    return [sum(gradient.nbytes for gradient in gradients[start:stop]) for start, stop in itertools.pairwise(ends)]
-
-
 def default_splits(gradients: Sequence[Gradient]) -> list[int]:
-    """DDP's own: a first bucket of 1 MiB, then 25 MiB each."""
+    """Those of DDP's own buckets."""
     splits: list[int] = []
     size = 0
     for index, gradient in enumerate(gradients):
         size += gradient.nbytes
-        limit_mb = 25 if splits else 1
-        if size >= limit_mb << 20:
+        limit = _LATER_BUCKET_BYTES if splits else _FIRST_BUCKET_BYTES
+        if size >= limit or index == len(gradients) - 1:
             splits.append(index)
             size = 0
-    return _closed(splits, len(gradients))
+    return splits
+
+
+def bucket_sizes(gradients: Sequence[Gradient], splits: Sequence[int]) -> list[int]:
+    return [sum(gradient.nbytes for gradient in group) for group in groups_of(gradients, splits)]
 
 
 def check_split_indices(indices: Sequence[int], count: int | None = None) -> list[int]:
@@ -71,11 +66,6 @@ def check_split_indices(indices: Sequence[int], count: int | None = None) -> lis
     if count is not None and checked[-1] >= count:
         raise ConfigurationError(
             f"split_indices: {checked[-1]} is out of range: the model has {count} gradients, "
-            f"numbered 0 to {count - 1}. "
-            "`accel tune` lists them."
+            f"numbered 0 to {count - 1}. `accel tune` lists them."
         )
     return checked
-
-
-def _closed(splits: Sequence[int], count: int) -> list[int]:
-    return sorted({*splits, count - 1})

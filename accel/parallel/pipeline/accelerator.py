@@ -3,7 +3,6 @@
 import logging
 import os
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -18,7 +17,8 @@ from accel.common.randomness import preserved_randomness
 from accel.common.ranks import Ranks
 from accel.costs.capacity import least_usable_memory, usable_memory
 from accel.costs.link import DEFAULT_LINK, Link, calibrate
-from accel.parallel.accelerator import DdpAccelerator, M, ModelSize
+from accel.costs.memory import ModelSize, rank_bytes
+from accel.parallel.accelerator import DdpAccelerator, M
 from accel.parallel.options import TrainingOptions
 from accel.parallel.pipeline.graph.batches import FlatBatch, count_rows
 from accel.parallel.pipeline.plan.deployment import Deployment
@@ -105,10 +105,7 @@ class PipelineAccelerator(DdpAccelerator):
         return model, wrapped
 
     def estimate_memory(self, size: ModelSize, options: TrainingOptions) -> int:
-        """A stage has its share of the layers, and as many microbatches in flight as there are stages."""
-        state = super().estimate_memory(replace(size, activations=0), options)
-        num_stages = self.fixed["num_stages"] or self.world_size
-        return state // num_stages + size.activations
+        return rank_bytes(size, options.optimizer_states, stages=self.fixed["num_stages"] or self.world_size)
 
     def plan(
         self,
@@ -146,8 +143,7 @@ class PipelineAccelerator(DdpAccelerator):
             is_accelerator=for_accelerator or not devices.is_host(self.device),
             amp_dtype=options.amp_dtype,
             optimizer_states=options.optimizer_states,
-            bandwidth=link.bandwidth,
-            latency=link.latency,
+            link=link,
         )
         with preserved_randomness(self.device):
             graph = program.bind(FlatBatch.of(example)).variant.graph

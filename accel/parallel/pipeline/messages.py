@@ -11,24 +11,10 @@ import torch
 import torch.distributed as dist
 
 from accel.common import devices
+from accel.parallel.pipeline.graph.subgraphs import Slot
 
 _ALIGNMENT = 64
 """In bytes. Each tensor starts at a multiple of this, as a device's kernels expect."""
-
-
-@dataclass(frozen=True)
-class Slot:
-    """A tensor that crosses a cut."""
-
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    device: torch.device
-    has_gradient: bool
-    """Whether the loss may depend on it smoothly, so that a gradient comes back."""
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
 
 
 @dataclass(frozen=True)

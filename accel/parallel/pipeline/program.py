@@ -13,8 +13,7 @@ from accel.common.errors import ConfigurationError
 from accel.parallel.pipeline.graph.batches import FlatBatch
 from accel.parallel.pipeline.graph.capture import Sizes
 from accel.parallel.pipeline.graph.cuts import Anchor, CutGraph
-from accel.parallel.pipeline.graph.subgraphs import Subgraph, slots_at
-from accel.parallel.pipeline.messages import Slot
+from accel.parallel.pipeline.graph.subgraphs import Slot, Subgraph, slots_at
 
 logger = logging.getLogger("accel.pipeline")
 

@@ -12,7 +12,8 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from accel.parallel.pipeline.graph.batches import FlatBatch
-from accel.parallel.pipeline.messages import Incoming, Messenger, Slot
+from accel.parallel.pipeline.graph.subgraphs import Slot
+from accel.parallel.pipeline.messages import Incoming, Messenger
 from accel.parallel.pipeline.plan.deployment import Deployment
 from accel.parallel.pipeline.plan.schedules import Task, actions_of
 from accel.parallel.pipeline.program import Bound

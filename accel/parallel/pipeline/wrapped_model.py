@@ -20,12 +20,14 @@ from accel.checkpoint.regions import whole
 from accel.checkpoint.tensors import plain_name
 from accel.common import devices
 from accel.common.ranks import Ranks
+from accel.costs.microbatches import PLAIN_OVERHEAD
 from accel.parallel.microbatches import Microbatch, StepResult, default_loss_weight
 from accel.parallel.pipeline.graph.batches import FlatBatch, row_size
+from accel.parallel.pipeline.graph.refusals import check_frequency_scaling, check_written_weights
 from accel.parallel.pipeline.groups import PipelineGroups
 from accel.parallel.pipeline.messages import Messenger
 from accel.parallel.pipeline.microbatches import Largest, cut_finer
-from accel.parallel.pipeline.placement import Placement, check_frequency_scaling, check_written_weights
+from accel.parallel.pipeline.placement import Placement
 from accel.parallel.pipeline.plan.deployment import Deployment
 from accel.parallel.pipeline.program import Program, Variant
 from accel.parallel.pipeline.runner import Stage, Step, Work
@@ -45,7 +47,7 @@ class PipelineWrappedModel(ShardedWrappedModel):
 
     model: StageModule
     lockstep = False
-    microbatch_overhead = 32.0
+    microbatch_overhead = PLAIN_OVERHEAD
 
     def __init__(
         self,

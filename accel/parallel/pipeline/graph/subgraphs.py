@@ -1,6 +1,8 @@
 """A run of a graph's nodes as a function of its own."""
 
+import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -10,9 +12,23 @@ from torch import fx
 from accel.parallel.pipeline.graph.capture import Sizes, expression
 from accel.parallel.pipeline.graph.cuts import CutGraph
 from accel.parallel.pipeline.graph.nodes import is_known_size, sources_of
-from accel.parallel.pipeline.messages import Slot
 
 Function = Callable[..., tuple[torch.Tensor, ...]]
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A tensor that crosses a cut."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    has_gradient: bool
+    """Whether the loss may depend on it smoothly, so that a gradient comes back."""
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 def slots_at(graph: CutGraph, cut: int, sizes: Sizes) -> list[Slot]:

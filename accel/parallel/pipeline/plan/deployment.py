@@ -9,7 +9,7 @@ from accel.common import outputs
 from accel.common.errors import ConfigurationError, some_of
 from accel.common.files import parse_record, read_json, write_json, writing_to
 from accel.common.paths import local_path
-from accel.parallel.pipeline.plan.schedules import Schedule, chunks_per_rank, in_flight, messages_held
+from accel.parallel.pipeline.plan.schedules import Schedule, bytes_in_flight, chunks_per_rank
 
 FORMAT_VERSION = 1
 
@@ -68,12 +68,17 @@ class Deployment(_Record):
     def chunk_memory(self, index: int, count: int, rows: int) -> float:
         """A chunk's predicted bytes, in a step of `count` microbatches of up to that many rows."""
         chunk = self.chunks[index]
-        place = (self.schedule, self.num_stages, count, index)
-        alive = 1 if self.recompute else in_flight(*place)
-
         is_last = index == len(self.chunks) - 1
         output_bytes = 0 if is_last else self.chunks[index + 1].input_bytes
-        passing = alive * chunk.activation_bytes + messages_held(*place) * (chunk.input_bytes + output_bytes)
+        passing = bytes_in_flight(
+            self.schedule,
+            self.num_stages,
+            count,
+            index,
+            recompute=self.recompute,
+            activation_bytes=chunk.activation_bytes,
+            message_bytes=chunk.input_bytes + output_bytes,
+        )
         return chunk.state_bytes + passing * rows / self.microbatch_rows
 
     @property

@@ -17,14 +17,19 @@ from torch import nn
 
 from accel.common import devices
 from accel.common.errors import ConfigurationError, did_you_mean
+from accel.costs.layers import LayerCost, ModelCosts, Weight
+from accel.costs.link import Link
+from accel.costs.memory import state_bytes, weight_bytes
+from accel.costs.passes import time_memory
+from accel.costs.rates import ACCELERATOR_RATES, HOST_RATES
 from accel.parallel.pipeline.graph.batches import FlatBatch, count_rows, row_size, take_rows
 from accel.parallel.pipeline.graph.capture import module_path
 from accel.parallel.pipeline.graph.cuts import CutGraph, Layer
-from accel.parallel.pipeline.placement import check_written_weights, written_weights
+from accel.parallel.pipeline.graph.refusals import check_written_weights, written_weights
 from accel.parallel.pipeline.plan.deployment import Chunk, Deployment
-from accel.parallel.pipeline.plan.profiling import ACCELERATOR_RATES, HOST_RATES, LayerCost, Profiler
+from accel.parallel.pipeline.plan.profiling import Profiler
 from accel.parallel.pipeline.plan.search import Problem, candidates, search
-from accel.parallel.pipeline.plan.tables import Costs, Plan, Weight
+from accel.parallel.pipeline.plan.tables import Plan
 
 logger = logging.getLogger("accel.pipeline")
 
@@ -40,8 +45,7 @@ class Hardware:
     """Whether the plan is for accelerators. `device` is the host all the same on a machine that has none."""
     amp_dtype: torch.dtype | None
     optimizer_states: int
-    bandwidth: float
-    latency: float
+    link: Link
 
 
 @dataclass(frozen=True)
@@ -71,22 +75,21 @@ def plan_deployment(
         problem = replace(problem, num_stages=stages)
 
     rates = ACCELERATOR_RATES if hardware.is_accelerator else HOST_RATES
-    profiler = Profiler(graph, layers, model, hardware.device, hardware.amp_dtype, rates)
+    profiler = Profiler(graph, layers, model, hardware.device, hardware.amp_dtype)
     microbatch_rows = [candidate.rows for candidate in candidates(problem, len(layers))]
     profiles: dict[int, list[LayerCost]] = {}
     for rows, batch in _batches_to_profile(example, microbatch_rows, hardware.device).items():
         logger.info("%s each part on %d rows.", "Profiling" if measure else "Estimating", rows)
-        profiles[rows] = profiler.measure(batch) if measure else profiler.estimate(batch)
+        profiles[rows] = profiler.measure(batch) if measure else profiler.estimate(batch, rates)
 
     parameters = dict(model.named_parameters())
     names_by_layer = _parameters_by_layer(graph, layers, parameters)
-    costs = Costs(
+    costs = ModelCosts(
         profiles=profiles,
         weights=_weights(names_by_layer, parameters),
         optimizer_states=hardware.optimizer_states,
-        update_seconds_per_byte=profiler.update_seconds_per_byte(hardware.optimizer_states, measure),
-        bandwidth=hardware.bandwidth,
-        latency=hardware.latency,
+        seconds_per_byte=time_memory(hardware.device) if measure else rates.seconds(nbytes=1),
+        link=hardware.link,
     )
 
     plan = search(costs, problem)
@@ -168,7 +171,7 @@ def _weights(names_by_layer: list[list[str]], parameters: Mapping[str, nn.Parame
 
 def _describe_chunks(
     plan: Plan,
-    costs: Costs,
+    costs: ModelCosts,
     graph: CutGraph,
     layers: list[Layer],
     names_by_layer: list[list[str]],
@@ -179,8 +182,7 @@ def _describe_chunks(
     for start, stop in itertools.pairwise(plan.bounds):
         names = list(dict.fromkeys(itertools.chain.from_iterable(names_by_layer[start:stop])))
         weights = [parameters[name] for name in names]
-        held_bytes = sum(weight.nbytes for weight in weights)
-        trainable_bytes = sum(weight.nbytes for weight in weights if weight.requires_grad)
+        held_bytes, trainable_bytes = weight_bytes(weights)
 
         nodes = graph.nodes[layers[start].start : layers[stop - 1].stop]
         operations = [_describe_node(node) for node in nodes if node in graph.pinned and node.op != "output"]
@@ -191,7 +193,7 @@ def _describe_chunks(
             operations=operations,
             parameters=names,
             parameter_count=sum(weight.numel() for weight in weights),
-            state_bytes=held_bytes + trainable_bytes * (1 + costs.optimizer_states),
+            state_bytes=state_bytes(held_bytes, trainable_bytes, costs.optimizer_states),
             activation_bytes=layer_costs.activation_bytes[start:stop].sum(),
             input_bytes=layer_costs.input_bytes[start],
             forward_seconds=layer_costs.forward[start:stop].sum(),

@@ -14,6 +14,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
+from accel.costs.memory import Bytes
+
 Schedule = Literal["1f1b", "gpipe", "interleaved_1f1b"]
 
 _TYPICAL_SECONDS = (1.0, 2.0)
@@ -82,6 +84,21 @@ def messages_held(schedule: Schedule, num_stages: int, count: int, chunk: int) -
     It may have received all that the chunk before it has in flight. One more message is arriving, and one leaving.
     """
     return in_flight(schedule, num_stages, count, max(chunk - 1, 0)) + 2
+
+
+def bytes_in_flight(
+    schedule: Schedule,
+    num_stages: int,
+    count: int,
+    chunk: int,
+    *,
+    recompute: bool,
+    activation_bytes: Bytes,
+    message_bytes: Bytes,
+) -> Bytes:
+    """The most that a chunk holds for the microbatches on their way, from what it holds for one."""
+    alive = 1 if recompute else in_flight(schedule, num_stages, count, chunk)
+    return alive * activation_bytes + messages_held(schedule, num_stages, count, chunk) * message_bytes
 
 
 def tasks_of(schedule: Schedule, num_stages: int, count: int, stage: int) -> list[Task]:

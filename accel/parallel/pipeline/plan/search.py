@@ -13,8 +13,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from accel.common.errors import ConfigurationError
+from accel.costs.layers import ModelCosts
 from accel.parallel.pipeline.plan.schedules import Schedule, chunks_per_rank
-from accel.parallel.pipeline.plan.tables import Candidate, Costs, Plan, Tables, weight_tables
+from accel.parallel.pipeline.plan.tables import Candidate, Plan, Tables
 
 logger = logging.getLogger("accel.pipeline")
 
@@ -39,13 +40,12 @@ class Problem:
     """If not, the microbatches are the loader's, however large."""
 
 
-def search(costs: Costs, problem: Problem) -> Plan:
-    weights = weight_tables(costs)
+def search(costs: ModelCosts, problem: Problem) -> Plan:
     best: Plan | None = None
     least_memory = math.inf
 
     for candidate in candidates(problem, costs.num_layers):
-        tables = Tables(costs, problem.schedule, candidate, weights)
+        tables = Tables(costs, problem.schedule, candidate)
         plan = _fastest_that_fits(tables, problem)
         if plan is None:
             logger.debug("%s: does not fit.", candidate)
