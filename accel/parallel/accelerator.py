@@ -11,9 +11,9 @@ from accel.cluster.job import current_job
 from accel.common import devices
 from accel.common.registrable import Registrable
 from accel.parallel.blocks import transform_blocks
-from accel.parallel.habits import find_habits
+from accel.parallel.habits.refusals import refuse_on_several_ranks
+from accel.parallel.habits.watch import find_habits
 from accel.parallel.options import TrainingOptions
-from accel.parallel.refusals import refuse_on_several_ranks
 from accel.parallel.state.sparse_rows import with_dense_gradients
 from accel.parallel.wrapped_model import DdpWrappedModel
 

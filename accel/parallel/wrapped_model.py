@@ -18,10 +18,10 @@ from accel.checkpoint.tensors import Catalog, TensorSource, is_extra_state, plai
 from accel.common import devices
 from accel.common.errors import CheckpointError, some_of
 from accel.common.randomness import preserved_randomness
-from accel.parallel.habits import attributes_kept, find_habits
+from accel.parallel.habits.refusals import refuse_on_several_ranks, refuse_writes_that_add_up
+from accel.parallel.habits.watch import attributes_kept, find_habits
 from accel.parallel.microbatches import Microbatch, StepResult, loss_of, to_device
 from accel.parallel.options import TrainingOptions
-from accel.parallel.refusals import refuse_on_several_ranks, refuse_writes_that_add_up
 from accel.parallel.state import gradients, optimizer_state
 from accel.parallel.state.optimizer_trial import (
     FLAT_RANGES,

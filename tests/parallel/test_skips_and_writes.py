@@ -10,7 +10,7 @@ from torch import nn
 
 import accel
 from accel.parallel.blocks import recomputed
-from accel.parallel.habits import SKIPPED_AT_RANDOM, find_habits
+from accel.parallel.habits.watch import SKIPPED_AT_RANDOM, find_habits
 from accel.testing.task import SEED, VOCAB, Reference, pad
 from tests.support import ROWS, assert_as_one_process, logged, make_config, on_ranks
 

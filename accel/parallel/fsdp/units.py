@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from accel.common.errors import some_of
-from accel.parallel.habits import Habits
+from accel.parallel.habits.watch import Habits
 
 logger = logging.getLogger("accel.parallel.units")
 

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from accel.common.errors import ConfigurationError, some_of
-from accel.parallel.habits import Habits
+from accel.parallel.habits.watch import Habits
 
 
 def refuse_on_several_ranks(habits: Habits) -> None:
