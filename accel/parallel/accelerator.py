@@ -13,8 +13,7 @@ from accel.common.registrable import Registrable
 from accel.parallel.blocks import transform_blocks
 from accel.parallel.habits.refusals import refuse_on_several_ranks
 from accel.parallel.habits.watch import find_habits
-from accel.parallel.options import TrainingOptions
-from accel.parallel.state.sparse_rows import with_dense_gradients
+from accel.parallel.options import TrainingOptions, with_dense_gradients
 from accel.parallel.wrapped_model import DdpWrappedModel
 
 M = TypeVar("M", bound=nn.Module)

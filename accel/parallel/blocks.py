@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from accel.common import devices
 from accel.common.randomness import preserved_randomness, random_state, set_random_state
-from accel.parallel.microbatches import tensors_in
+from accel.parallel.microbatches import running, running_keys, tensors_in
 from accel.parallel.options import TrainingOptions
 from accel.parallel.state.buffers import BufferValues
 
@@ -48,6 +48,7 @@ def recomputed(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **
         return forward(*args, **kwargs)
     first_buffers = BufferValues(module)
     first_draws = random_state(devices.HOST)  # torch's checkpoint knows neither Python's generator nor NumPy's
+    keys = running_keys()  # a device's backward pass has a thread of its own, which wouldn't see them
     is_repeat = False
 
     def run(marker: torch.Tensor, *args: Any) -> Any:
@@ -58,7 +59,7 @@ def recomputed(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **
         latest_buffers = BufferValues(module)
         first_buffers.restore()
         try:
-            with preserved_randomness(devices.HOST):
+            with running(keys), preserved_randomness(devices.HOST):
                 set_random_state(devices.HOST, first_draws)
                 return forward(*args, **kwargs)
         finally:

@@ -1,6 +1,8 @@
 """What goes into a backend's step, and what comes out."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
@@ -10,6 +12,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from accel.common import devices
 from accel.common.errors import ConfigurationError
 from accel.data.collation import IGNORED_LABEL, is_label_field
+from accel.data.order import ExampleKey
+
+_running_keys: ContextVar[tuple[ExampleKey, ...]] = ContextVar("running_keys", default=())
 
 
 @dataclass(frozen=True)
@@ -19,11 +24,28 @@ class Microbatch:
     """Its part of the step's total `loss_weight`: over all data-parallel ranks, a training step's shares sum to 1."""
     is_filler: bool = False
     """Run only so that all ranks make the same collective calls. Its share is 0, and it counts for nothing."""
+    keys: tuple[ExampleKey, ...] = ()
+    """Which example each row is; empty if that isn't known."""
 
     @staticmethod
     def filler(batch: dict[str, Any]) -> "Microbatch":
         """`batch` must have a finite loss: zero times NaN is NaN."""
         return Microbatch(batch, 0.0, is_filler=True)
+
+
+def running_keys() -> tuple[ExampleKey, ...]:
+    """For a model to call in its forward pass: the `keys` of the microbatch that is running, or else none."""
+    return _running_keys.get()
+
+
+@contextmanager
+def running(keys: tuple[ExampleKey, ...]) -> Iterator[None]:
+    """A backend puts this around a microbatch's forward pass, and around any part of it that is computed again."""
+    token = _running_keys.set(keys)
+    try:
+        yield
+    finally:
+        _running_keys.reset(token)
 
 
 @dataclass
@@ -51,7 +73,8 @@ def default_loss_weight(batch: dict[str, Any]) -> float:
         return int((labels != IGNORED_LABEL).sum()) if labels.dtype.is_signed else labels.numel()
     tensors = [leaf for leaf in tree_leaves(batch) if isinstance(leaf, torch.Tensor) and leaf.dim()]
     lists = [value for value in batch.values() if isinstance(value, list)]
-    return len(tensors[0]) if tensors else len(lists[0]) if lists else 1
+    columns: list[Any] = [*tensors, *lists]
+    return len(columns[0]) if columns else 1
 
 
 def _labels_in(batch: dict[str, Any]) -> torch.Tensor | None:

@@ -1,9 +1,12 @@
 """What a backend is told about the training that it will run."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+from torch import nn
+
+from accel.parallel.state.sparse_rows import use_dense_gradients
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,3 +36,9 @@ class TrainingOptions:
     def is_for_trainer(self) -> bool:
         """Whether all backward passes go through `forward_backward`. Only the trainer gives its example here."""
         return self.example_batch is not None
+
+
+def with_dense_gradients(model: nn.Module, options: TrainingOptions) -> TrainingOptions:
+    """Have the model's embedding layers give dense gradients, and list their weights in the options."""
+    names = use_dense_gradients(model)
+    return replace(options, sparse_parameters=options.sparse_parameters | names) if names else options

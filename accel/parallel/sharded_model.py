@@ -12,10 +12,13 @@ from torch import nn
 from accel.checkpoint.shard_files import SHARD_KEY, ShardInfo, is_shard, pack_shard
 from accel.checkpoint.state import CheckpointState
 from accel.checkpoint.tensors import Catalog, Piece, StoredPiece, TensorSource
+from accel.common import devices
 from accel.common.errors import CheckpointError
 from accel.common.ranks import Ranks
+from accel.parallel.rank_mesh import RankMesh
 from accel.parallel.state import gradients
-from accel.parallel.state.shards import ModelOutline, Shard, gather_state
+from accel.parallel.state.gathering import gather_state, gather_tensors
+from accel.parallel.state.shards import ModelOutline, Shard
 from accel.parallel.wrapped_model import DdpWrappedModel, LoadStateDictReturnType, StateDictType
 
 
@@ -34,9 +37,16 @@ class ShardedWrappedModel(DdpWrappedModel):
         self._passes = 0
         model.register_forward_pre_hook(self._count_pass)
 
+    # What a subclass must write.
+
     def parameter_shards(self) -> list[Shard]:
         """This rank's part of each parameter, under the first of its names if it is tied."""
         raise NotImplementedError
+
+    # The defaults that differ for a sharded model.
+
+    def arrange_ranks(self) -> RankMesh:
+        return RankMesh(rank=self.rank, shards=self.world_size)
 
     @property
     def is_sharded(self) -> bool:
@@ -90,6 +100,19 @@ class ShardedWrappedModel(DdpWrappedModel):
         keys = _checked(missing, unexpected, strict)
         self._load(TensorSource.of_state_dict(state, "The state dict"), state)
         return keys
+
+    def _unsharded(self, with_values: bool) -> AbstractContextManager[nn.Module]:
+        originals = self.outline.parameters
+        wanted = {name: info for name, info in self.catalog().tensors.items() if name in originals}
+        if with_values:
+            owned = [Piece(shard.name, shard.region, shard.view()) for shard in self.parameter_shards() if shard.owned]
+            tensors = {name: tensor.to(self.device) for name, tensor in gather_tensors(wanted, owned)}
+        else:
+            tensors = {
+                name: torch.empty(info.shape, dtype=info.dtype, device=devices.META) for name, info in wanted.items()
+            }
+        parameters = {name: nn.Parameter(tensor, originals[name].requires_grad) for name, tensor in tensors.items()}
+        return self.outline.wiring.restored(parameters)
 
     def _load_shard(self, state: Mapping[str, Any], strict: bool) -> LoadStateDictReturnType:
         def check() -> ShardInfo:

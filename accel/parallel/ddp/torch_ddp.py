@@ -22,6 +22,7 @@ from accel.parallel.ddp.shared_memory import SharedMemoryReducer
 from accel.parallel.ddp.splits import bucket_sizes, check_split_indices
 from accel.parallel.microbatches import Microbatch, StepResult, to_device
 from accel.parallel.options import TrainingOptions
+from accel.parallel.rank_mesh import RankMesh
 from accel.parallel.state import gradients, optimizer_state
 from accel.parallel.state.optimizer_trial import SOME_PARAMETERS, Holding, OptimizerFactory
 from accel.parallel.state.shards import Shard
@@ -172,7 +173,9 @@ class TorchDdpWrappedModel(DdpWrappedModel):
 
         def build_local(groups: list[dict[str, Any]], **defaults: Any) -> torch.optim.Optimizer:
             own = [(names[id(parameter)], parameter) for group in groups for parameter in group["params"]]
-            return self._told_of_sparse_rows(factory(own))
+            local_optimizer = factory(own)
+            self._introduce(local_optimizer, RankMesh())  # no other rank updates these parameters
+            return local_optimizer
 
         return ZeroRedundancyOptimizer(optimizer.param_groups, build_local, **optimizer.defaults)  # type: ignore[arg-type]
 

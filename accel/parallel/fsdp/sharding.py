@@ -18,9 +18,8 @@ from accel.parallel.fsdp.recurrent import keep_weights_in_place
 from accel.parallel.fsdp.units import choose_units, possible_units
 from accel.parallel.habits.refusals import refuse_on_several_ranks, refuse_on_shards
 from accel.parallel.habits.watch import SKIPPED_AT_RANDOM, Habits, find_habits
-from accel.parallel.options import TrainingOptions
+from accel.parallel.options import TrainingOptions, with_dense_gradients
 from accel.parallel.state.gradients import broadcast_from_first
-from accel.parallel.state.sparse_rows import with_dense_gradients
 from accel.parallel.state.stash import Stash
 
 _LARGE_MODEL_BYTES = 256 << 20

@@ -20,6 +20,7 @@ from accel.parallel.fsdp.route import RoutedWrappedModel
 from accel.parallel.fsdp.sharding import ShardingAccelerator, autocast_forward, keeps_float32
 from accel.parallel.microbatches import Microbatch, StepResult
 from accel.parallel.options import TrainingOptions
+from accel.parallel.rank_mesh import Axis, RankMesh
 from accel.parallel.state.optimizer_trial import FLAT_RANGES, Holding
 from accel.parallel.state.shards import ModelOutline, Shard
 from accel.parallel.state.stash import retire
@@ -75,13 +76,15 @@ class TorchFsdpAccelerator(ShardingAccelerator):
 
         units = self.start_sharding(model)
         outline = ModelOutline(model)
-        mesh = self._mesh()
+        mesh = RankMesh(rank=self.rank, replicas=self.world_size // self.shard_size, shards=self.shard_size)
+        axes: tuple[Axis, ...] = ("replicas", "shards") if mesh.replicas > 1 else ("shards",)
+        device_mesh = mesh.device_mesh(self.device, *axes)
         for unit, parameters in units:
             self.stash.restore(parameters)
             scalars = _lift_scalars(unit, parameters)
             fully_shard(
                 unit,
-                mesh=mesh,
+                mesh=device_mesh,
                 # The model's own parameters are needed again as soon as the backward pass starts.
                 reshard_after_forward=self.reshard_after_forward and unit is not model,
                 mp_policy=self._precision_of(unit),
@@ -95,7 +98,7 @@ class TorchFsdpAccelerator(ShardingAccelerator):
             retire(parameters)
         if self.gather_dtype:
             autocast_forward(model, self.device, self.gather_dtype)
-        wrapped = TorchFsdpWrappedModel(model, outline, self.local_rank, self.world_size, self.shard_size, self.device)
+        wrapped = TorchFsdpWrappedModel(model, outline, self.local_rank, mesh, self.device)
         wrapped.options = self.options
         self.stash.fill(wrapped)
         return model, wrapped
@@ -108,17 +111,6 @@ class TorchFsdpAccelerator(ShardingAccelerator):
         dtype = None if keeps_float32(unit) else self.gather_dtype
         return MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
 
-    def _mesh(self) -> Any:
-        from torch.distributed.device_mesh import DeviceMesh
-
-        from accel.parallel.groups import grid_groups
-
-        if self.shard_size == self.world_size:
-            return DeviceMesh.from_group(torch.distributed.group.WORLD, self.device.type)  # type: ignore[arg-type]
-        grid = torch.arange(self.world_size).view(-1, self.shard_size)
-        row, column = grid_groups(grid.tolist())
-        return DeviceMesh.from_group([column, row], self.device.type, grid, mesh_dim_names=("replicate", "shard"))
-
 
 class TorchFsdpWrappedModel(RoutedWrappedModel):
     advice_on_routes = (
@@ -130,13 +122,13 @@ class TorchFsdpWrappedModel(RoutedWrappedModel):
         model: nn.Module,
         outline: ModelOutline,
         local_rank: int | None,
-        world_size: int | None,
-        shard_size: int,
-        device: torch.device | None = None,
+        mesh: RankMesh,
+        device: torch.device,
     ) -> None:
         from torch.distributed.fsdp import FSDPModule
 
-        super().__init__(model, outline, local_rank, world_size)
+        super().__init__(model, outline, local_rank, mesh.size)
+        self._mesh = mesh
         self._device = device
         self._units: list[Any] = [module for module in model.modules() if isinstance(module, FSDPModule)]
         self._is_syncing = True
@@ -146,10 +138,10 @@ class TorchFsdpWrappedModel(RoutedWrappedModel):
         sharded = ModelOutline(model).parameters
         for name in filter(sharded.__contains__, outline.catalog().tensors):
             parameter = sharded[name]
-            rows = even_share(parameter.shape[0], self.rank % shard_size, shard_size)
+            rows = even_share(parameter.shape[0], mesh.index("shards"), mesh.shards)
             row_size = math.prod(parameter.shape[1:])
             region = FlatRange(rows.start * row_size, rows.stop * row_size)
-            self._shards.append(Shard(name, parameter, region, owned=self.rank < shard_size))
+            self._shards.append(Shard(name, parameter, region, owned=mesh.is_first_replica))
         model.register_forward_hook(self._after_forward)
 
         self._parameters = {shard.name: shard.holder for shard in self._shards}
@@ -159,10 +151,13 @@ class TorchFsdpWrappedModel(RoutedWrappedModel):
         if self.world_size > 1:
             self._watch_units()
 
+    def arrange_ranks(self) -> RankMesh:
+        return self._mesh
+
     @property
     def device(self) -> torch.device:
         """Offloaded parameters are not where the model runs."""
-        return self._device or super().device
+        return self._device
 
     def parameter_shards(self) -> list[Shard]:
         return self._shards

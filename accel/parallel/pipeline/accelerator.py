@@ -19,7 +19,7 @@ from accel.costs.capacity import least_usable_memory, usable_memory
 from accel.costs.link import DEFAULT_LINK, Link, calibrate
 from accel.costs.memory import ModelSize, rank_bytes
 from accel.parallel.accelerator import DdpAccelerator, M
-from accel.parallel.options import TrainingOptions
+from accel.parallel.options import TrainingOptions, with_dense_gradients
 from accel.parallel.pipeline.graph.batches import FlatBatch, count_rows
 from accel.parallel.pipeline.plan.deployment import Deployment
 from accel.parallel.pipeline.plan.planner import Example, Hardware, parameter_shapes, plan_deployment
@@ -27,7 +27,6 @@ from accel.parallel.pipeline.plan.schedules import Schedule
 from accel.parallel.pipeline.plan.search import Problem
 from accel.parallel.pipeline.program import Program
 from accel.parallel.pipeline.wrapped_model import PipelineWrappedModel
-from accel.parallel.state.sparse_rows import with_dense_gradients
 from accel.parallel.state.stash import Stash
 
 logger = logging.getLogger("accel.pipeline")

@@ -6,23 +6,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from accel.checkpoint.regions import FlatRange, Region, whole
-from accel.checkpoint.state import CheckpointState, StateReader
 from accel.checkpoint.tensors import (
     Catalog,
-    TensorInfo,
-    TensorSource,
-    dtype_name,
-    dtype_named,
     is_extra_state,
     plain_name,
 )
-from accel.common import devices
-from accel.common.ranks import Ranks
 from accel.parallel.state.gradients import local
+from accel.parallel.state.wiring import Wiring
 
 
 @dataclass(frozen=True)
@@ -39,6 +32,10 @@ class Shard:
     owned: bool = True
     """Of the ranks that hold the same elements, exactly one owns them: it saves them and counts them in the norm."""
 
+    @property
+    def is_trainable(self) -> bool:
+        return isinstance(self.holder, nn.Parameter) and self.holder.requires_grad
+
     def view(self, tensor: torch.Tensor | None = None) -> torch.Tensor:
         """The shard's elements of the holder, or of a tensor laid out like it, such as its gradient."""
         data = local(self.holder if tensor is None else tensor)
@@ -51,6 +48,7 @@ class ModelOutline:
     """The names and shapes of a model. Take it before sharding changes them."""
 
     def __init__(self, model: nn.Module) -> None:
+        self.wiring = Wiring(model)
         self.parameters: dict[str, nn.Parameter] = {}
         """By every name, tied ones too. Sharding may replace these objects."""
         self._buffers: dict[str, tuple[nn.Module, str]] = {}
@@ -113,40 +111,3 @@ def spread(sizes: dict[str, int], ranks: int) -> dict[str, int]:
         owners[name] = rank
         heapq.heapreplace(loads, (load + sizes[name], rank))
     return owners
-
-
-def gather_state(state: CheckpointState) -> StateReader:
-    """Collective. All ranks' contributions, as whole tensors in the main memory of each."""
-    ranks = Ranks()
-    catalog = Catalog()
-    values: dict[str, Any] = {}
-    described = {name: [info.shape, dtype_name(info.dtype)] for name, info in state.catalog.tensors.items()}
-    for tensors, ties, their_values in ranks.gather([described, state.catalog.ties, state.values]):
-        catalog.tensors.update(
-            {name: TensorInfo(tuple(shape), dtype_named(dtype)) for name, (shape, dtype) in tensors.items()}
-        )
-        catalog.ties.update(ties)
-        values = their_values | values
-    device = devices.collective_device() if ranks.size > 1 else devices.HOST
-    pieces: dict[str, list[Any]] = {}
-    gathered = {}
-    for piece in state.pieces:
-        pieces.setdefault(piece.name, []).append(piece)
-    for name, info in catalog.tensors.items():
-        tensor = torch.zeros(info.shape, dtype=info.dtype, device=device)
-        for piece in pieces.get(name, []):
-            target = _select(tensor, piece.region)
-            target.copy_(piece.tensor.reshape(target.shape))
-        if ranks.size > 1 and info.numel:  # each byte is zero on all ranks but one, so the sum is exact for any type
-            dist.all_reduce(tensor.view(-1).view(torch.uint8))
-        gathered[name] = tensor.to(devices.HOST)
-    source = TensorSource.of_state_dict(gathered, "the gathered state")
-    return StateReader(TensorSource(source.origin, catalog, source.pieces), values)
-
-
-def _select(tensor: torch.Tensor, region: Region) -> torch.Tensor:
-    if isinstance(region, FlatRange):
-        return tensor.view(-1)[region.start : region.stop]
-    return tensor[
-        tuple(slice(offset, offset + size) for offset, size in zip(region.offsets, region.sizes, strict=True))
-    ]

@@ -8,7 +8,6 @@ list of indices, doesn't depend on how the batch was padded or dealt.
 import math
 from collections import defaultdict
 from collections.abc import Callable, Container, Sequence
-from dataclasses import replace
 from functools import partial
 
 import torch
@@ -17,22 +16,20 @@ from torch import nn
 
 from accel.checkpoint.regions import FlatRange
 from accel.checkpoint.tensors import Catalog, plain_name
-from accel.parallel.options import TrainingOptions
 from accel.parallel.state.shards import Shard
 
 TouchFinder = Callable[[torch.Tensor], torch.Tensor]
 """From this rank's part of a gradient, a mask of the elements to update, which broadcasts to its shape."""
 
 
-def with_dense_gradients(model: nn.Module, options: TrainingOptions) -> TrainingOptions:
-    """Have the model's embedding layers give dense gradients, and list their weights in the options."""
+def use_dense_gradients(model: nn.Module) -> set[str]:
+    """Have the model's embedding layers give dense gradients, and return the names of the weights that this changes."""
     weights = set()
     for module in model.modules():
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse:
             module.sparse = False
             weights.add(module._parameters.get("weight"))
-    names = {plain_name(name) for name, parameter in model.named_parameters() if parameter in weights}
-    return replace(options, sparse_parameters=options.sparse_parameters | names) if names else options
+    return {plain_name(name) for name, parameter in model.named_parameters() if parameter in weights}
 
 
 def make_dense(parameter: torch.Tensor) -> None:

@@ -5,7 +5,7 @@ rank keeps its share of every parameter that went through `wrap_module`, and the
 """
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -17,7 +17,6 @@ from accel.common.devices import HOST, META
 from accel.common.errors import STALE_PARAMETER, ConfigurationError
 from accel.common.ranks import Ranks
 from accel.parallel.state.gradients import broadcast_from_first
-from accel.parallel.wrapped_model import DdpWrappedModel
 
 _HARMLESS = {
     "shape", "dtype", "device", "layout", "ndim", "nbytes", "requires_grad", "is_leaf", "grad", "grad_fn", "is_meta",
@@ -58,6 +57,10 @@ def retire(parameters: Iterable[nn.Parameter]) -> None:
         parameter.__class__ = _RetiredParameter
 
 
+class LoadsWeights(Protocol):
+    def load_weights(self, source: TensorSource, strict: bool = True) -> object: ...
+
+
 class Stash:
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -80,7 +83,10 @@ class Stash:
                 parameter.__class__ = StashedParameter
 
     def defer(self, module: nn.Module) -> None:
-        """For values that every rank has, such as a file's mapped into memory: leave them unread until `fill`."""
+        """For values that every rank has, such as a file's mapped into memory: leave them unread until `fill`.
+
+        The parameters become float32. One that is given another type before `restore` is read in that type.
+        """
         for parameter in module.parameters():
             self._unread[parameter] = parameter.data
             parameter.data = _shape_only(parameter.shape, torch.float32)
@@ -109,7 +115,7 @@ class Stash:
                 values = values.clone()  # FairScale frees the whole storage, which cuDNN shares among a layer's weights
             parameter.data = values if keep else _shape_only(values.shape, values.dtype)
 
-    def fill(self, wrapped: DdpWrappedModel) -> None:
+    def fill(self, wrapped: LoadsWeights) -> None:
         """After sharding, read this rank's part of each deferred parameter, which `restore` left without values."""
         if self._mapped:
             wrapped.load_weights(TensorSource.of_state_dict(self._mapped, "The pretrained model"), strict=False)
