@@ -1,6 +1,5 @@
 """The base class of backends."""
 
-from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
@@ -10,6 +9,7 @@ from torch import nn
 from accel.cluster.job import current_job
 from accel.common import devices
 from accel.common.registrable import Registrable
+from accel.costs.memory import ModelSize, rank_bytes
 from accel.parallel.blocks import transform_blocks
 from accel.parallel.habits.refusals import refuse_on_several_ranks
 from accel.parallel.habits.watch import find_habits
@@ -17,18 +17,6 @@ from accel.parallel.options import TrainingOptions, with_dense_gradients
 from accel.parallel.wrapped_model import DdpWrappedModel
 
 M = TypeVar("M", bound=nn.Module)
-
-
-@dataclass(frozen=True)
-class ModelSize:
-    """In bytes."""
-
-    parameters: int
-    trainable: int
-    largest_unit: int
-    """The largest block, plus whatever is in no block: what a sharding rank has gathered at one time."""
-    activations: int
-    """Kept for the backward pass of one microbatch."""
 
 
 class DdpAccelerator(Registrable):
@@ -72,9 +60,13 @@ class DdpAccelerator(Registrable):
         """AllenNLP's name for `device`, which it may give by its number."""
         self.options = TrainingOptions()
 
+    # What a subclass must write.
+
     def wrap_model(self, model: M) -> tuple[M, DdpWrappedModel]:
         """Collective. Move the model to the device, give it rank 0's weights, and return it with its wrapper."""
         raise NotImplementedError
+
+    # What it may override.
 
     def wrap_module(self, module: M) -> M:
         """Collective. A model calls this on each large part once that is initialised, so that it can be sharded."""
@@ -98,4 +90,4 @@ class DdpAccelerator(Registrable):
 
     def estimate_memory(self, size: ModelSize, options: TrainingOptions) -> int:
         """Bytes on each rank, for `--dry-run`."""
-        return size.parameters + size.trainable * (1 + options.optimizer_states) + size.activations
+        return rank_bytes(size, options.optimizer_states)

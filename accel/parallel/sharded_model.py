@@ -15,6 +15,7 @@ from accel.checkpoint.tensors import Catalog, Piece, StoredPiece, TensorSource
 from accel.common import devices
 from accel.common.errors import CheckpointError
 from accel.common.ranks import Ranks
+from accel.costs.microbatches import GATHERING_OVERHEAD
 from accel.parallel.rank_mesh import RankMesh
 from accel.parallel.state import gradients
 from accel.parallel.state.gathering import gather_state, gather_tensors
@@ -25,7 +26,7 @@ from accel.parallel.wrapped_model import DdpWrappedModel, LoadStateDictReturnTyp
 class ShardedWrappedModel(DdpWrappedModel):
     """A subclass runs the model and implements `parameter_shards`; state, checkpoints and clipping follow from that."""
 
-    microbatch_overhead = 256.0
+    microbatch_overhead = GATHERING_OVERHEAD
 
     def __init__(
         self, model: nn.Module, outline: ModelOutline, local_rank: int | None = None, world_size: int | None = None

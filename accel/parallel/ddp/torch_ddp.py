@@ -16,8 +16,9 @@ from accel.common.errors import ConfigurationError, some_of
 from accel.common.ranks import Ranks
 from accel.common.torch_versions import ddp_options_to_leave_buffers
 from accel.costs.bank import bank_key, look_up
+from accel.costs.memory import ModelSize, rank_bytes
 from accel.costs.readiness import Gradient, trace_gradients
-from accel.parallel.accelerator import DdpAccelerator, M, ModelSize
+from accel.parallel.accelerator import DdpAccelerator, M
 from accel.parallel.ddp.shared_memory import SharedMemoryReducer
 from accel.parallel.ddp.splits import bucket_sizes, check_split_indices
 from accel.parallel.microbatches import Microbatch, StepResult, to_device
@@ -79,9 +80,8 @@ class TorchDdpAccelerator(DdpAccelerator):
         return model, TorchDdpWrappedModel(model.to(self.device), self)
 
     def estimate_memory(self, size: ModelSize, options: TrainingOptions) -> int:
-        moments = size.trainable * options.optimizer_states
-        held_by_others = moments - moments // self.world_size if self.shard_optimizer else 0
-        return super().estimate_memory(size, options) - held_by_others
+        optimizer_shards = self.world_size if self.shard_optimizer else 1
+        return rank_bytes(size, options.optimizer_states, optimizer_shards=optimizer_shards)
 
 
 class LateBucketsDataParallel(DistributedDataParallel):

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 from accel.checkpoint.regions import even_share
-from accel.checkpoint.tensors import plain_name
+from accel.checkpoint.tensors import dtype_name, plain_name
 from accel.common.errors import ConfigurationError
 from accel.parallel.accelerator import DdpAccelerator, M
 from accel.parallel.fsdp.flat_members import FlatMembers
@@ -27,7 +27,7 @@ class FairScaleFsdpAccelerator(ShardingAccelerator):
     """FairScale's FSDP: parameters, gradients and optimizer state are cut into flat ranges.
 
     `flatten_parameters` joins each unit's parameters into one, which takes fewer collectives. `auto` does so unless
-    parameter groups or freezing need them apart.
+    parameter groups, freezing or their types need them apart.
     """
 
     def __init__(
@@ -57,8 +57,7 @@ class FairScaleFsdpAccelerator(ShardingAccelerator):
         # In reverse, so that a tied parameter ends up with the first of its names.
         names = {parameter: name for name, parameter in reversed(outline.parameters.items())}
         for parameter, name in names.items():
-            if parameter.dtype != torch.float32:
-                raise ConfigurationError(f"fairscale_fsdp takes float32 parameters only, and '{name}' is not one.")
+            _check_type(name, parameter)
         if self.gather_dtype:
             autocast_forward(model, self.device, self.gather_dtype)
 
@@ -91,6 +90,8 @@ class FairScaleFsdpAccelerator(ShardingAccelerator):
             obstacle = "parameter_groups"
         elif len({parameter.requires_grad for parameter in parameters}) > 1:
             obstacle = "frozen parameters"
+        elif len({parameter.dtype for parameter in parameters}) > 1:
+            obstacle = "their types"
         else:
             return bool(self.flatten_parameters)
         if self.flatten_parameters is True:
@@ -115,6 +116,15 @@ class FairScaleFsdpAccelerator(ShardingAccelerator):
             compute_dtype=dtype,
             buffer_dtype=torch.float32,
             compute_device=self.device,
+        )
+
+
+def _check_type(name: str, parameter: nn.Parameter) -> None:
+    is_frozen_in_half = parameter.dtype in (torch.bfloat16, torch.float16) and not parameter.requires_grad
+    if parameter.dtype != torch.float32 and not is_frozen_in_half:
+        raise ConfigurationError(
+            f"fairscale_fsdp takes float32 parameters only, and frozen ones in half precision; '{name}' is "
+            f"{dtype_name(parameter.dtype)}. Cast it, or use the 'torch_fsdp' backend."
         )
 
 

@@ -2,20 +2,24 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from fairscale.internal.parallel import chunk_and_pad
-from fairscale.nn.data_parallel.fully_sharded_data_parallel import FullyShardedDataParallel, TrainingState
+from fairscale.nn.data_parallel.fully_sharded_data_parallel import (
+    FullyShardedDataParallel,
+    TrainingState,
+    free_storage_,
+)
 from torch import nn
 
 from accel.common import devices
 from accel.parallel.fsdp.fairscale_cpu import NoStreams
 from accel.parallel.microbatches import tensors_in
-from accel.parallel.wrapped_model import ShardedModuleMixin
+from accel.parallel.seam.layout import ShardedModuleMixin
 
 warnings.filterwarnings(
     "ignore", message="TypedStorage is deprecated|.*`torch.distributed._.*_base` is", module="fairscale|torch"
@@ -32,6 +36,8 @@ class _Call:
 
 class FairScaleUnit(FullyShardedDataParallel, ShardedModuleMixin):
     training_state: Any
+    mixed_precision: bool
+    compute_dtype: torch.dtype
 
     def __init__(self, module: nn.Module, **options: Any) -> None:
         super().__init__(module, **options)
@@ -39,6 +45,7 @@ class FairScaleUnit(FullyShardedDataParallel, ShardedModuleMixin):
         self.before_turn: Callable[[str], None] = lambda turn: None
         """Is told of each gather and reduction before it begins."""
         self._hooks: list[Any] = []
+        self._calls_awaiting_backward = 0
         self.module.register_forward_pre_hook(lambda _, args, kwargs: (args[0].args, args[0].kwargs), with_kwargs=True)
         self.get_original_module().register_forward_pre_hook(self._list_views, prepend=True)
         self.get_original_module().register_forward_hook(self._unlist_views, always_call=True)
@@ -72,6 +79,8 @@ class FairScaleUnit(FullyShardedDataParallel, ShardedModuleMixin):
                 parameter.grad = gradient
         if not torch.is_grad_enabled():  # no backward pass will free the gathered weights, and they would go stale
             self._release()
+        elif any(tensor.requires_grad for tensor in tensors_in(output)):
+            self._free_frozen_after_backward((args, kwargs))
         return output
 
     def clip_grad_norm_(self, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -93,6 +102,58 @@ class FairScaleUnit(FullyShardedDataParallel, ShardedModuleMixin):
                 parameter.grad = earlier if parameter.grad is None else earlier.add_(parameter.grad)
         self._has_unreduced = False
 
+    # Frozen parameters, which may be in half precision.
+
+    def _shard_parameters_(self) -> None:
+        with self._gathering_as_is(self.compute_dtype):
+            super()._shard_parameters_()
+
+    def _init_param_attributes(self, p: Any) -> None:
+        """FairScale takes every shard for float32, and gathers all of a unit's in one type."""
+        if p.dtype == torch.float32 or hasattr(p, "_fp32_shard"):
+            super()._init_param_attributes(p)
+            return
+        with self._gathering_as_is(self.compute_dtype if self.mixed_precision else p.dtype):
+            super()._init_param_attributes(p)
+        if self.mixed_precision:  # what the shard is cast into before each gather
+            p._fp16_shard = torch.zeros_like(p.data, dtype=self.compute_dtype)
+            free_storage_(p._fp16_shard)
+
+    @contextmanager
+    def _gathering_as_is(self, dtype: torch.dtype) -> Iterator[None]:
+        was_mixed = self.mixed_precision
+        compute_dtype = self.compute_dtype
+        self.mixed_precision = False
+        self.compute_dtype = dtype
+        try:
+            yield
+        finally:
+            self.mixed_precision = was_mixed
+            self.compute_dtype = compute_dtype
+
+    def _free_frozen_after_backward(self, inputs: Any) -> None:
+        """FairScale frees a weight when its gradient comes, so the frozen ones of all units would pile up."""
+        if not self.reshard_after_forward or all(parameter.requires_grad for parameter in self.params):
+            return
+        self._calls_awaiting_backward += 1
+        # A leaf's gradient may come before the rest of the unit is done. Without an input to go by, the weights stay.
+        computed = [tensor for tensor in tensors_in(inputs) if tensor.grad_fn is not None]
+        if computed:
+            self._hooks.append(torch.autograd.graph.register_multi_grad_hook(computed, self._after_backward_of_call))
+
+    def _after_backward_of_call(self, gradients: Any) -> None:
+        self._calls_awaiting_backward -= 1
+        if self._calls_awaiting_backward == 0:
+            frozen = [parameter for parameter in self.params if not parameter.requires_grad]
+            self._use_fp32_param_shard(frozen)
+            self._free_full_params(frozen)
+
+    def _use_full_params(self) -> None:
+        """FairScale counts on their being gathered still, but a later call without gradients has freed them."""
+        self._rebuild_full_params()
+
+    # Flat parameters.
+
     def _flattened(self) -> list[tuple[nn.Module, str]]:
         """Where the members of the flat parameter stood: each as its module, and its name there."""
         if not self.flatten_parameters or not self.module._param_infos:
@@ -109,6 +170,8 @@ class FairScaleUnit(FullyShardedDataParallel, ShardedModuleMixin):
     def _unlist_views(self, *unused: Any) -> None:
         for module, name in self._flattened():
             module._parameters.pop(name, None)
+
+    # The backward pass.
 
     def _register_pre_backward_hooks(self, outputs: Any) -> Any:
         """FairScale doesn't look into dataclasses."""
@@ -136,6 +199,7 @@ class FairScaleUnit(FullyShardedDataParallel, ShardedModuleMixin):
         for unit in units:
             unit._has_unreduced = not self._require_backward_grad_sync
             unit._release()
+            unit._calls_awaiting_backward = 0
             while unit._hooks:
                 unit._hooks.pop().remove()
 
@@ -144,6 +208,8 @@ class FairScaleUnit(FullyShardedDataParallel, ShardedModuleMixin):
         super()._register_post_backward_hooks()
         if torch.is_grad_enabled():
             self._hooks += [parameter._shard_bwd_hook[1] for parameter in self.params if parameter.requires_grad]
+
+    # Gathering and freeing.
 
     def _release(self) -> None:
         self._use_fp32_param_shard()

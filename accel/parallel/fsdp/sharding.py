@@ -12,7 +12,8 @@ from accel.common import devices
 from accel.common.errors import ConfigurationError, some_of
 from accel.common.processes import return_freed_memory
 from accel.common.ranks import Ranks
-from accel.parallel.accelerator import DdpAccelerator, M, ModelSize
+from accel.costs.memory import ModelSize, rank_bytes
+from accel.parallel.accelerator import DdpAccelerator, M
 from accel.parallel.blocks import find_blocks
 from accel.parallel.fsdp.recurrent import keep_weights_in_place
 from accel.parallel.fsdp.units import choose_units, possible_units
@@ -46,12 +47,7 @@ class ShardingAccelerator(DdpAccelerator):
         return module
 
     def estimate_memory(self, size: ModelSize, options: TrainingOptions) -> int:
-        state = size.parameters + size.trainable * (1 + options.optimizer_states)
-        return state // self.shard_count + 2 * size.largest_unit + size.activations
-
-    @property
-    def shard_count(self) -> int:
-        return self.world_size
+        return rank_bytes(size, options.optimizer_states, shards=self.world_size)
 
     @property
     def gather_dtype(self) -> torch.dtype | None:
@@ -88,7 +84,9 @@ class ShardingAccelerator(DdpAccelerator):
         return units
 
     def _choose_units(self, model: nn.Module) -> list[nn.Module]:
-        wanted = set(self._marked or (find_blocks(model) if self.auto_wrap else []))
+        wanted = set(self._marked)
+        if self.auto_wrap:
+            wanted.update(_blocks_beside(model, wanted))
         if self.mixed_precision:  # these need weights of the type of their float32 statistics
             wanted.update(module for module in model.modules() if keeps_float32(module))
         possible = possible_units(model, wanted)
@@ -108,6 +106,15 @@ class ShardingAccelerator(DdpAccelerator):
                 f"model: skips {some_of(skipped, 3)} at random (layerdrop), and this backend needs every rank to run "
                 "the same layers. Turn that off, or use the 'torch' or 'torch_fsdp' backend."
             )
+
+
+def _blocks_beside(model: nn.Module, marked: set[nn.Module]) -> list[nn.Module]:
+    """A model that marks its blocks has chosen them. A frozen teacher that it holds has not, and would stay whole."""
+    if not marked:
+        return find_blocks(model)
+    unmarked = [part for part in model.children() if marked.isdisjoint(part.modules())]
+    frozen = [part for part in unmarked if not any(parameter.requires_grad for parameter in part.parameters())]
+    return [block for part in frozen for block in find_blocks(part)]
 
 
 def _copy_views(unit: nn.Module, inputs: Any, output: Any) -> Any:

@@ -15,7 +15,8 @@ from accel.checkpoint.regions import FlatRange, even_share
 from accel.common import devices
 from accel.common.errors import ConfigurationError
 from accel.common.torch_versions import allow_fsdp_to_finish_backward, fsdp_parameter_groups
-from accel.parallel.accelerator import DdpAccelerator, M, ModelSize
+from accel.costs.memory import ModelSize, rank_bytes
+from accel.parallel.accelerator import DdpAccelerator, M
 from accel.parallel.fsdp.route import RoutedWrappedModel
 from accel.parallel.fsdp.sharding import ShardingAccelerator, autocast_forward, keeps_float32
 from accel.parallel.microbatches import Microbatch, StepResult
@@ -59,17 +60,12 @@ class TorchFsdpAccelerator(ShardingAccelerator):
             )
 
     @property
-    def shard_count(self) -> int:
-        return self.shard_size
-
-    @property
     def is_offloading(self) -> bool:
         """On the CPU the shards are in main memory as it is."""
         return self.cpu_offload and not devices.is_host(self.device)
 
     def estimate_memory(self, size: ModelSize, options: TrainingOptions) -> int:
-        on_device = replace(size, parameters=0, trainable=0) if self.is_offloading else size
-        return super().estimate_memory(on_device, options)
+        return rank_bytes(size, options.optimizer_states, shards=self.shard_size, is_offloaded=self.is_offloading)
 
     def wrap_model(self, model: M) -> tuple[M, "TorchFsdpWrappedModel"]:
         from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard

@@ -1,14 +1,15 @@
 """What a backend may change about a step: its passes, its gradients, and the optimizer that takes them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
 
 from accel.checkpoint.tensors import plain_name
 from accel.common.randomness import preserved_randomness
+from accel.costs.microbatches import PLAIN_OVERHEAD
 from accel.parallel.habits.refusals import refuse_on_several_ranks, refuse_writes_that_add_up
 from accel.parallel.habits.watch import attributes_kept, find_habits
 from accel.parallel.microbatches import Microbatch, StepResult, loss_of, running, to_device
@@ -26,13 +27,11 @@ from accel.parallel.state.optimizer_trial import (
 from accel.parallel.state.shards import Shard
 from accel.parallel.state.sparse_rows import make_dense, touch_finders
 
-T = TypeVar("T")
-
 
 class StepSeam(LayoutSeam):
     lockstep = True
     """Whether every rank must run the same number of microbatches; the trainer adds fillers to make it so."""
-    microbatch_overhead = 32.0
+    microbatch_overhead = PLAIN_OVERHEAD
     """What one more microbatch costs, in tokens. The loader weighs it against padding."""
     communication_seconds = 0.0
     """A running total of the time that this thread was busy, and not merely waiting, with communication."""
@@ -106,13 +105,6 @@ class StepSeam(LayoutSeam):
             with running(microbatch.keys), self.autocast():
                 result.add(microbatch, self.model(**to_device(microbatch.batch, self.device)))
         return result
-
-    def call_module(self, function: Callable[[nn.Module], T]) -> T:
-        """Collective, without gradients. Call `function` with the unwrapped model, whose parts it may run.
-
-        Every rank must run the same parts in the same order.
-        """
-        return function(self.module)
 
     def autocast(self) -> AbstractContextManager[Any]:
         dtype = self.options.amp_dtype
