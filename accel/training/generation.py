@@ -1,0 +1,93 @@
+"""From prompts to a model's greedy answers as text, for a trained model and for one in the middle of training."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from accel.common.errors import ConfigurationError
+from accel.common.randomness import seeded
+from accel.common.ranks import Ranks
+from accel.data.queries import Prompt
+from accel.data.reader import DatasetReader
+from accel.parallel.wrapped_model import DdpWrappedModel
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_NEW_TOKENS = 128
+_PROMPTS_AT_ONCE = 16
+
+
+def check_new_tokens(max_new_tokens: int) -> None:
+    if not isinstance(max_new_tokens, int) or max_new_tokens < 1:
+        raise ConfigurationError(f"max_new_tokens must be a whole number above 0, not {max_new_tokens!r}.")
+
+
+def fit_prompt(prompt: Prompt, model: Any, max_new_tokens: int) -> Prompt:
+    """A prompt that leaves the model no position to answer in keeps only its end."""
+    limit = model.longest_input
+    has_own_positions = getattr(model, "task", None) == "seq2seq"  # and the reader has cut its source
+    if not limit or has_own_positions or len(prompt.tokens) < limit:
+        return prompt
+    kept = limit - min(max_new_tokens, limit // 2)
+    return replace(prompt, tokens=prompt.tokens[-kept:])
+
+
+def answer_prompts(model: Any, reader: Any, prompts: Sequence[Prompt], max_new_tokens: int) -> list[str]:
+    """One batch, of prompts that fit. The caller has set the mode and the precision."""
+    stop_tokens = sorted({int(token) for prompt in prompts for token in prompt.stop_tokens})
+    rows = [[int(token) for token in prompt.tokens] for prompt in prompts]
+    answers = model.generate(rows, max_new_tokens, stop_tokens)
+    to_text = getattr(reader, "answer_text", None) or reader.tokenizer.decode
+    return [to_text(answer) for answer in answers]
+
+
+def generate_during_training(
+    wrapped: DdpWrappedModel, reader: DatasetReader, prompts: Sequence[Any], max_new_tokens: int = DEFAULT_NEW_TOKENS
+) -> list[str]:
+    """Collective. Every rank gets the answers to the first rank's prompts, and training goes on as it would have."""
+    ranks = Ranks()
+    # A sharded model's ranks must make the very same passes, whatever each was asked.
+    prompts, max_new_tokens = ranks.broadcast([prompts, max_new_tokens])
+    if not isinstance(prompts, list):
+        raise ConfigurationError("generate takes a list of prompts. Put a single one in a list.")
+    check_new_tokens(max_new_tokens)
+
+    whole = [reader.prompt(prompt) for prompt in prompts]
+    with _leaving_training_unchanged(wrapped):
+        answers = wrapped.call_module(partial(_answer_all, reader, whole, max_new_tokens))
+    return ranks.broadcast(answers)
+
+
+def _answer_all(reader: DatasetReader, prompts: Sequence[Prompt], max_new_tokens: int, model: Any) -> list[str]:
+    fitted = [fit_prompt(prompt, model, max_new_tokens) for prompt in prompts]
+    if any(cut is not whole for cut, whole in zip(fitted, prompts, strict=True)):
+        logger.warning("A prompt fills the model's %d positions, so only its end is used.", model.longest_input)
+    answers = []
+    for start in range(0, len(fitted), _PROMPTS_AT_ONCE):
+        answers += answer_prompts(model, reader, fitted[start : start + _PROMPTS_AT_ONCE], max_new_tokens)
+    return answers
+
+
+@contextmanager
+def _leaving_training_unchanged(wrapped: DdpWrappedModel) -> Iterator[None]:
+    modes = {module: module.training for module in (*wrapped.model.modules(), *wrapped.module.modules())}
+    wrapped.model.eval()
+    wrapped.sync_buffers()
+    try:
+        with (
+            # Each new length would compile the blocks again, until torch gave up on them for training too.
+            torch.compiler.set_stance("force_eager"),
+            wrapped.leaving_no_trace(),
+            seeded(0),  # if the model draws random numbers in evaluation too, all ranks must draw the same
+            torch.no_grad(),
+            wrapped.autocast(),
+        ):
+            yield
+    finally:
+        for module, is_training in modes.items():
+            module.training = is_training
