@@ -1,9 +1,9 @@
 """What may be deleted or overwritten: only what accel wrote, and never an input. This module alone decides it.
 
 A file that the user names must prove that it is an earlier output of the same kind. Weights and deployments carry a
-mark inside. A file of metrics has no room for one, so a receipt for its content is kept in the cache. An exported
-folder has a ledger of its files. In a run's folder, which was empty when the run began, the run's files are known by
-their names. Whatever fails these tests is the user's: it is left alone, refused, or kept under another name.
+mark inside. Metrics, predictions and plots have no room for one, so a receipt for their content is kept in the cache.
+An exported folder has a ledger of its files. In a run's folder, which was empty when the run began, the run's files are
+known by their names. Whatever fails these tests is the user's: it is left alone, refused, or kept under another name.
 """
 
 import logging
@@ -12,16 +12,25 @@ import re
 import shutil
 import uuid
 import zipfile
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from safetensors import SafetensorError, safe_open
 
 from accel.common.errors import ConfigurationError, some_of
-from accel.common.files import is_staging_name, read_json, sample_digest, staging_path, write_json, writing_to
+from accel.common.files import (
+    atomic_file,
+    is_staging_name,
+    read_json,
+    sample_digest,
+    staging_path,
+    to_json,
+    write_json,
+    writing_to,
+)
 from accel.common.paths import cache_root, local_source
 
 logger = logging.getLogger(__name__)
@@ -58,6 +67,8 @@ class Kind:
 
     name: str
     is_ours: Callable[[Path], bool]
+    receipts: str = ""
+    """The folder in the cache, for a kind that is known by receipts."""
 
 
 def _has_weights_mark(path: Path) -> bool:
@@ -72,14 +83,20 @@ def _is_record_with(*keys: str) -> Callable[[Path], bool]:
     return lambda path: {"format_version", *keys} <= _read_object(path).keys()
 
 
-def _receipt(path: Path) -> Path:
-    return cache_root() / "receipts" / sample_digest(path, _SIGNED_BYTES)
+def _receipt(path: Path, receipts: str) -> Path:
+    return cache_root() / receipts / sample_digest(path, _SIGNED_BYTES)
+
+
+def _known_by_receipt(name: str, receipts: str) -> Kind:
+    return Kind(name, lambda path: _receipt(path, receipts).exists(), receipts)
 
 
 WEIGHTS = Kind("a weights file from `accel consolidate`", _has_weights_mark)
 DEPLOYMENT = Kind("a deployment", _is_record_with("parameter_shapes", "chunks"))
 BANK_ENTRY = Kind("an entry of the tuning bank", _is_record_with("link"))
-METRICS = Kind("a file from `accel evaluate`", lambda path: _receipt(path).exists())
+METRICS = _known_by_receipt("a file from `accel evaluate`", "receipts")
+PREDICTIONS = _known_by_receipt("a file from `accel predict`", "receipts/predictions")
+PLOT = _known_by_receipt("a plot from `accel compare`", "receipts/plots")
 
 
 def claim(path: Location, kind: Kind, inputs: Iterable[Location] = ()) -> Path:
@@ -107,11 +124,17 @@ def make_way(path: Path, kind: Kind) -> None:
 
 
 def write_metrics(path: Path, metrics: Mapping[str, Any]) -> None:
+    with receipted_file(path, METRICS) as file:
+        file.write(to_json(metrics, indent=2).encode() + b"\n")
+
+
+@contextmanager
+def receipted_file(path: Path, kind: Kind) -> Iterator[BinaryIO]:
     """Write to a path that `claim` gave, so that a later claim knows the file."""
-    with writing_to(path):
-        write_json(path, metrics)
+    with writing_to(path), atomic_file(path) as file:
+        yield file
     with suppress(OSError):  # without a receipt, the file is only safer
-        receipt = _receipt(path)
+        receipt = _receipt(path, kind.receipts)
         receipt.parent.mkdir(parents=True, exist_ok=True)
         receipt.touch()
 
