@@ -49,7 +49,7 @@ def partition(
     logger.info("The device is %s.", target)
 
     program = Program(model, target.device)
-    program.amp_dtype = rehearsal.options.amp_dtype
+    program.follow(rehearsal.options.amp_dtype)
     deployment = accelerator.plan(
         model,
         rehearsal.example,

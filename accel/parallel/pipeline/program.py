@@ -29,6 +29,7 @@ class _Mode:
     training: tuple[bool, ...]
     """Of each module: a frozen part may stay in evaluation mode while the rest trains."""
     amp_dtype: torch.dtype | None
+    frozen: frozenset[str]
 
 
 class Variant:
@@ -102,18 +103,26 @@ class Program:
         self.amp_dtype: torch.dtype | None = None
         self.anchors: list[Anchor] | None = None
         """Where each chunk but the first starts, once that is decided."""
+        self.frozen: frozenset[str] = frozenset()
+        """The parameters for whose sake no gradient need be sent. It must be the same on all stages."""
         self.captures = 0
 
         self._model = model
         self._device = device
         self._variants: list[Variant] = []
 
+    def follow(self, amp_dtype: torch.dtype | None) -> None:
+        """Before the model is partitioned: take this precision, and what is frozen in the model now."""
+        self.amp_dtype = amp_dtype
+        self.frozen = frozenset(name for name, weight in self._model.named_parameters() if not weight.requires_grad)
+
     def bind(self, batch: FlatBatch) -> Bound:
         """A graph of the model as it is now, which holds for this batch."""
         return self.bind_all([batch])[0]
 
     def bind_all(self, batches: Sequence[FlatBatch]) -> list[Bound]:
-        mode = _Mode(tuple(module.training for module in self._model.modules()), self.amp_dtype)
+        training = tuple(module.training for module in self._model.modules())
+        mode = _Mode(training, self.amp_dtype, self.frozen)
         usable = [variant for variant in self._variants if variant.mode == mode and variant.graph.capture.is_current]
 
         bounds = []
@@ -132,7 +141,8 @@ class Program:
         purpose = "training" if self._model.training else "evaluation"
         shapes = [list(tensor.shape) for tensor in batch.tensors]
         logger.info("Capturing the model for %s, on shapes %s.", purpose, shapes)
-        variant = Variant(CutGraph(self._model, batch, self._device, self.amp_dtype), mode, batch.signature)
+        graph = CutGraph(self._model, batch, self._device, self.amp_dtype, self.frozen)
+        variant = Variant(graph, mode, batch.signature)
 
         self.captures += 1
         if self.captures == _MANY_CAPTURES:

@@ -4,6 +4,7 @@ Each rank holds the weights that its stage uses on the example batch. A weight t
 and its gradient summed over them. A weight that only some other batch uses in a stage is *lent* to it for that step.
 """
 
+import itertools
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -112,7 +113,7 @@ class PipelineWrappedModel(ShardedWrappedModel):
 
         # All ranks capture at once, or the others would start only when the first has planned.
         example = FlatBatch.of(example_batch)
-        self.program.amp_dtype = self.options.amp_dtype
+        self.program.follow(self.options.amp_dtype)
         graph = Ranks().together(lambda: self.program.bind(example)).variant.graph
         if self.world_size > 1:
             check_frequency_scaling(graph)
@@ -159,6 +160,7 @@ class PipelineWrappedModel(ShardedWrappedModel):
         self, microbatches: Sequence[Microbatch], scaler: torch.amp.GradScaler | None = None
     ) -> StepResult:
         self.sync_buffers()
+        self._notice_thawing()
         microbatches = cut_finer(microbatches, self.deployment.num_microbatches, self._loss_weight, self._largest)
         works = self._bind(microbatches)
         loans = self._lend(works)
@@ -217,6 +219,7 @@ class PipelineWrappedModel(ShardedWrappedModel):
 
     def _forward(self, batch: dict[str, Any]) -> dict[str, Any]:
         """For a hand-written loop: the replica's loss and counts on all its ranks, with a backward pass attached."""
+        self._notice_thawing()
         microbatches = cut_finer([Microbatch(batch)], self.deployment.num_microbatches, self._loss_weight)
         works = self._bind(microbatches)
         loans = self._lend(works)
@@ -239,6 +242,18 @@ class PipelineWrappedModel(ShardedWrappedModel):
             as_tensor = partial(torch.tensor, dtype=torch.float64, device=devices.HOST)
             output["counts"] = {name: as_tensor(count) for name, count in counts.items()}
         return output
+
+    def _notice_thawing(self) -> None:
+        """Collective over the pipeline. A loop may let a frozen weight train, and only that weight's stage sees it."""
+        frozen = self.program.frozen
+        if not frozen:
+            return
+        thawed = [name for name, weight in self.model.held.items() if weight.requires_grad and name in frozen]
+        if group := self._groups.pipeline:
+            if not group.ranks.any(bool(thawed)):
+                return
+            thawed = list(itertools.chain.from_iterable(group.ranks.gather(thawed)))
+        self.program.frozen = frozen.difference(thawed)
 
     def _loss_weight(self, batch: dict[str, Any]) -> float:
         return float(getattr(self._whole, "loss_weight", default_loss_weight)(batch))

@@ -46,7 +46,7 @@ class FlatBatch:
     @cached_property
     def signature(self) -> str:
         """Batches with the same signature differ only in the sizes and values of their tensors."""
-        kinds = [(tensor.dtype, tensor.dim()) for tensor in self.tensors]
+        kinds = [(tensor.dtype, tensor.dim(), tensor.requires_grad) for tensor in self.tensors]
         return repr([self.structure, self.constants, kinds])
 
     def with_tensors(self, tensors: Iterable[torch.Tensor]) -> dict[str, Any]:

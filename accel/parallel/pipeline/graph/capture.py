@@ -17,6 +17,7 @@ from torch import fx, nn
 
 from accel.common.errors import STALE_PARAMETER, ConfigurationError
 from accel.parallel.pipeline.graph.batches import FlatBatch
+from accel.parallel.pipeline.graph.blocks import open_blocks
 from accel.parallel.pipeline.graph.side_effects import Attribute, refusal, watched
 
 Sizes = dict[Any, int]
@@ -56,6 +57,7 @@ class Capture:
         """The nodes of parameters and buffers, each with its first name in the model."""
         self.constants: dict[fx.Node, torch.Tensor] = {}
         self._sort_placeholders(program, model)
+        open_blocks(self.module)
         self._erase_checks()
 
         # Export has stand-ins in some attributes while it traces, so their values are taken now.

@@ -16,15 +16,16 @@ from torch import fx, nn
 from accel.common.errors import ConfigurationError
 from accel.parallel.pipeline.graph.batches import FlatBatch
 from accel.parallel.pipeline.graph.capture import Capture, module_path
+from accel.parallel.pipeline.graph.gradients import reached_from_loss, requiring_gradient
 from accel.parallel.pipeline.graph.nodes import (
     has_known_shape,
     is_known_size,
     is_random,
-    may_have_gradient,
     memory_of,
     sources_of,
     written_by,
 )
+from accel.parallel.pipeline.graph.second_pass import merge_passes
 from accel.parallel.pipeline.graph.side_effects import OTHER_BACKENDS
 
 Anchor = tuple[str, int]
@@ -52,16 +53,33 @@ class _Span(NamedTuple):
 
 
 class CutGraph:
-    """The model's graph for batches like this one."""
+    """The model's graph for batches like this one. No gradient is sent for the sake of the `frozen` parameters."""
 
-    def __init__(self, model: nn.Module, batch: FlatBatch, device: torch.device, amp_dtype: torch.dtype | None) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        batch: FlatBatch,
+        device: torch.device,
+        amp_dtype: torch.dtype | None,
+        frozen: frozenset[str] = frozenset(),
+    ) -> None:
         self.capture = Capture(model, batch, device, amp_dtype)
-        self.nodes: list[fx.Node] = [node for node in self.capture.module.graph.nodes if node.op != "placeholder"]
         self.parameters = {name for name, _ in model.named_parameters()}
+        graph = self.capture.module.graph
 
+        weights = {node: name for node, name in self.capture.state.items() if name in self.parameters}
+        leaves = [node for node, name in weights.items() if name not in frozen]
+        for node, tensor in zip(self.capture.inputs, batch.tensors, strict=True):
+            if tensor.requires_grad:
+                leaves.append(node)
+        with_gradient = requiring_gradient(graph, leaves)
+        merge_passes(graph, weights, with_gradient)
+
+        self.nodes: list[fx.Node] = [node for node in graph.nodes if node.op != "placeholder"]
         self._position = {node: index for index, node in enumerate(self.nodes)}
-        self._writes = {node: [memory_of(target) for target in written_by(node)] for node in self.nodes}
-        self._last_write = {memory: self._position[node] for node in self.nodes for memory in self._writes[node]}
+        self._last_write = {
+            memory_of(target): position for position, node in enumerate(self.nodes) for target in written_by(node)
+        }
         self._refuse_written_constants()
 
         kept = self.parameters | _saved_buffers(model)
@@ -70,13 +88,12 @@ class CutGraph:
         self.written_state = {name: node for node, name in self.state.items() if self.is_written(node)}
         """Those of them that the forward pass updates."""
         self.pinned = self._find_pinned()
-        self.differentiated = self._find_differentiated()
-        """The nodes that the loss's gradient may reach."""
+        self.differentiated = with_gradient & reached_from_loss(graph)
+        """The nodes that the loss's gradient may pass on its way to a weight that trains."""
         self.anchors = self._find_anchors()
         """The position of each use of each parameter."""
 
-        in_order = self.capture.module.graph.nodes
-        self._lives = {node: self._life_of(node) for node in in_order if node in self.pinned}
+        self._lives = {node: self._life_of(node) for node in graph.nodes if node in self.pinned}
         self._uncuttable = self._spans_of_written_state()
 
     def layers(self) -> list[Layer]:
@@ -131,20 +148,6 @@ class CutGraph:
             if depends or is_random(node) or self.is_written(node):
                 pinned.add(node)
         return pinned
-
-    def _find_differentiated(self) -> set[fx.Node]:
-        """Walk back from the loss. After `x[0] = y`, what uses `x` depends on `y`, though no edge says so."""
-        loss = self.nodes[-1].all_input_nodes[0]
-        needed = {loss}
-        needed_memory = {memory_of(loss)}
-        differentiated = set()
-        for node in reversed(self.capture.module.graph.nodes):
-            is_needed = node in needed or not needed_memory.isdisjoint(self._writes.get(node, []))
-            if is_needed and may_have_gradient(node):
-                differentiated.add(node)
-                needed.update(sources_of(node))
-                needed_memory.update(map(memory_of, sources_of(node)))
-        return differentiated
 
     def _find_anchors(self) -> dict[Anchor, int]:
         anchors = {}

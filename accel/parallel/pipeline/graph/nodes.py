@@ -1,8 +1,4 @@
-"""What one node of a captured graph does, beside giving its value.
-
-Export makes a block under `torch.no_grad` or `torch.autocast` a single node with a graph inside, so the questions here
-are asked of that graph too.
-"""
+"""What one node of a captured graph does, beside giving its value."""
 
 from typing import Any
 
@@ -29,12 +25,6 @@ def arguments_of(node: fx.Node) -> dict[str, Any]:
 
 def written_by(node: fx.Node) -> list[fx.Node]:
     """Those of the node's inputs that it updates in place."""
-    if block := _block_of(node):
-        graph, operands = block
-        written = {memory_of(target) for inner in graph.nodes for target in written_by(inner)}
-        placeholders = graph.find_nodes(op="placeholder")
-        return [outer for outer, inner in zip(operands, placeholders, strict=False) if memory_of(inner) in written]
-
     schema = getattr(node.target, "_schema", None)
     if schema is None:
         return []
@@ -52,18 +42,7 @@ def written_by(node: fx.Node) -> list[fx.Node]:
 
 
 def is_random(node: fx.Node) -> bool:
-    if block := _block_of(node):
-        graph, _ = block
-        return any(map(is_random, graph.nodes))
     return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-
-
-def may_have_gradient(node: fx.Node) -> bool:
-    """False only where it is certain that no gradient goes through the node."""
-    if node.target is torch.ops.aten.detach.default:
-        return False
-    value = node.meta.get("val")
-    return not torch.is_tensor(value) or value.is_floating_point() or value.is_complex()
 
 
 def is_known_size(node: fx.Node) -> bool:
@@ -87,14 +66,3 @@ def _follows_from_shapes(size: Any) -> bool:
     """torch names a size that depends on a tensor's values u0, u1 and so on."""
     symbols = getattr(expression(size), "free_symbols", ())
     return not any(str(symbol).startswith("u") for symbol in symbols)
-
-
-def _block_of(node: fx.Node) -> tuple[fx.Graph, list[Any]] | None:
-    """The graph inside the node, if it has one, and the arguments that stand for that graph's placeholders."""
-    if not str(getattr(node.target, "__name__", "")).startswith("wrap_with_"):
-        return None
-    for index, argument in enumerate(node.args):
-        if isinstance(argument, fx.Node) and argument.op == "get_attr":
-            block = getattr(node.graph.owning_module, str(argument.target))
-            return block.graph, list(node.args[index + 1 :])
-    return None

@@ -66,6 +66,7 @@ def watched(model: nn.Module) -> Iterator[list[Attribute]]:
         _no_plain_random_draws(),
         _no_custom_backward(),
         _data_as_detach(),
+        _inference_as_no_grad(),
         _no_new_state(model),
         _attributes_read(model) as attributes,
     ):
@@ -117,6 +118,21 @@ def _data_as_detach() -> Iterator[None]:
             _refuse("an assignment to `.data` would be lost. Update the tensor in place, with copy_.")
 
     with _replaced(torch.Tensor, "data", property(lambda tensor: tensor.detach(), assign)):
+        yield
+
+
+@contextmanager
+def _inference_as_no_grad() -> Iterator[None]:
+    """Export doesn't see `torch.inference_mode`, so a gradient would go back into such a block. It sees `no_grad`."""
+    switches: list[torch.set_grad_enabled] = []
+
+    def enter(block: torch.inference_mode) -> None:
+        switches.append(torch.set_grad_enabled(not block.mode))
+
+    def leave(block: torch.inference_mode, *error: Any) -> None:
+        switches.pop().__exit__(*error)
+
+    with _replaced(torch.inference_mode, "__enter__", enter), _replaced(torch.inference_mode, "__exit__", leave):
         yield
 
 

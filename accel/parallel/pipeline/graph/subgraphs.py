@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from accel.parallel.pipeline.graph.blocks import operation_of
 from accel.parallel.pipeline.graph.capture import Sizes, expression
 from accel.parallel.pipeline.graph.cuts import CutGraph
 from accel.parallel.pipeline.graph.nodes import is_known_size, sources_of
@@ -24,7 +25,7 @@ class Slot:
     dtype: torch.dtype
     device: torch.device
     has_gradient: bool
-    """Whether the loss may depend on it smoothly, so that a gradient comes back."""
+    """Whether it may lie on a smooth way from a weight that trains to the loss, so that a gradient comes back."""
 
     @property
     def nbytes(self) -> int:
@@ -113,7 +114,8 @@ def _as_function(graph: CutGraph, inputs: list[fx.Node], body: list[fx.Node], ou
 
     for node in body:
         if node not in copies:
-            copies[node] = new.node_copy(node, copies.__getitem__)
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), copies.__getitem__)
+            copies[node] = new.create_node(node.op, operation_of(node), args, kwargs, node.name)
     new.output(tuple(copies[node] for node in outputs))
     return fx.GraphModule(graph.capture.module, new)
 
