@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from accel import Microbatch
+from accel.data.order import ExampleKey
 from accel.parallel.microbatches import default_loss_weight
 from accel.parallel.pipeline.microbatches import Largest, cut_finer
 
@@ -9,7 +10,8 @@ from accel.parallel.pipeline.microbatches import Largest, cut_finer
 def microbatch(rows, length, targetless=()):
     labels = torch.ones(rows, length, dtype=torch.long)
     labels[list(targetless)] = -100
-    return Microbatch({"labels": labels, "names": [f"row {row}" for row in range(rows)]}, share=0.5)
+    keys = tuple(ExampleKey(0, row) for row in range(rows))
+    return Microbatch({"labels": labels, "names": [f"row {row}" for row in range(rows)]}, share=0.5, keys=keys)
 
 
 def rows_of(microbatches):
@@ -28,3 +30,4 @@ def test_a_row_without_targets_joins_its_neighbour_and_the_rest_is_still_cut():
     assert rows_of(finer) == [2, 1, 1, 2]
     assert [part.share for part in finer] == pytest.approx([0.125] * 4)
     assert [name for part in finer for name in part.batch["names"]] == whole.batch["names"]
+    assert [part.keys for part in finer] == [whole.keys[:2], whole.keys[2:3], whole.keys[3:4], whole.keys[4:]]

@@ -55,7 +55,7 @@ def _divisible_rows(microbatch: Microbatch) -> int:
 
 
 def _split(microbatch: Microbatch, rows: int, number: int, loss_weight: LossWeight) -> list[Microbatch]:
-    """Each part gets its part of the share."""
+    """Each part gets its part of the share, and the keys of its rows."""
 
     def between(bounds: list[int]) -> list[dict[str, Any]]:
         return take_rows(microbatch.batch, [slice(start, stop) for start, stop in itertools.pairwise(bounds)])
@@ -69,10 +69,12 @@ def _split(microbatch: Microbatch, rows: int, number: int, loss_weight: LossWeig
         stops = [stop for stop, weight in zip(bounds[1:], weights, strict=True) if weight]
         if len(stops) < 2:
             return [microbatch]
-        batches = between([0, *stops[:-1], rows])
+        bounds = [0, *stops[:-1], rows]
+        batches = between(bounds)
         weights = [loss_weight(batch) for batch in batches]
 
     total = sum(weights)
-    return [
-        Microbatch(batch, microbatch.share * weight / total) for batch, weight in zip(batches, weights, strict=True)
-    ]
+    parts = []
+    for batch, weight, (start, stop) in zip(batches, weights, itertools.pairwise(bounds), strict=True):
+        parts.append(Microbatch(batch, microbatch.share * weight / total, keys=microbatch.keys[start:stop]))
+    return parts

@@ -28,6 +28,10 @@ class Placement:
         """Each set of stages that have a parameter in common."""
         return sorted({stages for stages in self.holders.values() if len(stages) > 1})
 
+    def keeper(self, name: str) -> int:
+        """The stage whose copy of a parameter or a buffer is saved, and lent to others."""
+        return self.holders[name][0] if name in self.holders else self.buffer_stages.get(name, 0)
+
     def strays(self, variant: Variant) -> list[str]:
         """The parameters that another batch's graph uses in a stage that doesn't hold them."""
         uses = self._uses(variant)
@@ -52,7 +56,7 @@ class Placement:
                     "Set split_points so that all its uses are in one stage, or choose another backend."
                 )
             [stage] = stages
-            if name not in self.holders and stage != self.buffer_stages.get(name, 0):
+            if name not in self.holders and stage != self.keeper(name):
                 strays[name] = stage
         return strays
 

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from accel.data.order import ExampleKey
+from accel.parallel.microbatches import running
 from accel.parallel.pipeline.graph.batches import FlatBatch
 from accel.parallel.pipeline.graph.subgraphs import Slot
 from accel.parallel.pipeline.messages import Incoming, Messenger
@@ -27,6 +29,7 @@ class Work:
 
     batch: FlatBatch
     bound: Bound
+    keys: tuple[ExampleKey, ...]
     output: dict[str, Any] = field(default_factory=dict)
 
 
@@ -162,7 +165,8 @@ class Step:
                 return buffers[name] if name in buffers else self._state(name)
 
             arguments = subgraph.arguments(state, work.batch.tensors, work.bound.sizes, device)
-            with torch.autocast(device.type, self._amp_dtype, enabled=self._amp_dtype is not None):
+            autocast = torch.autocast(device.type, self._amp_dtype, enabled=self._amp_dtype is not None)
+            with running(work.keys), autocast:
                 return module(*inputs, *arguments), buffers
 
         if self._stage.deployment.recompute and torch.is_grad_enabled():

@@ -11,10 +11,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from accel.checkpoint.regions import whole
@@ -23,9 +22,10 @@ from accel.common import devices
 from accel.common.ranks import Ranks
 from accel.costs.microbatches import PLAIN_OVERHEAD
 from accel.parallel.microbatches import Microbatch, StepResult, default_loss_weight
+from accel.parallel.pipeline.borrowing import Borrowing
 from accel.parallel.pipeline.graph.batches import FlatBatch, row_size
 from accel.parallel.pipeline.graph.refusals import check_frequency_scaling, check_written_weights
-from accel.parallel.pipeline.groups import PipelineGroups
+from accel.parallel.pipeline.lending import Lender, Loans, broadcast_tensors
 from accel.parallel.pipeline.messages import Messenger
 from accel.parallel.pipeline.microbatches import Largest, cut_finer
 from accel.parallel.pipeline.placement import Placement
@@ -33,14 +33,14 @@ from accel.parallel.pipeline.plan.deployment import Deployment
 from accel.parallel.pipeline.program import Program, Variant
 from accel.parallel.pipeline.runner import Stage, Step, Work
 from accel.parallel.pipeline.stage_module import StageModule, with_backward
+from accel.parallel.rank_mesh import RankMesh
 from accel.parallel.sharded_model import ShardedWrappedModel
 from accel.parallel.state import gradients
 from accel.parallel.state.shards import ModelOutline, Shard
 from accel.parallel.state.stash import Stash
 
 Deploy = Callable[[nn.Module, Mapping[str, Any], Program], Deployment]
-Loans = dict[str, torch.Tensor]
-"""The weights that are lent for one step, by name. Every stage of the pipeline has a copy of each."""
+T = TypeVar("T")
 
 
 class PipelineWrappedModel(ShardedWrappedModel):
@@ -74,33 +74,31 @@ class PipelineWrappedModel(ShardedWrappedModel):
     def device(self) -> torch.device:
         return self._device
 
-    @property
-    def data_parallel_rank(self) -> int:
-        return self.rank // self.deployment.num_stages
-
-    @property
-    def data_parallel_size(self) -> int:
-        return self.deployment.replicas
+    def arrange_ranks(self) -> RankMesh:
+        return RankMesh(rank=self.rank, replicas=self.deployment.replicas, stages=self.deployment.num_stages)
 
     def save_deployment(self, path: str | os.PathLike[str]) -> None:
         self.deployment.write(path)
 
     def parameter_shards(self) -> list[Shard]:
-        """The first replica owns everything; its ranks have the numbers of their stages."""
-        return [
-            Shard(plain_name(name), weight, whole(weight.shape), owned=self.rank == self._placement.holders[name][0])
-            for name, weight in self.model.held.items()
-        ]
+        shards = []
+        for name, weight in self.model.held.items():
+            is_owned = self._owns(self._placement.keeper(name))
+            shards.append(Shard(plain_name(name), weight, whole(weight.shape), owned=is_owned))
+        return shards
 
     def shards(self) -> list[Shard]:
         buffers = [
-            replace(shard, owned=self.rank == self._buffer_stages.get(shard.name, 0))
+            replace(shard, owned=self._owns(self._buffer_stages.get(shard.name, 0)))
             for shard in self.outline.buffer_shards(owned=False)
         ]
         return self.parameter_shards() + buffers
 
     def saved_buffers(self) -> list[torch.Tensor]:
         return list(self.outline.buffers().values())
+
+    def _owns(self, keeper: int) -> bool:
+        return self.mesh.is_first_replica and self._stage.number == keeper
 
     # Partitioning.
 
@@ -127,14 +125,20 @@ class PipelineWrappedModel(ShardedWrappedModel):
         self._placement = Placement(variant, dict(self._whole.named_parameters()), num_stages)
         self._buffer_stages = {plain_name(name): stage for name, stage in self._placement.buffer_stages.items()}
         self._largest = self._largest_microbatch(example_batch)
-        self._groups = PipelineGroups(self.world_size, num_stages, self._placement.ties)
+
+        self._pipeline = self.mesh.group("stages")
+        self._replicas = self.mesh.group("replicas")
+        self._ties = {stages: self.mesh.group("stages", among=stages) for stages in self._placement.ties}
+        """For each set of stages that have a weight in common, their group, if this stage is in it."""
+
         self._stage = Stage(
             deployment=self.deployment,
-            number=self.rank % num_stages,
-            messenger=Messenger(self._groups.pipeline.device if self._groups.pipeline else None, self._device),
+            number=self.mesh.index("stages"),
+            messenger=Messenger(self._pipeline.device if self._pipeline else None, self._device),
             device=self._device,
             compile=self.options.compile,
         )
+        self._lender = Lender(self._whole, self._placement, self._stage.number, self._pipeline, self._device)
         self._keep_own_parameters()
 
     def _keep_own_parameters(self) -> None:
@@ -163,16 +167,18 @@ class PipelineWrappedModel(ShardedWrappedModel):
         self._notice_thawing()
         microbatches = cut_finer(microbatches, self.deployment.num_microbatches, self._loss_weight, self._largest)
         works = self._bind(microbatches)
-        loans = self._lend(works)
+        loans = self._lender.lend_weights(_variants_of(works))
 
         # Made on the device: a copy from the host would wait for all the work that is queued there.
         unit = torch.ones((), device=self._device)
         if scaler:
             unit = scaler.scale(unit)
-        scales = [unit * (microbatch.share * self.data_parallel_size) for microbatch in microbatches]  # to be averaged
+        replicas = self.mesh.data_parallel_size  # their gradients are averaged, and the shares ask for a sum
+        scales = [unit * (microbatch.share * replicas) for microbatch in microbatches]
 
         only_fillers = all(microbatch.is_filler for microbatch in microbatches)
-        with self._backward_pass(loans), self._buffers_kept(only_fillers), self._lending_buffers(works):
+        lending_buffers = self._lender.lending_buffers(_variants_of(works))
+        with self._backward_pass(loans), self._buffers_kept(only_fillers), lending_buffers:
             self._step(works, loans).train(scales)
         return _collect(microbatches, works)
 
@@ -181,10 +187,18 @@ class PipelineWrappedModel(ShardedWrappedModel):
         real = [microbatch for microbatch in microbatches if not microbatch.is_filler]
         microbatches = cut_finer(real, self.deployment.num_microbatches, self._loss_weight)
         works = self._bind(microbatches)
-        loans = self._lend(works)
-        with self._lending_buffers(works):
+        loans = self._lender.lend_weights(_variants_of(works))
+        with self._lender.lending_buffers(_variants_of(works)):
             self._step(works, loans).forward()
         return _collect(microbatches, works)
+
+    def call_module(self, function: Callable[[nn.Module], T]) -> T:
+        """Every rank runs the whole model, and borrows each weight from its stage for as long as it is used."""
+        if self._pipeline is None:
+            return function(self._whole)
+        lenders = {weight: self._placement.keeper(name) for name, weight in self._whole.named_parameters()}
+        with Borrowing(lenders, self._stage.number, self._pipeline.device, self._device):
+            return function(self._whole)
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -200,10 +214,11 @@ class PipelineWrappedModel(ShardedWrappedModel):
         if not self._has_unreduced:
             return
         held = self.model.held
-        if self._groups.replicas:
-            self._groups.replicas.average_gradients(held.values())
-        for stages, group in self._groups.ties.items():
-            group.sum_gradients(weight for name, weight in held.items() if self._placement.holders[name] == stages)
+        if self._replicas:
+            self._replicas.average_gradients(held.values())
+        for stages, group in self._ties.items():
+            if group:
+                group.sum_gradients(weight for name, weight in held.items() if self._placement.holders[name] == stages)
         self._has_unreduced = False
 
     def sync_buffers(self) -> None:
@@ -215,16 +230,16 @@ class PipelineWrappedModel(ShardedWrappedModel):
             if name in self._buffer_stages:
                 by_stage.setdefault(self._buffer_stages[name], []).append(buffer.data)
         for stage, buffers in by_stage.items():
-            gradients.in_buckets(buffers, partial(_broadcast_bytes, source=stage))
+            broadcast_tensors(buffers, source=stage)  # the first replica's ranks have the numbers of their stages
 
     def _forward(self, batch: dict[str, Any]) -> dict[str, Any]:
         """For a hand-written loop: the replica's loss and counts on all its ranks, with a backward pass attached."""
         self._notice_thawing()
         microbatches = cut_finer([Microbatch(batch)], self.deployment.num_microbatches, self._loss_weight)
         works = self._bind(microbatches)
-        loans = self._lend(works)
+        loans = self._lender.lend_weights(_variants_of(works))
         step = self._step(works, loans)
-        with self._lending_buffers(works):
+        with self._lender.lending_buffers(_variants_of(works)):
             step.forward()
 
         def backward(gradient: torch.Tensor) -> None:
@@ -233,8 +248,8 @@ class PipelineWrappedModel(ShardedWrappedModel):
 
         result = _collect(microbatches, works)
         numbers: Any = [float(result.loss), {name: count.tolist() for name, count in result.counts.items()}]
-        if self._groups.pipeline:
-            numbers = self._groups.pipeline.ranks.gather(numbers)[-1]
+        if self._pipeline:
+            numbers = self._pipeline.ranks.gather(numbers)[-1]
         loss, counts = numbers
 
         output: dict[str, Any] = {"loss": with_backward(torch.tensor(loss, device=self._device), backward)}
@@ -249,7 +264,7 @@ class PipelineWrappedModel(ShardedWrappedModel):
         if not frozen:
             return
         thawed = [name for name, weight in self.model.held.items() if weight.requires_grad and name in frozen]
-        if group := self._groups.pipeline:
+        if group := self._pipeline:
             if not group.ranks.any(bool(thawed)):
                 return
             thawed = list(itertools.chain.from_iterable(group.ranks.gather(thawed)))
@@ -268,7 +283,8 @@ class PipelineWrappedModel(ShardedWrappedModel):
         bounds = self.program.bind_all(batches)
         for variant in dict.fromkeys(bound.variant for bound in bounds):
             check_written_weights(variant.graph, self.world_size, self.deployment.num_stages)
-        return [Work(batch, bound) for batch, bound in zip(batches, bounds, strict=True)]
+        keys = [microbatch.keys for microbatch in microbatches]
+        return list(map(Work, batches, bounds, keys))
 
     def _step(self, works: Sequence[Work], loans: Loans) -> Step:
         held = self.model.held
@@ -285,66 +301,17 @@ class PipelineWrappedModel(ShardedWrappedModel):
         if not self._has_unreduced:
             # A tied weight's earlier sum must enter the next one once, and not once for each of its stages.
             for name, parameter in self.model.held.items():
-                if not self._is_first_holder(name):
+                if self._stage.number != self._placement.keeper(name):
                     parameter.grad = None
         yield
-        self._return_gradients(loans)
+        self._lender.return_gradients(loans)
         self._has_unreduced = True
         if self._is_syncing:
             self.allreduce_grads()
 
-    # Lending, for layers that the example batch skipped or that only evaluation runs.
-
-    def _lend(self, works: Sequence[Work]) -> Loans:
-        """Collective over the pipeline, whose ranks all have the same batches and so find the same names."""
-        names = dict.fromkeys(name for variant in _variants_of(works) for name in self._placement.strays(variant))
-
-        loans = {}
-        for name in names:
-            assert self._groups.pipeline, "a single stage holds everything"
-            weight = self._whole.get_parameter(name)  # only a shape, unless it is held here
-            loan = torch.empty(weight.shape, dtype=weight.dtype, device=self._device)
-            if self._is_first_holder(name):
-                loan.copy_(weight.detach())
-            dist.broadcast(loan, group=self._groups.pipeline.device, group_src=self._placement.holders[name][0])
-            loans[name] = loan.requires_grad_(weight.requires_grad)
-        return loans
-
-    def _return_gradients(self, loans: Loans) -> None:
-        if not self._groups.pipeline:
-            return
-        self._groups.pipeline.sum_gradients(loans.values())
-        for name, loan in loans.items():
-            if loan.grad is not None and self._is_first_holder(name):
-                weight = self.model.held[name]
-                weight.grad = loan.grad if weight.grad is None else loan.grad + weight.grad
-
-    @contextmanager
-    def _lending_buffers(self, works: Sequence[Work]) -> Iterator[None]:
-        """Collective over the pipeline. A buffer goes from its keeper to the stage that updates it, and back."""
-        strays = self._placement.stray_updates(_variants_of(works))
-        for name in strays:
-            self._share_buffer(name, self._placement.buffer_stages.get(name, 0))
-        yield
-        for name, stage in strays.items():
-            self._share_buffer(name, stage)
-
-    def _share_buffer(self, name: str, stage: int) -> None:
-        assert self._groups.pipeline, "a single stage keeps everything"
-        send = partial(_broadcast_bytes, source=stage, group=self._groups.pipeline.device)
-        gradients.in_buckets([self._whole.get_buffer(name).data], send)
-
-    def _is_first_holder(self, name: str) -> bool:
-        return self._stage.number == self._placement.holders[name][0]
-
 
 def _variants_of(works: Sequence[Work]) -> list[Variant]:
     return list(dict.fromkeys(work.bound.variant for work in works))
-
-
-def _broadcast_bytes(flat: torch.Tensor, source: int, group: dist.ProcessGroup | None = None) -> None:
-    """As bytes, since not every backend sends every type."""
-    dist.broadcast(flat.view(torch.uint8), group=group, group_src=source)
 
 
 def _collect(microbatches: Sequence[Microbatch], works: Sequence[Work]) -> StepResult:
