@@ -1,12 +1,16 @@
 """The base class of models."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from accel.checkpoint.adapter import Adapter
+from accel.checkpoint.base import Base
 from accel.checkpoint.tensors import TensorSource
 from accel.common.registrable import Registrable
+from accel.models.generation import continue_greedily
 from accel.parallel.microbatches import default_loss_weight
 
 
@@ -32,6 +36,11 @@ class Model(torch.nn.Module, Registrable):
         "initializer": "initialise in the constructor, or set `trainer.initial_weights`.",
     }
 
+    stop_tokens: Sequence[int] = ()
+    """`generate` ends a text at any of these."""
+    longest_input: int | None = None
+    """How many tokens the model has positions for, if that is limited."""
+
     def __init__(self) -> None:
         super().__init__()
 
@@ -42,6 +51,30 @@ class Model(torch.nn.Module, Registrable):
     def summarize(self, counts: dict[str, Any]) -> dict[str, float]:
         """Metrics from the `counts`, summed over batches and ranks. By default, the sums themselves."""
         return {name: count for name, count in counts.items() if not isinstance(count, list)}
+
+    def generate(
+        self, prompts: Sequence[Sequence[int]], max_new_tokens: int, stop_tokens: Sequence[int] = ()
+    ) -> list[list[int]]:
+        """The likeliest tokens after each prompt, up to a stop token. The model must be whole, and not in training.
+
+        `stop_tokens` add to its own. By default, `forward(tokens=...)` must give the `logits` of the token after each.
+        """
+        ends = [*self.stop_tokens, *stop_tokens]
+        return continue_greedily(self, prompts, max_new_tokens, ends, self.longest_input)
+
+    def expect_initial_weights(self) -> None:
+        """Called before the model is wrapped if its run has `trainer.initial_weights`, also when the run resumes."""
+
+    def hold_frozen(self) -> None:
+        """Called before the model is wrapped, once `no_grad` is applied. It may change the type of what is frozen."""
+
+    def describe_base(self) -> Base | None:
+        """The pretrained model whose tensors a checkpoint may name, and not store, while they are frozen."""
+        return None
+
+    def describe_adapter(self) -> Adapter | None:
+        """How the model's low-rank adapter is merged or exported, if it has one."""
+        return None
 
     def translate_weights(self, weights: TensorSource) -> TensorSource:
         """`trainer.initial_weights` under this model's names, if files of its kind have others."""

@@ -38,6 +38,7 @@ class TextClassifier(Model):
         task: Literal["sequence_classification", "regression"] = "sequence_classification",
     ) -> None:
         super().__init__()
+        self.task = task
         self._is_regression = task == "regression"
         if getattr(dataset_reader, "real_labels", self._is_regression) != self._is_regression:
             raise ConfigurationError("`task: 'regression'` and the reader's `real_labels` go together; set both.")
@@ -48,6 +49,7 @@ class TextClassifier(Model):
         self.blocks = build_blocks(num_layers, hidden_size, num_heads, feedforward_size, dropout, ddp_accelerator)
         self.norm = nn.LayerNorm(hidden_size)
         self.head = linear(hidden_size, outputs)
+        self.longest_input = self.embeddings.positions.num_embeddings
 
     def forward(
         self,

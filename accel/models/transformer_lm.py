@@ -14,6 +14,9 @@ from accel.models.model import Model
 from accel.models.transformer import INIT_STD, Embeddings, build_blocks
 from accel.parallel.accelerator import DdpAccelerator
 
+_LARGEST_EXPONENT = 700
+"""Not far above it, `math.exp` overflows."""
+
 
 @Model.register("transformer_lm")
 class TransformerLanguageModel(Model):
@@ -33,6 +36,7 @@ class TransformerLanguageModel(Model):
         ddp_accelerator: DdpAccelerator | None = None,
     ) -> None:
         super().__init__()
+        self.task = "causal_lm"
         self.embeddings = Embeddings(hidden_size, vocab_size, max_length, dataset_reader)
         self.blocks = build_blocks(num_layers, hidden_size, num_heads, feedforward_size, dropout, ddp_accelerator)
         self.norm = nn.LayerNorm(hidden_size)
@@ -42,8 +46,17 @@ class TransformerLanguageModel(Model):
         else:
             nn.init.normal_(self.head.weight, std=INIT_STD)
 
-    def forward(self, tokens: torch.Tensor, labels: torch.Tensor | None = None) -> dict[str, Any]:
-        """Padding is on the right, where causal attention never looks. Without labels, returns the `logits`."""
+        self.longest_input = self.embeddings.positions.num_embeddings
+        end_of_text = getattr(getattr(dataset_reader, "tokenizer", None), "end_of_text", None)
+        self.stop_tokens = getattr(dataset_reader, "stop_tokens", [] if end_of_text is None else [end_of_text])
+
+    def forward(
+        self, tokens: torch.Tensor, labels: torch.Tensor | None = None, mask: torch.Tensor | None = None
+    ) -> dict[str, Any]:
+        """Without labels, returns the `logits`.
+
+        Padding is on the right, where causal attention never looks, so a `mask` is not used.
+        """
         hidden = self.embeddings(tokens)
         for block in self.blocks:
             hidden = block(hidden)
@@ -59,4 +72,5 @@ class TransformerLanguageModel(Model):
 
 
 def perplexity(counts: dict[str, Any]) -> float:
-    return math.exp(min(counts["surprisal"] / max(counts["targets"], 1), 700))
+    mean_surprisal = counts["surprisal"] / max(counts["targets"], 1)
+    return math.exp(min(mean_surprisal, _LARGEST_EXPONENT))

@@ -1,4 +1,10 @@
-"""From a freshly built model to one that a backend is ready to train."""
+"""From a freshly built model to one that a backend is ready to train.
+
+A model is changed in one order: build, load, adapt, recompute, compile, wrap. Its constructor builds it, loads
+pretrained weights and adds any adapters. `adapt` settles what is frozen, and in which type. The backend's `configure`
+recomputes and compiles its blocks, and `wrap_model` distributes it. Initial weights and checkpoints are read after
+that, by each rank into its own part.
+"""
 
 import logging
 import re
@@ -84,8 +90,11 @@ def prepare_for_training(
 
 def adapt(model: Model, settings: TrainerSettings) -> Modes:
     """Decide what trains, and put the model into training mode."""
+    if settings.initial_weights:
+        model.expect_initial_weights()
     modes = Modes(model)
     freeze(model, settings)
+    model.hold_frozen()
     modes.train(model)
     return modes
 

@@ -25,6 +25,16 @@ def parts(config: Any, path: str = "") -> Iterator[tuple[str, Any]]:
         yield from parts(child, f"{path}{name}.")
 
 
+def token_id(config: Any, key: str) -> int | None:
+    """Configs also give a list of ids, or -1 for none."""
+    for part in (text_part(config), config):
+        value = getattr(part, key, None)
+        first = value[0] if isinstance(value, list) and value else value
+        if isinstance(first, int) and first >= 0:
+            return first
+    return None
+
+
 def changed(stored: Any, dropout: float | None, changes: Mapping[str, Any]) -> Any:
     """A copy with every rate set to `dropout`, and then with `changes`."""
     config = copy.deepcopy(stored)

@@ -27,16 +27,18 @@ class Exporter:
         self._stored_config = stored_config
         self._origin = origin
         self._tokenizer = tokenizer
-        self._layout = trace_layout(model)
+        self.layout = trace_layout(model)
 
     def from_stored(self, weights: TensorSource) -> TensorSource:
-        return self._layout.from_stored(weights) if self._layout else weights
+        return self.layout.from_stored(weights) if self.layout else weights
 
-    def save_files(self, model: Any, folder: Path) -> None:
+    def save_files(self, model: Any, folder: Path, follows_origin: bool = True) -> None:
+        """Without `follows_origin`, a checkpoint itself checks that the pretrained model has not changed."""
         from transformers.dynamic_module_utils import custom_object_save
 
         folder.mkdir(parents=True, exist_ok=True)
-        self._record_origin(folder / ORIGIN_NAME)
+        if follows_origin or not (folder / ORIGIN_NAME).exists():
+            self._record_origin(folder / ORIGIN_NAME)
         config = self._config_of(model)
         if self._origin.trust_remote_code and model._auto_class is not None:
             custom_object_save(model, folder, config=config)
@@ -46,8 +48,8 @@ class Exporter:
             model.generation_config.to_json_file(folder / "generation_config.json")
         if self._tokenizer is not None:
             self._tokenizer.save(folder)
-        if self._layout:
-            write_json(folder / LAYOUT_NAME, self._layout.model_dump(mode="json"))
+        if self.layout:
+            write_json(folder / LAYOUT_NAME, self.layout.model_dump(mode="json"))
         else:
             logger.warning(
                 "An export of this %s will have the weights' names in memory, which transformers reads too, "

@@ -67,6 +67,11 @@ class Origin:
         """For `from_pretrained`. Left unset, `trust_remote_code` would have each rank ask at the terminal."""
         return {"revision": self.commit, "trust_remote_code": self.trust_remote_code}
 
+    @property
+    def location(self) -> str:
+        """Its name, as it holds from any working directory."""
+        return self.name if self.commit else os.path.abspath(self.name)
+
     def read_config(self) -> Any:
         from transformers import AutoConfig
 
@@ -98,8 +103,11 @@ def start_at_random(origin: Origin, config: Any, head: Head) -> Any:
     return auto.from_config(config, dtype=torch.float32, trust_remote_code=origin.trust_remote_code, **pinned)
 
 
-def load_pretrained(origin: Origin, config: Any, head: Head) -> Any:
-    """Its parameters may be in half precision, until `adopt_pretrained` widens them. All else is float32."""
+def load_pretrained(origin: Origin, config: Any, head: Head) -> tuple[Any, set[str]]:
+    """The model, and the names of its tensors that start at random.
+
+    Its parameters may be in half precision, until `adopt_pretrained` widens them. All else is float32.
+    """
     stored = _stored_tensors(origin)
     dtype = _main_type(stored)
     model, report = _load(origin, config, head, dtype)
@@ -113,18 +121,23 @@ def load_pretrained(origin: Origin, config: Any, head: Head) -> Any:
     for name, parameter in model.named_parameters():
         if name in (model._keys_to_ignore_on_save or ()):
             parameter.requires_grad_(False)
-    return model
+    return model, _fresh_names(report)
 
 
-def add_embeddings(model: Any, token_count: int | None) -> None:
-    """Give each token that was added to the tokenizer a row, as `resize_token_embeddings` does."""
+def add_embeddings(model: Any, token_count: int | None) -> set[str]:
+    """Give each token that was added to the tokenizer a row. Returns the names of the parameters that have grown."""
     if token_count is None:
-        return
+        return set()
     rows = configuration.text_part(model.config).vocab_size
-    if token_count > rows:
-        with _quietly():
-            model.resize_token_embeddings(token_count, mean_resizing=not torch.empty(0).is_meta)
-        logger.info("The tokenizer has added tokens, so the embeddings grow from %d to %d rows.", rows, token_count)
+    if token_count <= rows:
+        return set()
+
+    shapes = {name: parameter.shape for name, parameter in model.named_parameters(remove_duplicate=False)}
+    with quietly():
+        model.resize_token_embeddings(token_count, mean_resizing=not torch.empty(0).is_meta)
+    logger.info("The tokenizer has added tokens, so the embeddings grow from %d to %d rows.", rows, token_count)
+    parameters = model.named_parameters(remove_duplicate=False)
+    return {name for name, parameter in parameters if parameter.shape != shapes.get(name)}
 
 
 @dataclass(frozen=True)
@@ -167,7 +180,7 @@ def _main_type(stored: list[_Stored]) -> torch.dtype:
 def _load(origin: Origin, config: Any, head: Head, dtype: torch.dtype) -> tuple[Any, dict[str, Any]]:
     import transformers
 
-    with _quietly():
+    with quietly():
         model, report = getattr(transformers, head.auto_class).from_pretrained(
             origin.name,
             config=config,
@@ -181,6 +194,11 @@ def _load(origin: Origin, config: Any, head: Head, dtype: torch.dtype) -> tuple[
     return model, report
 
 
+def _fresh_names(report: dict[str, Any]) -> set[str]:
+    resized = [name for name, *_ in report["mismatched_keys"]]
+    return {*report["missing_keys"], *resized}
+
+
 def _restore_precision(
     model: Any, report: dict[str, Any], origin: Origin, config: Any, head: Head, stored: list[_Stored]
 ) -> bool:
@@ -188,9 +206,9 @@ def _restore_precision(
     from transformers.modeling_utils import load_state_dict
 
     state = model.state_dict(keep_vars=True)
-    fresh = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+    fresh = _fresh_names(report)
     try:
-        with _parameters_without_memory(), _quietly():
+        with _parameters_without_memory(), quietly():
             exact = start_at_random(origin, copy.deepcopy(config), head)
     except RuntimeError:  # its constructor computes with the values of its parameters
         return False
@@ -256,7 +274,7 @@ def _parameters_without_memory() -> Iterator[None]:
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     """Or every rank prints transformers' own notes, such as its table of odd keys."""
     import transformers
 

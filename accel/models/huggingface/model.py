@@ -1,23 +1,31 @@
 """The `huggingface` model: a transformers model, a task, and the files that an export needs."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import torch
-from pydantic import Field
+from pydantic import Field, PositiveFloat
 
-from accel.checkpoint.sources import HUGGINGFACE_FILES
-from accel.checkpoint.tensors import TensorSource
+from accel.checkpoint.adapter import Adapter
+from accel.checkpoint.base import Base
+from accel.checkpoint.sources import HUGGINGFACE_FILES, HUGGINGFACE_PREFIX
+from accel.checkpoint.tensors import TensorSource, dtype_named
+from accel.common.errors import ConfigurationError, some_of
 from accel.data.huggingface_tokenizer import loading
 from accel.data.reader import DatasetReader
-from accel.models.huggingface import configuration, reader_checks
+from accel.models.huggingface import adoption, configuration, description, generation, reader_checks, reference
 from accel.models.huggingface.export import Exporter
 from accel.models.huggingface.loading import Origin, add_embeddings, load_pretrained, start_at_random
+from accel.models.huggingface.lora import Adapters, LoraSettings
 from accel.models.huggingface.tasks import TASKS, check_ability
+from accel.models.huggingface.tasks.preference import DEFAULT_BETA, Preference
 from accel.models.model import Model
 from accel.parallel.accelerator import DdpAccelerator
 
-Task = Literal["causal_lm", "masked_lm", "seq2seq", "sequence_classification", "token_classification", "regression"]
+Task = Literal[
+    "causal_lm", "masked_lm", "seq2seq", "sequence_classification", "token_classification", "regression", "preference"
+]
 
 
 @Model.register("huggingface")
@@ -26,7 +34,8 @@ class HuggingfaceModel(Model):
 
     `dropout` replaces every dropout rate, and `config` any other entries of the model's config. Without `pretrained`,
     weights start at random. `revision` and `trust_remote_code` are as in transformers. For `causal_lm`, each of
-    `labels` is the token after the one at its place.
+    `labels` is the token after the one at its place. `lora` freezes the model and trains adapters. Frozen weights are
+    held in `frozen_dtype`. `beta` is for the task `preference`; unset, it is 0.1.
     """
 
     def __init__(
@@ -40,10 +49,17 @@ class HuggingfaceModel(Model):
         ddp_accelerator: DdpAccelerator | None = None,
         revision: str | None = None,
         trust_remote_code: bool = False,
+        lora: LoraSettings | None = None,
+        frozen_dtype: Literal["float32", "bfloat16", "float16"] = "float32",
+        beta: PositiveFloat | None = None,
     ) -> None:
         super().__init__()
         self.task = task
         self.objective = TASKS[task]()
+        if beta is not None and not self.objective.needs_reference:
+            raise ConfigurationError(f"`beta` is for the task 'preference', not '{task}'.")
+        self.beta = beta or DEFAULT_BETA
+        self._frozen_dtype = None if frozen_dtype == "float32" else dtype_named(frozen_dtype)
         accelerator = ddp_accelerator or DdpAccelerator()
         changes = config or {}
         # A dry run builds the model without memory, and must not read its weights.
@@ -51,46 +67,163 @@ class HuggingfaceModel(Model):
 
         reader_checks.check_kind(dataset_reader, self.objective)
         with loading(model_name):
-            origin = Origin.find(model_name, revision, trust_remote_code)
-            stored = origin.read_config()
-            check_ability(self.objective, stored, origin)
+            self._origin = Origin.find(model_name, revision, trust_remote_code)
+            stored = self._origin.read_config()
+            check_ability(self.objective, stored, self._origin)
             settings = configuration.changed(stored, dropout, changes)
             configuration.check_layer_drop(settings, accelerator)
-            token_count = reader_checks.count_tokens(dataset_reader, settings, origin, pretrained)
+            token_count = reader_checks.count_tokens(dataset_reader, settings, self._origin, pretrained)
             self.objective.configure(settings, dataset_reader, pretrained)
             if reads_weights:
-                model = load_pretrained(origin, settings, self.objective)
+                model, fresh = load_pretrained(self._origin, settings, self.objective)
             else:
-                model = start_at_random(origin, settings, self.objective)
+                model = start_at_random(self._origin, settings, self.objective)
+                fresh = set()
 
-        add_embeddings(model, token_count)
+        fresh |= add_embeddings(model, token_count)
         if dropout is not None:
             configuration.set_dropout_modules(model, dropout, changes)
         reader_checks.check_length(dataset_reader, model)
         self.objective.prepare(model, dataset_reader)
-        self._exporter = Exporter(model, stored, origin, reader_checks.tokenizer_of(dataset_reader))
-        self.pretrained = (accelerator.adopt_pretrained(model) if reads_weights else model).train()
+        self._note_limits(model, dataset_reader)
+        self._exporter = Exporter(model, stored, self._origin, reader_checks.tokenizer_of(dataset_reader))
+
+        if isinstance(lora, dict):  # from a program that builds the model itself
+            lora = LoraSettings.from_config(lora)
+        self._adapters = Adapters(model, lora, self.objective.heads(model), fresh) if lora else None
+        # Turning the adapters off would not undo what else trains, such as grown embeddings.
+        is_own_reference = self._adapters is not None and not self._adapters.trains_more
+        needs_copy = self.objective.needs_reference and not is_own_reference
+        copy = reference.frozen_copy(model, shares_values=reads_weights) if needs_copy else None
+
+        def adopt(part: Any) -> Any:
+            return adoption.adopt(part, accelerator, self._frozen_dtype) if reads_weights else part
+
+        self.pretrained = adopt(model).train()
+        self.reference = adopt(copy) if needs_copy else None
+        self.hold_frozen()
+
+        self._reads_weights = reads_weights
+        self._describe()
 
     def forward(
         self,
-        tokens: torch.Tensor,
-        labels: torch.Tensor,
+        tokens: torch.Tensor | None = None,
+        labels: torch.Tensor | None = None,
         mask: torch.Tensor | None = None,
         token_types: torch.Tensor | None = None,
+        *,
+        decoder_tokens: torch.Tensor | None = None,
+        chosen_tokens: torch.Tensor | None = None,
+        chosen_labels: torch.Tensor | None = None,
+        rejected_tokens: torch.Tensor | None = None,
+        rejected_labels: torch.Tensor | None = None,
     ) -> dict[str, Any]:
+        """Without labels, returns the `logits`. For `seq2seq`, they then go on from `decoder_tokens`."""
+        if tokens is None:
+            if not isinstance(self.objective, Preference):
+                raise ConfigurationError(f"model: the task '{self.task}' needs the field `tokens`.")
+            pairs: dict[str, Any] = {
+                "chosen_tokens": chosen_tokens,
+                "chosen_labels": chosen_labels,
+                "rejected_tokens": rejected_tokens,
+                "rejected_labels": rejected_labels,
+            }
+            return self.objective.compare(self.pretrained, self._run_reference, pairs, self.beta)
+
         inputs = self.objective.inputs(tokens, mask, token_types)
+        if labels is None:
+            return {"logits": self.objective.logits(self.pretrained, inputs, decoder_tokens)}
         return self.objective.run(self.pretrained, inputs, labels)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        if self.reference is not None:
+            self.reference.eval()
+        return self
 
     def loss_weight(self, batch: dict[str, Any]) -> float:
         # Every batch passes here while it is on the host, where looking at its values costs no wait.
+        if missing := [field for field in self.objective.fields if field not in batch]:
+            raise ConfigurationError(
+                f"model: the task '{self.task}' needs {some_of(missing)} in a batch, "
+                f"but the reader gives the fields {some_of(batch)}."
+            )
         self.objective.check_batch(batch)
-        return super().loss_weight(batch)
+        return self.objective.loss_weight(batch)
 
     def summarize(self, counts: dict[str, Any]) -> dict[str, float]:
         return self.objective.summarize(counts)
 
+    def generate(
+        self, prompts: Sequence[Sequence[int]], max_new_tokens: int, stop_tokens: Sequence[int] = ()
+    ) -> list[list[int]]:
+        if not self.objective.generates or not self.pretrained.can_generate():
+            raise ConfigurationError(f"model: this one, for the task '{self.task}', does not generate text.")
+        return generation.generate(self.pretrained, prompts, max_new_tokens, [*self.stop_tokens, *stop_tokens])
+
+    # What is frozen, and where it comes from.
+
+    def expect_initial_weights(self) -> None:
+        """They become the reference too, so turning off the adapter that trains is no longer enough."""
+        if self._adapters and self.objective.needs_reference and self.reference is None:
+            self._adapters.add_reference()
+            self._describe()
+
+    def hold_frozen(self) -> None:
+        if self._frozen_dtype is not None:
+            for part in (self.pretrained, self.reference):
+                if part is not None:
+                    adoption.hold_frozen(part, self._frozen_dtype)
+
+    def describe_base(self) -> Base | None:
+        return self._base
+
+    def describe_adapter(self) -> Adapter | None:
+        return self._adapter
+
     def translate_weights(self, weights: TensorSource) -> TensorSource:
-        return self._exporter.from_stored(weights)
+        weights = self._exporter.from_stored(weights)
+        if self._adapters is None and self.reference is None:
+            return weights
+        policy = weights.renamed(self._policy_name)
+        if self.reference is not None:
+            return policy | reference.for_copy(policy)
+        return policy | reference.for_second_adapter(policy) if self.objective.needs_reference else policy
 
     def save_files(self, serialization_dir: Path) -> None:
-        self._exporter.save_files(self.pretrained, serialization_dir / HUGGINGFACE_FILES)
+        folder = serialization_dir / HUGGINGFACE_FILES
+        self._exporter.save_files(self.pretrained, folder, follows_origin=self._base is None)
+
+    def _note_limits(self, model: Any, reader: DatasetReader | None) -> None:
+        self.longest_input = configuration.longest_input(model)
+        self.stop_tokens = generation.stop_tokens_of(model, reader)
+        if getattr(reader, "stop_tokens", None) and model.can_generate():
+            model.generation_config.eos_token_id = list(self.stop_tokens)  # the export stops at the end of a turn
+
+    def _describe(self) -> None:
+        """This is done beforehand, since a backend changes the names in the state dict."""
+        names = list(self.state_dict())
+        # Without adapters the policy trains, and only its copy stays as it was loaded.
+        kept = names if self._adapters else list(filter(reference.is_of_reference, names))
+        self._base: Base | None = None
+        if self._reads_weights and kept:
+            body = self.pretrained.base_model_prefix
+            self._base = description.describe_base(kept, self._origin, self._exporter.layout, body)
+        self._adapter: Adapter | None = None
+        if self._adapters:
+            self._adapter = description.describe_adapter(names, self._adapters, self._origin, self.objective.peft_task)
+
+    def _run_reference(self, **inputs: Any) -> Any:
+        if self.reference is not None:
+            return self.reference(**inputs)
+        assert self._adapters is not None
+        with self._adapters.as_reference(), reference.without_dropout(self.pretrained):
+            return self.pretrained(**inputs)
+
+    def _policy_name(self, name: str) -> str | None:
+        """Of a tensor in the initial weights. The reference of the run that they come from is of no use."""
+        if reference.is_of_reference(name):
+            return None
+        name = name.removeprefix(HUGGINGFACE_PREFIX)
+        return HUGGINGFACE_PREFIX + (self._adapters.adapted_name(name) if self._adapters else name)

@@ -20,9 +20,10 @@ def tokenizer_of(reader: DatasetReader | None) -> HuggingfaceTokenizer | None:
 
 
 def check_kind(reader: Any, objective: Objective) -> None:
-    if _is_built_in(reader) and reader.registered_name() != objective.reader_name:
+    if _is_built_in(reader) and reader.registered_name() not in objective.reader_names:
+        suitable = " or ".join(f"'{name}'" for name in objective.reader_names)
         raise ConfigurationError(
-            f"the task '{objective.name}' needs the reader '{objective.reader_name}', not '{reader.registered_name()}'."
+            f"the task '{objective.name}' needs the reader {suitable}, not '{reader.registered_name()}'."
         )
 
 
@@ -62,7 +63,8 @@ def check_length(reader: Any, model: Any) -> None:
 
 
 def _is_built_in(reader: DatasetReader | None) -> bool:
-    return reader is not None and reader.registered_name() in {task.reader_name for task in TASKS.values()}
+    built_in = {name for task in TASKS.values() for name in task.reader_names}
+    return reader is not None and reader.registered_name() in built_in
 
 
 def _numbers_tokens_otherwise(tokenizer: HuggingfaceTokenizer, origin: Origin) -> bool:

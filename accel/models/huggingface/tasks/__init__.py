@@ -7,10 +7,10 @@ from accel.models.huggingface.loading import Origin
 from accel.models.huggingface.tasks.classifiers import Regression, SequenceClassification, TokenClassification
 from accel.models.huggingface.tasks.language_models import CausalLm, MaskedLm, Seq2Seq
 from accel.models.huggingface.tasks.objective import Objective
+from accel.models.huggingface.tasks.preference import Preference
 
-TASKS: dict[str, type[Objective]] = {
-    task.name: task for task in (CausalLm, MaskedLm, Seq2Seq, SequenceClassification, TokenClassification, Regression)
-}
+_CLASSES = (CausalLm, MaskedLm, Seq2Seq, SequenceClassification, TokenClassification, Regression, Preference)
+TASKS: dict[str, type[Objective]] = {task.name: task for task in _CLASSES}
 
 
 def check_ability(objective: Objective, config: Any, origin: Origin) -> None:

@@ -11,7 +11,7 @@ from accel.data.reader import DatasetReader
 from accel.models.classification import class_counts, class_metrics
 from accel.models.entities import EntityCounter, entity_metrics
 from accel.models.huggingface import configuration
-from accel.models.huggingface.tasks.objective import Objective, token_id
+from accel.models.huggingface.tasks.objective import Objective
 from accel.models.regression import regression_counts, regression_metrics, squared_error
 
 logger = logging.getLogger(__name__)
@@ -27,9 +27,9 @@ class _Head(Objective):
         """
         tokenizer = getattr(getattr(reader, "tokenizer", None), "inner", None)
         choices = [
-            token_id(model.config, "pad_token_id"),
+            configuration.token_id(model.config, "pad_token_id"),
             getattr(tokenizer, "pad_token_id", None),
-            token_id(model.config, "eos_token_id"),
+            configuration.token_id(model.config, "eos_token_id"),
             getattr(tokenizer, "eos_token_id", None),
         ]
         pad_id = next((choice for choice in choices if choice is not None), None)
@@ -43,7 +43,8 @@ class _Head(Objective):
 
 class _RowHead(_Head):
     auto_class = "AutoModelForSequenceClassification"
-    reader_name = "labelled_text"
+    peft_task = "SEQ_CLS"
+    reader_names = ("labelled_text",)
 
     def prepare(self, model: Any, reader: DatasetReader | None) -> None:
         super().prepare(model, reader)
@@ -106,7 +107,8 @@ class Regression(_RowHead):
 class TokenClassification(_Head):
     name = "token_classification"
     auto_class = "AutoModelForTokenClassification"
-    reader_name = "tagged_words"
+    peft_task = "TOKEN_CLS"
+    reader_names = ("tagged_words",)
 
     def configure(self, config: Any, reader: DatasetReader | None, pretrained: bool) -> None:
         if _name_labels(config, reader, pretrained):

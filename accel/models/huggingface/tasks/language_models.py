@@ -11,6 +11,7 @@ from accel.common.errors import ConfigurationError, DataError
 from accel.data.collation import IGNORED_LABEL
 from accel.data.reader import DatasetReader
 from accel.models.huggingface import configuration
+from accel.models.huggingface.generation import decoder_start
 from accel.models.huggingface.tasks.objective import Objective
 from accel.models.transformer_lm import perplexity
 
@@ -46,7 +47,7 @@ class _TokenPrediction(Objective):
 class MaskedLm(_TokenPrediction):
     name = "masked_lm"
     auto_class = "AutoModelForMaskedLM"
-    reader_name = "masked_text"
+    reader_names = ("masked_text",)
 
     @classmethod
     def suits(cls, config: Any) -> bool:
@@ -64,7 +65,9 @@ class MaskedLm(_TokenPrediction):
 class Seq2Seq(_TokenPrediction):
     name = "seq2seq"
     auto_class = "AutoModelForSeq2SeqLM"
-    reader_name = "text_pairs"
+    peft_task = "SEQ_2_SEQ_LM"
+    reader_names = ("text_pairs",)
+    generates = True
 
     @classmethod
     def suits(cls, config: Any) -> bool:
@@ -83,6 +86,13 @@ class Seq2Seq(_TokenPrediction):
                 f"Set the reader's target_length to {self._longest_target}."
             )
 
+    def logits(self, model: Any, inputs: dict[str, Any], decoder_tokens: torch.Tensor | None) -> Any:
+        """Of the answer's first token, and of the one after each of `decoder_tokens`."""
+        sources = inputs["input_ids"]
+        start = sources.new_full((sources.shape[0], 1), decoder_start(model))
+        answers = start if decoder_tokens is None else torch.cat([start, decoder_tokens], dim=1)
+        return model(**inputs, decoder_input_ids=answers).logits
+
     def run(self, model: Any, inputs: dict[str, Any], labels: torch.Tensor) -> dict[str, Any]:
         # As transformers' collator does. Left to itself, FSMT would feed its decoder the source.
         if hasattr(model, "prepare_decoder_input_ids_from_labels"):
@@ -95,7 +105,9 @@ class CausalLm(_TokenPrediction):
 
     name = "causal_lm"
     auto_class = "AutoModelForCausalLM"
-    reader_name = "text"
+    peft_task = "CAUSAL_LM"
+    reader_names = ("text", "chat")
+    generates = True
 
     @classmethod
     def suits(cls, config: Any) -> bool:
@@ -134,16 +146,7 @@ class CausalLm(_TokenPrediction):
         labels = batch["labels"]
         if tokens.shape != labels.shape:
             raise DataError("For 'causal_lm', `tokens` and `labels` must be equally long.")
-        is_target = labels != IGNORED_LABEL
-        if not torch.equal(labels[is_target], tokens[is_target]):
-            return
-        # In a text that repeats one token, labels equal their tokens by right.
-        has_next = is_target[:, :-1] & is_target[:, 1:]
-        if (has_next & (labels[:, :-1] != tokens[:, 1:])).any():
-            raise DataError(
-                "The reader's `labels` equal its `tokens`, which would teach the model to copy. Unlike in "
-                "transformers, each label must be the token after the one at its place: give ids[:-1] and ids[1:]."
-            )
+        check_shifted(tokens, labels)
 
     def run(self, model: Any, inputs: dict[str, Any], labels: torch.Tensor) -> dict[str, Any]:
         if self._has_auxiliary_loss:
@@ -157,6 +160,19 @@ class CausalLm(_TokenPrediction):
 
     def summarize(self, counts: dict[str, Any]) -> dict[str, float]:
         return {"perplexity": perplexity(counts)}
+
+
+def check_shifted(tokens: torch.Tensor, labels: torch.Tensor) -> None:
+    is_target = labels != IGNORED_LABEL
+    if not torch.equal(labels[is_target], tokens[is_target]):
+        return
+    # In a text that repeats one token, labels equal their tokens by right.
+    has_next = is_target[:, :-1] & is_target[:, 1:]
+    if (has_next & (labels[:, :-1] != tokens[:, 1:])).any():
+        raise DataError(
+            "The reader's `labels` equal its `tokens`, which would teach the model to copy. Unlike in "
+            "transformers, each label must be the token after the one at its place: give ids[:-1] and ids[1:]."
+        )
 
 
 def _cross_entropy(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:

@@ -8,6 +8,7 @@ from torch import nn
 
 from accel.data.reader import DatasetReader
 from accel.models.huggingface import configuration
+from accel.parallel.microbatches import default_loss_weight
 
 logger = logging.getLogger(__name__)
 
@@ -25,10 +26,17 @@ class Objective(nn.Module):
     name: ClassVar[str]
     auto_class: str
     """transformers' class."""
-    reader_name: ClassVar[str]
-    """The built-in reader that gives its labels."""
+    peft_task: ClassVar[str | None] = None
+    """peft's name for it."""
+    reader_names: ClassVar[tuple[str, ...]]
+    """The built-in readers that give its labels."""
+    fields: ClassVar[tuple[str, ...]] = ("tokens", "labels")
+    """What a batch must have for a loss."""
     has_own_head = False
     """Whether a pretrained model is expected to come without this task's head."""
+    needs_reference = False
+    """Whether the loss compares the model with itself as it was loaded."""
+    generates = False
 
     @classmethod
     def suits(cls, config: Any) -> bool:
@@ -41,7 +49,7 @@ class Objective(nn.Module):
         """Change the config as the task needs, or refuse."""
 
     def prepare(self, model: Any, reader: DatasetReader | None) -> None:
-        self._pad_id = token_id(model.config, "pad_token_id") or 0
+        self._pad_id = configuration.token_id(model.config, "pad_token_id") or 0
         self._has_cache = any(hasattr(part, "use_cache") for _, part in configuration.parts(model.config))
         if model.config.model_type in _SEE_PADDING:
             logger.warning(
@@ -49,6 +57,13 @@ class Objective(nn.Module):
                 "little on which rows share a microbatch. With data_loader.batch_size 1 they don't.",
                 model.config.model_type,
             )
+
+    def heads(self, model: Any) -> list[str]:
+        """The modules that belong to the task, and train whole under LoRA."""
+        if not self.has_own_head:
+            return []
+        beside_body = {name: child for name, child in model.named_children() if child is not model.base_model}
+        return [name for name, child in beside_body.items() if list(child.parameters())]
 
     def inputs(
         self, tokens: torch.Tensor, mask: torch.Tensor | None, token_types: torch.Tensor | None
@@ -69,19 +84,16 @@ class Objective(nn.Module):
     def check_batch(self, batch: dict[str, Any]) -> None:
         """Refuse a batch, on the host, on which the model would fail or learn nonsense."""
 
+    def loss_weight(self, batch: dict[str, Any]) -> float:
+        return default_loss_weight(batch)
+
+    def logits(self, model: Any, inputs: dict[str, Any], decoder_tokens: torch.Tensor | None) -> Any:
+        """For a batch without labels."""
+        return model(**inputs).logits
+
     def run(self, model: Any, inputs: dict[str, Any], labels: torch.Tensor) -> dict[str, Any]:
         """The `loss` and the `counts`."""
         raise NotImplementedError
 
     def summarize(self, counts: dict[str, Any]) -> dict[str, float]:
         raise NotImplementedError
-
-
-def token_id(config: Any, key: str) -> int | None:
-    """Configs also give a list of ids, or -1 for none."""
-    for part in (configuration.text_part(config), config):
-        value = getattr(part, key, None)
-        first = value[0] if isinstance(value, list) and value else value
-        if isinstance(first, int) and first >= 0:
-            return first
-    return None

@@ -1,0 +1,83 @@
+"""Direct preference optimisation: Rafailov et al., 2023, https://arxiv.org/abs/2305.18290."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from accel.common.errors import ConfigurationError, DataError
+from accel.data.collation import IGNORED_LABEL
+from accel.data.reader import DatasetReader
+from accel.models.huggingface.tasks.language_models import CausalLm, check_shifted
+
+DEFAULT_BETA = 0.1
+
+
+class Preference(CausalLm):
+    """A row is a pair. Each side is a whole text, whose shifted labels mark the answer."""
+
+    name = "preference"
+    reader_names = ("preferences",)
+    fields = ("chosen_tokens", "chosen_labels", "rejected_tokens", "rejected_labels")
+    needs_reference = True
+
+    def prepare(self, model: Any, reader: DatasetReader | None) -> None:
+        super().prepare(model, reader)
+        if self._has_auxiliary_loss:
+            raise ConfigurationError(
+                "the task 'preference' has no auxiliary loss. "
+                "Turn it off in `config`, as with `output_router_logits: false`."
+            )
+
+    def check_batch(self, batch: dict[str, Any]) -> None:
+        for side in ("chosen", "rejected"):
+            tokens = batch[f"{side}_tokens"]
+            labels = batch[f"{side}_labels"]
+            if tokens.shape != labels.shape:
+                raise DataError(f"For 'preference', `{side}_tokens` and `{side}_labels` must be equally long.")
+            check_shifted(tokens, labels)
+
+    def loss_weight(self, batch: dict[str, Any]) -> float:
+        return len(batch["chosen_tokens"])
+
+    def compare(
+        self, policy: Callable[..., Any], reference: Callable[..., Any], batch: dict[str, torch.Tensor], beta: float
+    ) -> dict[str, Any]:
+        """The `loss` and the `counts`."""
+        # Both sides go through a model at once, so that a sharded one gathers its weights once.
+        tokens = _stacked(batch["chosen_tokens"], batch["rejected_tokens"], 0)  # (2 * pairs, length)
+        labels = _stacked(batch["chosen_labels"], batch["rejected_labels"], IGNORED_LABEL)
+        inputs = self.inputs(tokens, None, None)
+
+        # Nothing in the reference requires a gradient, so it keeps no activations. It goes first, so that its logits
+        # are freed before the policy's are made.
+        reference_scores = _log_probabilities(reference(**inputs).logits, labels)
+        policy_scores = _log_probabilities(policy(**inputs).logits, labels)
+
+        # Taking the difference token by token spares float32 the difference of two long sums.
+        rewards = beta * (policy_scores - reference_scores).sum(-1)  # (2 * pairs,)
+        pairs = batch["chosen_tokens"].shape[0]
+        margins = rewards[:pairs] - rewards[pairs:]  # (pairs,)
+        counts = {
+            "pairs": torch.ones_like(margins).sum(),
+            "won_pairs": (margins > 0).sum(),
+            "margins": margins.detach().sum(),
+        }
+        return {"loss": -F.logsigmoid(margins).mean(), "counts": counts}
+
+    def summarize(self, counts: dict[str, Any]) -> dict[str, float]:
+        pairs = max(counts["pairs"], 1)
+        return {"reward_accuracy": counts["won_pairs"] / pairs, "reward_margin": counts["margins"] / pairs}
+
+
+def _stacked(chosen: torch.Tensor, rejected: torch.Tensor, padding: int) -> torch.Tensor:
+    # With Python's `max`, a captured graph would hold only while the same side is the longer one.
+    length = torch.sym_max(chosen.shape[1], rejected.shape[1])
+    return torch.cat([F.pad(side, (0, length - side.shape[1]), value=padding) for side in (chosen, rejected)])
+
+
+def _log_probabilities(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    """Of each target, and 0 elsewhere: (rows, length)."""
+    surprisal = F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), reduction="none")
+    return -surprisal.view(labels.shape)
