@@ -8,13 +8,15 @@ import re
 import stat
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import IO
+from weakref import WeakValueDictionary
 
 import charset_normalizer
 
 from accel.common.errors import DataError
-from accel.common.notices import tell_once
+from accel.common.remarks import remark
+from accel.common.zstandard_files import ZstandardReader
 
 logger = logging.getLogger(__name__)
 
@@ -24,20 +26,23 @@ _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or a workbook; save it as CSV, or name a member as 'archive.zip!member'",
     b"\xd0\xcf\x11\xe0": "an Office document; save it as CSV or text",
     b"%PDF-": "a PDF",
-    b"PAR1": "a Parquet file; export it as JSON Lines",
-    b"\x28\xb5\x2f\xfd": "compressed with Zstandard; unpack it, or compress it with gzip",
+    b"PAR1": "a Parquet file, which can be read only as records, and only if it is not packed again",
     b"\xfd7zXZ": "compressed with xz; unpack it, or compress it with gzip",
     b"BZh91AY": "compressed with bzip2; unpack it, or compress it with gzip",
 }
+_GZIP = b"\x1f\x8b"
+_ZSTANDARD = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")  # `pzstd` starts with a frame that is skipped
 _UNDECODABLE = re.compile("[\udc80-\udcff]")
 _UTF8_CONTINUATION = range(0x80, 0xC0)
 _UTF16_HIGH_SURROGATE = range(0xD8, 0xDC)
 
 FilePath = str | os.PathLike[str]
 
+_open_files: WeakValueDictionary[str, io.BufferedReader] = WeakValueDictionary()
+
 
 def read_lines(path: FilePath, encoding: str | None = None, limit: int = MAX_LINE_CHARACTERS) -> Iterator[str]:
-    """The lines, each ending in one line feed. Reads gzip too. A byte-order mark wins over `encoding`."""
+    """The lines, each ending in one line feed. Reads gzip and Zstandard. A byte-order mark wins over `encoding`."""
     with _open_text(path, encoding) as text:
         for number, line in enumerate(iter(lambda: text.readline(limit + 1), ""), 1):
             if len(line) > limit:
@@ -75,7 +80,38 @@ def is_longer_than(path: FilePath, limit: int, encoding: str | None = None) -> b
 
 def format_suffix(path: FilePath) -> str:
     """The suffix that tells a file's format, in lower case: `.csv` for `Reviews.CSV.gz`."""
-    return os.path.splitext(os.fspath(path).lower().removesuffix(".gz"))[1]
+    return os.path.splitext(os.fspath(path).lower().removesuffix(".gz").removesuffix(".zst"))[1]
+
+
+@contextmanager
+def open_bytes(path: FilePath) -> Iterator[io.BufferedReader]:
+    """The file as it is stored."""
+    # What was read to tell the format would be missing from the text.
+    if stat.S_ISFIFO(os.stat(path).st_mode):
+        raise DataError(f"{path}: is a pipe, and an input is read more than once. Write it to a file first.")
+    with open(path, "rb") as file:
+        yield file
+
+
+def first_bytes(path: FilePath) -> bytes:
+    """Enough to tell a format by."""
+    try:
+        with open_bytes(path) as file:
+            return file.read(8)
+    except OSError as error:
+        raise DataError(f"{path}: can't be read: {error.strerror}.") from None
+
+
+def follow_reading(path: FilePath, file: io.BufferedReader) -> None:
+    """Have `bytes_read` answer for this open file."""
+    _open_files[os.fspath(path)] = file
+
+
+def bytes_read(path: FilePath) -> int:
+    """How far the latest reading of a file has come, for a progress bar. 0 if it is not being read."""
+    with suppress(KeyError, ValueError, OSError):
+        return _open_files[os.fspath(path)].tell()
+    return 0
 
 
 def detect_encoding(path: FilePath, declared: str | None = None) -> str:
@@ -108,7 +144,7 @@ def detect_encoding(path: FilePath, declared: str | None = None) -> str:
     if encoding == "cp1252":
         word = next((word for word in str(match).split() if not word.isascii()), "")
         message = f"is not UTF-8; reading it as Windows-1252, as in {word[:40]!r}. If that is wrong, set `encoding`."
-        tell_once(logger, path, message)
+        remark(logger, path, message)
     return encoding
 
 
@@ -138,7 +174,7 @@ def _open_text(path: FilePath, declared: str | None) -> Iterator[io.TextIOWrappe
     encoding = declared
     try:
         encoding = detect_encoding(path, declared)
-        with io.TextIOWrapper(_open(path), encoding, errors="surrogateescape") as text:
+        with _open(path) as file, io.TextIOWrapper(file, encoding, errors="surrogateescape") as text:
             yield text
     except UnicodeError as error:
         raise DataError(f"{path}: is not valid {encoding}: {error}.") from None
@@ -146,13 +182,18 @@ def _open_text(path: FilePath, declared: str | None) -> Iterator[io.TextIOWrappe
         raise DataError(f"{path}: can't be read: {getattr(error, 'strerror', None) or error}.") from None
 
 
-def _open(path: FilePath) -> IO[bytes]:
-    # What was read to tell the format would be missing from the text.
-    if stat.S_ISFIFO(os.stat(path).st_mode):
-        raise DataError(f"{path}: is a pipe, and an input is read more than once. Write it to a file first.")
-    with open(path, "rb") as file:
-        is_compressed = file.read(2) == b"\x1f\x8b"
-    return gzip.open(path) if is_compressed else open(path, "rb")  # type: ignore[return-value]
+@contextmanager
+def _open(path: FilePath) -> Iterator[IO[bytes]]:
+    """The file's content, unpacked."""
+    with open_bytes(path) as file:
+        follow_reading(path, file)
+        start = file.peek(4)
+        if start.startswith(_GZIP):
+            yield gzip.GzipFile(fileobj=file)  # type: ignore[misc]
+        elif start.startswith(_ZSTANDARD):
+            yield io.BufferedReader(ZstandardReader(file))
+        else:
+            yield file
 
 
 def _wrong_encoding(path: FilePath, line: int, encoding: str, byte: int) -> DataError:

@@ -1,6 +1,7 @@
 """The base class of dataset readers."""
 
 import itertools
+import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -14,6 +15,11 @@ from accel.common.registrable import Registrable
 from accel.data.collation import Batch, Instance, collate, instance_length
 from accel.data.cut_off import CutOff
 
+logger = logging.getLogger(__name__)
+
+READING_VERSION = 2
+"""Of the rules by which the built-in readers make examples. A run keeps those that it began with."""
+
 
 class Dataset(Protocol):
     """Instances that can be had in any order, with their lengths known beforehand."""
@@ -26,7 +32,11 @@ class Dataset(Protocol):
 class DatasetReader(Registrable):
     """Turns a file into instances, and instances into the keyword arguments of a model. Only `read` is required."""
 
-    builtin_modules = ("accel.data.readers.text", "accel.data.readers.labelled_text", "accel.data.readers.huggingface")
+    builtin_modules = (
+        "accel.data.readers.text",
+        "accel.data.readers.labelled_text",
+        "accel.data.readers.huggingface",
+    )
     refused_keys = {
         "token_indexers": "there is no vocabulary; a `tokenizer` gives token ids directly.",
         "manual_distributed_sharding": "the loader divides the data among ranks; a reader yields all of it.",
@@ -38,9 +48,12 @@ class DatasetReader(Registrable):
     }
 
     max_instances: int | None = None
+    reading_version = READING_VERSION
+    reads_folders: bool | None = None
+    """Whether `read` gets a folder as it is, and not its files one by one. Unset: if it can read the folder."""
 
     def __init__(self, max_instances: PositiveInt | None = None) -> None:
-        """With `max_instances`, only that many are used, from the start of each file."""
+        """With `max_instances`, only that many are used, from the start of each data path or source of a mix."""
         self.max_instances = max_instances
 
     def read(self, path: str) -> Iterable[Instance]:
@@ -71,6 +84,22 @@ class DatasetReader(Registrable):
 
     def fit(self, path: str) -> None:
         """Learn from the training file what the model must know before it is built, such as the labels."""
+
+    def fit_files(self, paths: Sequence[str]) -> None:
+        """`fit` for training data in several files. By default, `fit` is called for each in turn."""
+        if len(paths) > 1 and type(self).fit is not DatasetReader.fit:
+            logger.warning(
+                "%s.fit is called for each of %d files, so it must add to what it has learnt from those before. "
+                "To get them all at once, define fit_files(self, paths).",
+                type(self).__name__,
+                len(paths),
+            )
+        for path in paths:
+            self.fit(path)
+
+    def set_reading_version(self, version: int) -> None:
+        """Called before `load_state_dict`, with the version that the run began with."""
+        self.reading_version = version
 
     def state_dict(self) -> dict[str, Any]:
         """What `fit` learnt, as JSON. It is stored with the run."""

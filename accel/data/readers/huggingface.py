@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated, Any
 
 import numpy as np
@@ -10,13 +10,17 @@ from pydantic import Field, PositiveInt
 
 from accel.common.errors import ConfigurationError, DataError
 from accel.data.collation import IGNORED_LABEL, Instance
+from accel.data.cut_off import CutOff
 from accel.data.huggingface_tokenizer import HuggingfaceTokenizer, loading, model_inputs
 from accel.data.reader import DatasetReader
-from accel.data.readers.labelled_text import LabelledReader, as_text
-from accel.data.readers.labels import Labels
-from accel.data.readers.tagged import Sentence, TaggedFormat, read_tagged, split_sentence
-from accel.data.readers.text import TextFormat, TextReader
-from accel.data.sources.records import read_records
+from accel.data.readers.labelled_reader import LabelledReader, as_lists
+from accel.data.readers.labelled_text import as_text
+from accel.data.readers.labels import Labels, spell
+from accel.data.readers.packed_examples import Named
+from accel.data.readers.record_reader import RecordReader
+from accel.data.readers.tagged import TaggedFormat, as_sentence, split_sentence, tagged_records, untagged_records
+from accel.data.readers.text import TextFormat, TextReader, TokenPiece
+from accel.data.sources.records import Record, read_records
 from accel.data.tokenizers import Tokenizer
 
 __all__ = ["HuggingfaceTokenizer", "MaskedTextReader", "TaggedWordsReader", "TextPairsReader", "loading"]
@@ -61,9 +65,15 @@ class MaskedTextReader(TextReader):
         self._after = framed["tokens"][place + 1 :]
         self._frame_types = framed.get("token_types")
 
-    def rows(self, path: str) -> Iterator[np.ndarray]:
+    def set_reading_version(self, version: int) -> None:
+        super().set_reading_version(version)
+        if version == 1:  # which hid special tokens too, and gave no types
+            self._special_ids = []
+            self._frame_types = None
+
+    def rows_of(self, pieces: Iterable[TokenPiece]) -> Iterator[np.ndarray]:
         room = self.sequence_length - len(self._before) - len(self._after)
-        for ids, _ in self.token_pieces(path):
+        for ids, _ in pieces:
             yield from (ids[start : start + room] for start in range(0, len(ids), room))
 
     def instance(self, row: np.ndarray) -> Instance:
@@ -94,8 +104,8 @@ class MaskedTextReader(TextReader):
 
 
 @DatasetReader.register("text_pairs")
-class TextPairsReader(DatasetReader):
-    """JSON Lines, CSV or TSV with a source and a target text, for sequence-to-sequence models.
+class TextPairsReader(RecordReader):
+    """Records with a source and a target text, for sequence-to-sequence models.
 
     Longer texts are cut off, and counted in a warning.
     """
@@ -120,20 +130,36 @@ class TextPairsReader(DatasetReader):
         self._prefix = source_prefix
         self._check_languages()
 
-    def read(self, path: str) -> Iterator[Instance]:
-        with self.counting_cuts(path) as cuts:
-            for record in read_records(path, self.fields, self.encoding):
-                source, target = (
-                    as_text(value, field, record.place) for value, field in zip(record.values, self.fields, strict=True)
-                )
-                tokens, tokens_lost = self._encode(self.sequence_length, text=self._prefix + source)
-                labels, labels_lost = self._encode(self._target_length, text_target=target)
-                cuts.add(record.place, tokens_lost, "sequence_length")
-                cuts.add(record.place, labels_lost, "target_length")
-                yield {"tokens": tokens, "mask": [1] * len(tokens), "labels": labels}
+    def records(self, path: str) -> Iterator[Record]:
+        return read_records(path, self.fields, self.encoding)
+
+    def cache_key(self) -> object:
+        return self.tokenizer.fingerprint(), self._prefix, self.sequence_length, self._target_length
+
+    def examples(self, record: Record, cuts: CutOff) -> Iterator[Instance]:
+        tokens, tokens_lost = self._encode_source(record)
+        target = as_text(record.values[1], self.fields[1], record.place)
+        labels, labels_lost = self._encode(self._target_length, text_target=target)
+        cuts.add(record.place, tokens_lost, "sequence_length")
+        cuts.add(record.place, labels_lost, "target_length")
+        yield {"tokens": tokens, "labels": labels}
+
+    def instance(self, example: Instance) -> Instance:
+        return as_lists(example)
+
+    def unlabelled_records(self, path: str) -> Iterator[Record]:
+        return read_records(path, self.fields[:1], self.encoding)
+
+    def unlabelled_example(self, record: Record) -> Instance:
+        tokens, _ = self._encode_source(record)
+        return self.instance({"tokens": tokens})
 
     def length(self, instance: Instance) -> int:
-        return len(instance["tokens"]) + len(instance["labels"])
+        return len(instance["tokens"]) + len(instance.get("labels", ()))
+
+    def _encode_source(self, record: Record) -> tuple[list[int], int]:
+        source = as_text(record.values[0], self.fields[0], record.place)
+        return self._encode(self.sequence_length, text=self._prefix + source)
 
     def _encode(self, limit: int, **text: str) -> tuple[list[int], int]:
         """The ids, and how many did not fit."""
@@ -162,7 +188,7 @@ class TextPairsReader(DatasetReader):
 
 @DatasetReader.register("tagged_words")
 class TaggedWordsReader(LabelledReader):
-    """JSON Lines, CSV or TSV with words and a tag for each, as lists or separated by spaces.
+    """Records with words and a tag for each, as lists or separated by spaces.
 
     Or CoNLL's layout of a word a line, in which the fields may be column numbers from 1, or CoNLL-U's names (`form`,
     `upos`). A word's first token gets its tag. A sentence of more than `sequence_length` tokens goes on in further
@@ -187,35 +213,71 @@ class TaggedWordsReader(LabelledReader):
                 f"the tokenizer of {self.tokenizer.model_name} can't tell which word a token is of. "
                 "Choose a model with a tokenizer.json."
             )
-        self.fields = [words_field, tags_field]
+        self.fields = [str(words_field), str(tags_field)]
         self.encoding = encoding
         self.sequence_length = sequence_length
         self.labels = Labels(labels) if labels else None
         self._format = format
+        self._tokenizer_as_loaded = self.tokenizer.inner
         self._word_prefix = self.tokenizer.expect_words()
 
-    def label_values(self, path: str) -> Iterator[tuple[str, Any]]:
-        return ((sentence.place, tag) for sentence in self._sentences(path) for tag in sentence.tags)
+    def set_reading_version(self, version: int) -> None:
+        super().set_reading_version(version)
+        if version == 1:  # which put no space before a word
+            self.tokenizer.inner = self._tokenizer_as_loaded
+            self._word_prefix = ""
 
-    def read(self, path: str) -> Iterator[Instance]:
-        known = self.labels_for(path)
-        room = self.sequence_length - self.tokenizer.inner.num_special_tokens_to_add()
-        with self.counting_cuts(path) as cuts:
-            for sentence in self._sentences(path):
-                numbers = [known.number(tag, sentence.place) for tag in sentence.tags]
-                words, token_counts = self._measure(sentence)
-                # Only a single word that fills a whole row loses tokens, and its first one still has its tag.
-                cuts.add(sentence.place, sum(max(count - room, 0) for count in token_counts))
-                for run in split_sentence(token_counts, [known.names[number] for number in numbers], room):
-                    yield self._row(words[run], numbers[run])
+    def records(self, path: str) -> Iterator[Record]:
+        return tagged_records(path, self.fields, self._format, self.encoding)
 
-    def _sentences(self, path: str) -> Iterator[Sentence]:
-        words_field, tags_field = self.fields
-        return read_tagged(path, words_field, tags_field, self._format, self.encoding)
+    def records_key(self) -> object:
+        return super().records_key(), self._format
 
-    def _measure(self, sentence: Sentence) -> tuple[list[str], list[int]]:
+    def labels_in(self, record: Record) -> Iterable[Any]:
+        return as_sentence(record, self.fields).tags
+
+    def cache_key(self) -> object:
+        return self.tokenizer.fingerprint(), self.sequence_length, self._word_prefix
+
+    def examples(self, record: Record, cuts: CutOff) -> Iterator[Instance]:
+        sentence = as_sentence(record, self.fields)
+        tags = [spell(tag, record.place) for tag in sentence.tags]
+        if self.reading_version == 1:  # which cut a long sentence off
+            inputs, starts = self._row(sentence.words)
+            cuts.add(record.place, max(sum(self._count_tokens(sentence.words)) - self._room, 0))
+            yield {"tokens": inputs["tokens"], "labels": _tag_starts(starts, tags)}
+            return
+
+        words, token_counts = self._measure(sentence.words, record.place)
+        # Only a single word that fills a whole row loses tokens, and its first one still has its tag.
+        cuts.add(record.place, sum(max(count - self._room, 0) for count in token_counts))
+        for run in split_sentence(token_counts, tags, self._room):
+            inputs, starts = self._row(words[run])
+            yield {**inputs, "labels": _tag_starts(starts, tags[run])}
+
+    def instance(self, example: Instance) -> Instance:
+        return as_lists(example)
+
+    def unlabelled_records(self, path: str) -> Iterator[Record]:
+        return untagged_records(path, self.fields, self._format, self.encoding)
+
+    def unlabelled_example(self, record: Record) -> Instance:
+        """The sentence's `rows`. In each, `word_starts` marks the tokens whose tags are those of the words."""
+        words, token_counts = self._measure(record.values[0], record.place)
+        rows = []
+        for run in split_sentence(token_counts, [None] * len(words), self._room):
+            inputs, starts = self._row(words[run])
+            rows.append(self.instance(inputs) | {"word_starts": [int(word is not None) for word in starts]})
+        return {"rows": rows}
+
+    @property
+    def _room(self) -> int:
+        """The tokens of a row that are not special."""
+        return int(self.sequence_length - self.tokenizer.inner.num_special_tokens_to_add())
+
+    def _measure(self, words: list[str], place: str) -> tuple[list[str], list[int]]:
         """The words as the tokenizer should get them, and how many tokens each has."""
-        words = [self._word_prefix + word for word in sentence.words]
+        words = [self._word_prefix + word for word in words]
         counts = self._count_tokens(words)
         if all(counts):
             return words, counts
@@ -224,7 +286,7 @@ class TaggedWordsReader(LabelledReader):
         words = [word if count else stand_in for word, count in zip(words, counts, strict=True)]
         counts = self._count_tokens(words)
         if not all(counts):
-            raise DataError(f"{sentence.place}: word {counts.index(0) + 1} gives no token. Replace it, or remove it.")
+            raise DataError(f"{place}: word {counts.index(0) + 1} gives no token. Replace it, or remove it.")
         return words, counts
 
     def _count_tokens(self, words: list[str]) -> list[int]:
@@ -232,13 +294,15 @@ class TaggedWordsReader(LabelledReader):
         counts = Counter(encoded.word_ids())
         return [counts[word] for word in range(len(words))]
 
-    def _row(self, words: list[str], numbers: list[int]) -> Instance:
+    def _row(self, words: list[str]) -> tuple[Instance, list[int | None]]:
+        """The model's inputs, and for each token the word that it is the first of."""
         encoded = self.tokenizer.inner(
             words, is_split_into_words=True, truncation=True, max_length=self.sequence_length
         )
         owners = encoded.word_ids()
-        labels = [
-            IGNORED_LABEL if word in (None, before) else numbers[word]
-            for before, word in zip([None, *owners], owners, strict=False)
-        ]
-        return {**model_inputs(encoded), "mask": [1] * len(labels), "labels": labels}
+        starts = [None if word == before else word for before, word in zip([None, *owners], owners, strict=False)]
+        return model_inputs(encoded), starts
+
+
+def _tag_starts(starts: Sequence[int | None], tags: Sequence[str]) -> Named:
+    return Named([None if word is None else tags[word] for word in starts])

@@ -1,51 +1,28 @@
 """Texts with a label each, for classifiers."""
 
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated, Any
 
 from pydantic import Field, PositiveInt
 
 from accel.common.errors import ConfigurationError, DataError
 from accel.data.collation import Instance
+from accel.data.cut_off import CutOff
 from accel.data.reader import DatasetReader
-from accel.data.readers.labels import Labels, real_label
-from accel.data.sources.records import field_text, read_records
+from accel.data.readers.labelled_reader import LabelledReader as LabelledReader
+from accel.data.readers.labelled_reader import as_lists
+from accel.data.readers.labels import Labels, real_label, spell
+from accel.data.readers.packed_examples import Named
+from accel.data.sources.records import Record, field_text, read_records
 from accel.data.tokenizers import ByteTokenizer, Tokenizer
 
 _NO_LIMIT = 1_000_000_000
 
 
-class LabelledReader(DatasetReader):
-    """A reader whose labels are listed in the config, or else found in the training file."""
-
-    labels: Labels | None = None
-
-    def label_values(self, path: str) -> Iterator[tuple[str, Any]]:
-        """Each label in the file, with its place."""
-        raise NotImplementedError
-
-    def fit(self, path: str) -> None:
-        self.labels = self.labels_for(path)
-
-    def labels_for(self, path: str) -> Labels:
-        if self.labels is None:
-            self.labels = Labels.discover(self.label_values(path))
-            if not self.labels.names:
-                raise DataError(f"{path}: holds no examples.")
-        return self.labels
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"labels": self.labels.names} if self.labels else {}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        if "labels" in state:
-            self.labels = Labels(state["labels"])
-
-
 @DatasetReader.register("labelled_text")
 class LabelledTextReader(LabelledReader):
-    """JSON Lines, CSV or TSV with a text (or two) and a label in each row. Gives `tokens`, `mask` and `labels`.
+    """Records with a text (or two) and a label in each. Gives `tokens`, `mask` and `labels`.
 
     Tokens past `sequence_length` are cut off, and counted in a warning. With `real_labels`, which a model's
     `task: 'regression'` turns on, labels are numbers and not classes.
@@ -77,12 +54,8 @@ class LabelledTextReader(LabelledReader):
         if task == "regression":
             self._use_real_labels()
 
-    def label_values(self, path: str) -> Iterator[tuple[str, Any]]:
-        return ((record.place, record.values[0]) for record in read_records(path, self.fields, self.encoding))
-
-    def fit(self, path: str) -> None:
-        if not self.real_labels:
-            super().fit(path)
+    def needs_labels(self) -> bool:
+        return not self.real_labels
 
     def state_dict(self) -> dict[str, Any]:
         return {"real_labels": True} if self.real_labels else super().state_dict()
@@ -92,17 +65,37 @@ class LabelledTextReader(LabelledReader):
             self._use_real_labels()
         super().load_state_dict(state)
 
-    def read(self, path: str) -> Iterator[Instance]:
-        to_number = real_label if self.real_labels else self.labels_for(path).number
-        with self.counting_cuts(path) as cuts:
-            for record in read_records(path, self.fields, self.encoding):
-                label, *values = record.values
-                texts = [
-                    as_text(value, field, record.place) for value, field in zip(values, self.fields[1:], strict=True)
-                ]
-                encoded, tokens_lost = self._encode(*texts)
-                cuts.add(record.place, tokens_lost)
-                yield {**encoded, "mask": [1] * len(encoded["tokens"]), "labels": to_number(label, record.place)}
+    def records(self, path: str) -> Iterator[Record]:
+        return read_records(path, self.fields, self.encoding)
+
+    def labels_in(self, record: Record) -> Iterable[Any]:
+        return record.values[:1]
+
+    def cache_key(self) -> object:
+        return self.tokenizer.fingerprint(), self.sequence_length, self.real_labels
+
+    def examples(self, record: Record, cuts: CutOff) -> Iterator[Instance]:
+        label, *values = record.values
+        encoded, tokens_lost = self._encode(*self._texts(values, record.place))
+        cuts.add(record.place, tokens_lost)
+        target = real_label(label, record.place) if self.real_labels else Named(spell(label, record.place))
+        yield {**encoded, "labels": target}
+
+    def instance(self, example: Instance) -> Instance:
+        instance = as_lists(example)
+        if self.reading_version == 1 and len(self.fields) == 2:  # which gave types only to a pair
+            instance.pop("token_types", None)
+        return instance
+
+    def unlabelled_records(self, path: str) -> Iterator[Record]:
+        return read_records(path, self.fields[1:], self.encoding)
+
+    def unlabelled_example(self, record: Record) -> Instance:
+        encoded, _ = self._encode(*self._texts(record.values, record.place))
+        return self.instance(encoded)
+
+    def _texts(self, values: Sequence[Any], place: str) -> list[str]:
+        return [as_text(value, field, place) for value, field in zip(values, self.fields[1:], strict=True)]
 
     def _encode(self, text: str, pair: str | None = None) -> tuple[dict[str, list[int]], int]:
         """The model's inputs, and how many tokens did not fit."""

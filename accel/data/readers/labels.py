@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import Any
 
 from accel.common.errors import ConfigurationError, DataError, did_you_mean, some_of
@@ -25,7 +26,7 @@ class Labels:
     """Spellings that differ only in case, spacing or a trailing `.0` are one label, unless both are listed."""
 
     def __init__(self, names: Sequence[Any]) -> None:
-        self.names = [_spell(name, "labels") for name in names]
+        self.names = [spell(name, "labels") for name in names]
         self._numbers = {name: number for number, name in enumerate(self.names)}
         if len(self._numbers) < len(self.names):
             raise ConfigurationError(f"labels: '{Counter(self.names).most_common(1)[0][0]}' is listed twice.")
@@ -34,14 +35,18 @@ class Labels:
     @staticmethod
     def discover(values: Iterable[tuple[str, Any]]) -> "Labels":
         """From (place, value) pairs: each label in its most common spelling, sorted."""
+        return Labels.from_counts((place, spell(value, place), 1) for place, value in values)
+
+    @staticmethod
+    def from_counts(counts: Iterable[tuple[str, str, int]]) -> "Labels":
+        """The same from (first place, name, count)."""
         spellings: dict[str, Counter[str]] = {}
         first_places: dict[str, str] = {}
-        for place, value in values:
-            name = _spell(value, place)
+        for place, name, count in counts:
             if name not in first_places:
                 first_places[name] = place
                 _refuse_list(name, place)
-            spellings.setdefault(_fold(name), Counter())[name] += 1
+            spellings.setdefault(_fold(name), Counter())[name] += count
             if len(spellings) > MAX_LABELS:
                 _refuse_scores(first_places, examples=len(spellings))
                 raise DataError(f"{place}: there are more than {MAX_LABELS:,} labels. Is `label_field` right?")
@@ -61,10 +66,10 @@ class Labels:
 
     def same_names(self, others: Iterable[Any]) -> bool:
         """Whether `others` are these labels, in any order, case or spacing."""
-        return sorted(_fold(_spell(name, "labels")) for name in others) == sorted(map(_fold, self.names))
+        return sorted(_fold(spell(name, "labels")) for name in others) == sorted(map(_fold, self.names))
 
     def number(self, value: Any, place: str) -> int:
-        name = _spell(value, place)
+        name = spell(value, place)
         number = self._numbers.get(name, self._folded.get(_fold(name)))
         if number is None:
             raise DataError(
@@ -79,7 +84,7 @@ def real_label(value: Any, place: str) -> float:
     """A label as a number, for a regression."""
     if isinstance(value, bool):
         return float(value)
-    text = _fold(_spell(value, place))
+    text = _fold(spell(value, place))
     if _THOUSANDS_OR_DECIMALS.fullmatch(text):
         raise DataError(
             f"{place}: the comma in the label '{text}' may mark thousands or decimals. "
@@ -130,15 +135,22 @@ def _refuse_scores(first_places: dict[str, str], examples: int) -> None:
     logger.warning("%s, but are read as %d classes. %s", finding, len(names), way_out)
 
 
-def _spell(value: Any, place: str) -> str:
+def spell(value: Any, place: str) -> str:
+    """A label's name."""
     if isinstance(value, list | dict):
         raise DataError(f"{place}: a label must be a name or a number, not {str(value)[:40]}.")
+    if isinstance(value, bool):
+        return str(value).lower()
     is_missing = value is None or value != value
-    name = "" if is_missing else " ".join(unicodedata.normalize("NFC", str(value)).split())
+    name = "" if is_missing else _tidy(value.decode(errors="replace") if isinstance(value, bytes) else str(value))
     if not name or _SPREADSHEET_ERRORS.fullmatch(name):
         raise DataError(f"{place}: the label is missing" + (f" ({name})." if name else "."))
-    if isinstance(value, bool):
-        return name.lower()
+    return name
+
+
+@lru_cache(maxsize=4096)
+def _tidy(text: str) -> str:
+    name = " ".join(unicodedata.normalize("NFC", text).split())
     return re.sub(r"^(-?[0-9]+)[.,]00?$", r"\1", name)
 
 

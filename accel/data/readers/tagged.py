@@ -9,7 +9,7 @@ from typing import Any, Literal
 from accel.common.errors import DataError
 from accel.data.readers.labelled_text import as_text
 from accel.data.sources.cells import parse_list
-from accel.data.sources.conll import looks_like_conll, read_conll
+from accel.data.sources.conll import looks_like_conll, read_conll, read_conll_words
 from accel.data.sources.records import Record, read_records
 
 TaggedFormat = Literal["auto", "conll", "conllu"]
@@ -33,15 +33,35 @@ def read_tagged(
     encoding: str | None = None,
 ) -> Iterator[Sentence]:
     fields = [str(words_field), str(tags_field)]
+    return (as_sentence(record, fields) for record in tagged_records(path, fields, format, encoding))
+
+
+def tagged_records(path: str, fields: Sequence[str], format: TaggedFormat, encoding: str | None) -> Iterator[Record]:
     if format != "auto" or looks_like_conll(path, encoding):
-        records = read_conll(path, encoding, fields, is_conllu=format == "conllu")
+        return read_conll(path, encoding, fields, is_conllu=format == "conllu")
+    return read_records(path, fields, encoding)
+
+
+def as_sentence(record: Record, fields: Sequence[str]) -> Sentence:
+    words, tags = _as_lists(record, fields)
+    if len(words) != len(tags) or not words:
+        raise DataError(f"{record.place}: has {len(words)} words and {len(tags)} tags.")
+    return Sentence(record.place, [_as_word(word, record.place) for word in words], tags)
+
+
+def untagged_records(path: str, fields: Sequence[str], format: TaggedFormat, encoding: str | None) -> Iterator[Record]:
+    """Each one's value is a list of words."""
+    if format != "auto" or looks_like_conll(path, encoding):
+        records = read_conll_words(path, encoding, fields, is_conllu=format == "conllu")
     else:
-        records = read_records(path, fields, encoding)
+        records = read_records(path, fields[:1], encoding)
     for record in records:
-        words, tags = _as_lists(record, fields)
-        if len(words) != len(tags) or not words:
-            raise DataError(f"{record.place}: has {len(words)} words and {len(tags)} tags.")
-        yield Sentence(record.place, [_as_word(word, record.place) for word in words], tags)
+        (words,) = record.values
+        if not isinstance(words, list):
+            words = _items(as_text(words, fields[0], record.place), fields[0], record.place)
+        if not words:
+            raise DataError(f"{record.place}: has no words.")
+        yield Record(record.place, ([_as_word(word, record.place) for word in words],), record.line)
 
 
 def split_sentence(token_counts: Sequence[int], tags: Sequence[Any], room: int) -> list[slice]:
@@ -67,8 +87,8 @@ def split_sentence(token_counts: Sequence[int], tags: Sequence[Any], room: int) 
 
 def _continues(before: Any, tag: Any) -> bool:
     """Whether two neighbouring tags are of one entity."""
-    opened = re.fullmatch(r"[BI][-_](.+)", str(before))
-    inside = re.fullmatch(r"[IEL][-_](.+)", str(tag))
+    opened = re.fullmatch(r"[BI][-_](.+)", str(before).upper())
+    inside = re.fullmatch(r"[IEL][-_](.+)", str(tag).upper())
     return bool(opened and inside and opened[1] == inside[1])
 
 

@@ -1,34 +1,43 @@
 """Text for language models."""
 
 import itertools
-import os
-from collections.abc import Callable, Iterator
-from typing import Literal
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Literal
 
 import numpy as np
 from pydantic import PositiveInt
 
 from accel.common.errors import ConfigurationError, DataError
+from accel.common.text_files import read_lines
+from accel.data.cache import recipe
+from accel.data.cache.rows import Rows
+from accel.data.cached_reader import CachedReader
 from accel.data.collation import Instance
 from accel.data.reader import Dataset, DatasetReader
 from accel.data.sources.fields import MissingField
 from accel.data.sources.paragraphs import Piece, holds_records, plain_pieces, record_pieces
-from accel.data.token_cache import TokenRows, cached_rows
+from accel.data.sources.records import Record, field_text, read_records
 from accel.data.tokenizers import ByteTokenizer, Tokenizer
 
 TextFormat = Literal["auto", "plain"]
 
+TokenPiece = tuple[np.ndarray, bool]
+"""Ids of bounded number, and whether they end a paragraph."""
+
 _PIECES_AT_ONCE = 128
+_ROWS_AT_ONCE = 256
 
 
 @DatasetReader.register("text")
-class TextReader(DatasetReader):
+class TextReader(CachedReader):
     """Plain text in which blank lines separate paragraphs. Gives `tokens`, and as `labels` the token after each.
 
-    In JSON Lines, JSON, CSV and TSV files, a paragraph is each record's `text_field` (unset: `text`); `format: 'plain'`
+    In files of records, a paragraph is each record's `text_field` (unset: `text`); `format: 'plain'`
     reads such a file as prose. `packed` joins the paragraphs and cuts rows of `sequence_length`. `paragraphs` makes a
     row of each paragraph, and `lines` of each line; a longer one goes on in further rows.
     """
+
+    most_uncached_bytes: float = 1 << 26
 
     def __init__(
         self,
@@ -50,30 +59,45 @@ class TextReader(DatasetReader):
         self.text_field = text_field
         self.format = format
 
-    def read(self, path: str) -> Iterator[Instance]:
+    def set_reading_version(self, version: int) -> None:
+        super().set_reading_version(version)
+        if version == 1:  # which read every file as prose
+            self.format = "plain"
+
+    def read_file(self, path: str) -> Iterator[Instance]:
         return map(self.instance, self.rows(path))
 
-    def load(self, path: str) -> Dataset:
-        if type(self).read is not TextReader.read or not os.path.isfile(path):
-            return super().load(path)
-        settings = [
-            type(self).__qualname__,
-            self.sequence_length,
-            self.mode,
-            self.encoding,
-            self.tokenizer.fingerprint(),
-            self._field_in(path),
-        ]
-        rows = cached_rows(path, repr(settings), self.tokenizer.vocab_size, lambda: self.rows(path))
-        # An instance is longer or shorter than its row by the same amount whatever the row.
-        length_change = self.length(self.instance(np.ones(2))) - 2
-        return _CachedText(rows, self.instance, length_change)
+    def uses_cache(self) -> bool:
+        return super().uses_cache() and not self.overrides(TextReader, "rows", "token_pieces")
+
+    def recipe(self, paths: Sequence[str]) -> recipe.Recipe:
+        return _TextRecipe(self)
+
+    def dataset(self, path: str, rows: Rows) -> Dataset:
+        return _CachedText(rows, self.instance)
+
+    def unlabelled(self, path: str) -> Iterator[tuple[Record, Instance]]:
+        """Each record's text, or each line of a plain file, as a prompt that starts as a paragraph does."""
+        field = self._field_in(path)
+        if field is None:
+            lines = enumerate(map(str.rstrip, read_lines(path, self.encoding)), 1)
+            records: Iterable[Record] = (Record(f"{path}: line {line}", (text,), line) for line, text in lines if text)
+        else:
+            records = read_records(path, [field], self.encoding)
+        lead = self.tokenizer.end_of_text if self._start_id is None else self._start_id
+        for record in records:
+            (ids,) = self.tokenizer.encode([field_text(record.values[0], field or "text", record.place)])
+            tokens = [lead, *map(int, ids)]
+            yield record, {"tokens": tokens, "mask": [1] * len(tokens)}
 
     def instance(self, row: np.ndarray) -> Instance:
         row = row.astype(np.int64)
         return {"tokens": row[:-1], "labels": row[1:]}
 
     def rows(self, path: str) -> Iterator[np.ndarray]:
+        return self.rows_of(self.token_pieces(path))
+
+    def rows_of(self, pieces: Iterable[TokenPiece]) -> Iterator[np.ndarray]:
         """Runs of up to `sequence_length` + 1 ids.
 
         Each starts with the last of the one before, so each id is a label once. A paragraph opens with the tokenizer's
@@ -81,13 +105,13 @@ class TextReader(DatasetReader):
         """
         nothing = np.empty(0, dtype=np.int64)
         end = np.array([self.tokenizer.end_of_text])
-        start_id = self.tokenizer.start_of_text
+        start_id = self._start_id
         start = nothing if start_id is None else np.array([start_id])
         lead = end if start_id is None else nothing
 
         pending = lead
         starts_paragraph = True
-        for ids, ends_paragraph in self.token_pieces(path):
+        for ids, ends_paragraph in pieces:
             before = start if starts_paragraph else nothing
             after = end if ends_paragraph else nothing
             pending = np.concatenate([pending, before, ids, after])
@@ -102,13 +126,13 @@ class TextReader(DatasetReader):
         if len(pending) > 1:
             yield pending
 
-    def token_pieces(self, path: str) -> Iterator[tuple[np.ndarray, bool]]:
-        """The ids of the text in pieces of bounded size, each with whether it ends a paragraph."""
-        pieces = self._text_pieces(path)
-        while batch := list(itertools.islice(pieces, _PIECES_AT_ONCE)):
-            texts, ends = zip(*batch, strict=True)
-            for ids, ends_paragraph in zip(self.tokenizer.encode(texts), ends, strict=True):
-                yield np.asarray(ids, dtype=np.int64), ends_paragraph
+    def token_pieces(self, path: str) -> Iterator[TokenPiece]:
+        return _tokenise(self.text_pieces(path), self.tokenizer)
+
+    @property
+    def _start_id(self) -> int | None:
+        """Version 1 gave no text a start of its own."""
+        return None if self.reading_version == 1 else self.tokenizer.start_of_text
 
     def _field_in(self, path: str) -> str | None:
         """None for a file of plain text."""
@@ -116,7 +140,7 @@ class TextReader(DatasetReader):
             return self.text_field
         return "text" if self.format == "auto" and holds_records(path, self.encoding) else None
 
-    def _text_pieces(self, path: str) -> Iterator[Piece]:
+    def text_pieces(self, path: str) -> Iterator[Piece]:
         field = self._field_in(path)
         by_line = self.mode == "lines"
         if field is None:
@@ -128,11 +152,57 @@ class TextReader(DatasetReader):
             raise DataError(f"{error} To read the whole file as prose, set `format: 'plain'` instead.") from None
 
 
+def _tokenise(pieces: Iterator[Piece], tokenizer: Tokenizer) -> Iterator[TokenPiece]:
+    while batch := list(itertools.islice(pieces, _PIECES_AT_ONCE)):
+        texts, ends = zip(*batch, strict=True)
+        for ids, ends_paragraph in zip(tokenizer.encode(texts), ends, strict=True):
+            yield np.asarray(ids, dtype=np.int64), ends_paragraph
+
+
+class _TextRecipe(recipe.Recipe):
+    """Rows are cut only when the pieces are joined, so another `sequence_length` needs no tokenising."""
+
+    def __init__(self, reader: TextReader) -> None:
+        self._reader = reader
+        self.dtype = np.dtype(np.uint16 if reader.tokenizer.vocab_size <= 1 << 16 else np.uint32)
+        self.piece_key = repr([reader.code_key(), reader.tokenizer.fingerprint()])
+        how_read = [reader.encoding, reader.text_field, reader.format]
+        self.entry_key = repr([reader.reading_version, reader.sequence_length, reader.mode, how_read])
+
+    def records(self, path: str) -> Iterator[Record]:
+        return (Record(path, piece) for piece in self._reader.text_pieces(path))
+
+    def make(self, records: Sequence[Record]) -> recipe.Piece:
+        pieces = ((record.values[0], record.values[1]) for record in records)
+        ids, ends = zip(*_tokenise(pieces, self._reader.tokenizer), strict=True)
+        arrays = {
+            "ids": np.concatenate(ids).astype(self.dtype),
+            "sizes": np.array(list(map(len, ids)), dtype=np.int32),
+            "ends": np.array(ends),
+        }
+        return recipe.Piece(arrays)
+
+    def join(
+        self, path: str, pieces: Iterator[tuple[recipe.Start, recipe.Piece]], findings: dict[str, Any]
+    ) -> Iterator[recipe.Block]:
+        def token_pieces() -> Iterator[TokenPiece]:
+            for _, piece in pieces:
+                ids = np.split(piece.arrays["ids"].astype(np.int64), np.cumsum(piece.arrays["sizes"])[:-1])
+                yield from zip(ids, piece.arrays["ends"].tolist(), strict=True)
+
+        # An instance is longer or shorter than its row by the same amount whatever the row.
+        length_change = self._reader.length(self._reader.instance(np.ones(2))) - 2
+        rows = self._reader.rows_of(token_pieces())
+        while block := list(itertools.islice(rows, _ROWS_AT_ONCE)):
+            sizes = np.array(list(map(len, block)))
+            yield recipe.Block(np.concatenate(block), sizes, sizes + length_change)
+
+
 class _CachedText:
-    def __init__(self, rows: TokenRows, to_instance: Callable[[np.ndarray], Instance], length_change: int) -> None:
+    def __init__(self, rows: Rows, to_instance: Callable[[np.ndarray], Instance]) -> None:
         self._rows = rows
         self._to_instance = to_instance
-        self.lengths = rows.lengths + length_change
+        self.lengths: np.ndarray = rows.lengths
 
     def __getitem__(self, index: int) -> Instance:
         return self._to_instance(self._rows[index])

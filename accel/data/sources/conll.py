@@ -12,8 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from accel.common.errors import DataError, some_of
-from accel.common.notices import counted, tell_once
+from accel.common.notices import counted
+from accel.common.remarks import remark
 from accel.common.text_files import read_lines
+from accel.data.sources.columnar import is_columnar
 from accel.data.sources.records import Record
 
 logger = logging.getLogger(__name__)
@@ -40,6 +42,8 @@ def looks_like_conll(path: str, encoding: str | None) -> bool:
     suffixes = Path(path.lower()).suffixes
     if any(map(_SUFFIX.fullmatch, suffixes)):
         return True
+    if is_columnar(path):
+        return False
     first = next(filter(str.strip, read_lines(path, encoding)), "")
     return first.startswith(_DOCUMENT_MARK) or bool(_column_names(path, encoding))
 
@@ -63,6 +67,21 @@ def read_conll(
     for lines in itertools.chain(sample, sentences):
         values = ([line.cells[words] for line in lines], [line.cells[tags] for line in lines])
         yield Record(f"{path}: line {lines[0].number}", values, lines[0].number)
+
+
+def read_conll_words(
+    path: str, encoding: str | None, fields: Sequence[str | int], is_conllu: bool = False
+) -> Iterator[Record]:
+    """Each sentence's words. The file may have tags, or be of one column."""
+    lines = (line for line in read_lines(path, encoding) if not _COMMENT.match(line))
+    head = [line for line in itertools.islice(lines, _LINES_TO_JUDGE) if not line.startswith(_DOCUMENT_MARK)]
+    if any(len(line.split()) > 1 for line in head):
+        for record in read_conll(path, encoding, fields, is_conllu):
+            yield Record(record.place, record.values[:1], record.line)
+        return
+    for sentence in _sentences(path, encoding, ["form"]):
+        first = sentence[0].number
+        yield Record(f"{path}: line {first}", ([line.cells[0] for line in sentence],), first)
 
 
 def _column_names(path: str, encoding: str | None) -> tuple[str, ...]:
@@ -149,7 +168,7 @@ def _numbered_columns(path: str, fields: Sequence[str | int], sample: list[list[
     if width > 2:
         is_doubtful = not _are_entity_tags(columns[tags]) and any(map(_are_entity_tags, columns))
         message = f"reading column {words + 1} as the words, and {tags + 1} as the tags. {_how_to_choose(first)}"
-        tell_once(logger, path, message, logging.WARNING if is_doubtful else logging.INFO)
+        remark(logger, path, message, logging.WARNING if is_doubtful else logging.INFO)
     return [words, tags]
 
 

@@ -4,12 +4,18 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any
 
 from accel.common.errors import DataError, did_you_mean, some_of
 from accel.data.sources.cells import parse_nested
 
-GIVEN_TWICE = object()
+
+class _Mark(Enum):
+    GIVEN_TWICE = auto()
+
+
+GIVEN_TWICE = _Mark.GIVEN_TWICE
 """Stands for the value of a key that an object has more than once."""
 
 

@@ -4,7 +4,8 @@ import logging
 from collections import Counter
 from types import TracebackType
 
-from accel.common.notices import counted, tell_once
+from accel.common.notices import counted
+from accel.common.remarks import remark
 
 logger = logging.getLogger(__name__)
 
@@ -36,4 +37,4 @@ class Oddities:
         if kind is None or kind is GeneratorExit:
             for what, count in self._counts.items():
                 first = self._firsts[what] if count == 1 else f"the first is {self._firsts[what]}"
-                tell_once(logger, self._path, f"{what.format(counted(count, 'line'))} ({first}).")
+                remark(logger, self._path, f"{what.format(counted(count, 'line'))} ({first}).")

@@ -5,8 +5,9 @@ import logging
 import re
 from collections.abc import Iterator
 
-from accel.common.notices import tell_once
+from accel.common.remarks import remark
 from accel.common.text_files import format_suffix, read_lines
+from accel.data.sources.columnar import is_columnar
 from accel.data.sources.oddities import Oddities
 from accel.data.sources.records import JSON_SUFFIXES, TABLE_SUFFIXES, field_text, read_records
 
@@ -22,13 +23,13 @@ _JSON_OBJECT = re.compile(r'\s*\{\s*"[^"]*"\s*:.*\}\s*')
 def holds_records(path: str, encoding: str | None) -> bool:
     """By the file's suffix, or else by its first line. A `.txt` file is always prose."""
     suffix = format_suffix(path)
-    if suffix in JSON_SUFFIXES + TABLE_SUFFIXES:
+    if suffix in JSON_SUFFIXES + TABLE_SUFFIXES or is_columnar(path):
         return True
     first = next(filter(str.strip, read_lines(path, encoding)), "")
     is_json = bool(_JSON_OBJECT.fullmatch(first))
     if is_json and suffix == ".txt":
         message = "looks like JSON Lines, but is read as prose, braces and all. To read one field, set `text_field`."
-        tell_once(logger, path, message)
+        remark(logger, path, message)
     return is_json and suffix != ".txt"
 
 

@@ -1,4 +1,4 @@
-"""Named fields from JSON Lines, JSON, CSV and TSV files."""
+"""Named fields from JSON Lines, JSON, CSV, TSV, Parquet and Arrow files."""
 
 import itertools
 import re
@@ -8,6 +8,7 @@ from typing import Any
 
 from accel.common.errors import DataError
 from accel.common.text_files import format_suffix, read_lines
+from accel.data.sources.columnar import is_columnar, read_columnar
 from accel.data.sources.fields import value_of
 from accel.data.sources.json_files import is_comment, read_json_array, read_json_lines
 from accel.data.sources.tables import LINES_TO_FIND_HEADER, read_table
@@ -27,15 +28,12 @@ class Record:
 
 def read_records(path: str, fields: Sequence[str], encoding: str | None = None) -> Iterator[Record]:
     """The values of `fields` in each row. A field's name may be dotted, as in `translation.en`."""
-    head = list(itertools.islice(read_lines(path, encoding), LINES_TO_FIND_HEADER))
-    first = next((line.strip() for line in head if line.strip() and not is_comment(line)), "")
-    if not first and len(head) < LINES_TO_FIND_HEADER:
-        raise DataError(f"{path}: is empty.")
-    # The content counts too, since a download's name may say nothing.
-    if format_suffix(path) in JSON_SUFFIXES or _START_OF_JSON.match(first):
-        read_items = read_json_array if first.startswith("[") else read_json_lines
-        return (_json_record(path, line, item, fields) for line, item in read_items(path, encoding))
-    return (Record(f"{path}: line {line}", values, line) for line, values in read_table(path, fields, encoding, head))
+    return _read(path, fields, encoding)
+
+
+def read_objects(path: str, encoding: str | None = None) -> Iterator[Record]:
+    """Each row whole: a record's one value is a dict of all its fields."""
+    return _read(path, None, encoding)
 
 
 def field_text(value: Any, field: str, place: str) -> str:
@@ -45,12 +43,31 @@ def field_text(value: Any, field: str, place: str) -> str:
         raise DataError(f"{place}: '{field}' must be text, not {str(value)[:40]}.{inner if value else ''}")
     if value is None or value != value:
         return ""
+    if isinstance(value, bytes):  # some tools write Parquet's strings without saying that they are
+        try:
+            value = value.decode()
+        except UnicodeDecodeError:
+            raise DataError(f"{place}: '{field}' must be text, but holds bytes that are not UTF-8.") from None
     # JSON can spell half a character, which no tokenizer takes.
     return str(value).replace("\r\n", "\n").encode(errors="replace").decode()
 
 
-def _json_record(path: str, line: int, item: Any, fields: Sequence[str]) -> Record:
-    place = f"{path}: line {line}"
+def _read(path: str, fields: Sequence[str] | None, encoding: str | None) -> Iterator[Record]:
+    if is_columnar(path):
+        return (_record(f"{path}: row {row}", row, item, fields) for row, item in read_columnar(path, fields))
+    head = list(itertools.islice(read_lines(path, encoding), LINES_TO_FIND_HEADER))
+    first = next((line.strip() for line in head if line.strip() and not is_comment(line)), "")
+    if not first and len(head) < LINES_TO_FIND_HEADER:
+        raise DataError(f"{path}: is empty.")
+    # The content counts too, since a download's name may say nothing.
+    if format_suffix(path) in JSON_SUFFIXES or _START_OF_JSON.match(first):
+        read_items = read_json_array if first.startswith("[") else read_json_lines
+        return (_record(f"{path}: line {line}", line, item, fields) for line, item in read_items(path, encoding))
+    return (Record(f"{path}: line {line}", values, line) for line, values in read_table(path, fields, encoding, head))
+
+
+def _record(place: str, line: int, item: Any, fields: Sequence[str] | None) -> Record:
     if not isinstance(item, dict):
         raise DataError(f"{place}: expected an object ({{...}}), got {repr(item)[:40]}.")
-    return Record(place, tuple(value_of(item, field, place) for field in fields), line)
+    values = [item] if fields is None else [value_of(item, field, place) for field in fields]
+    return Record(place, tuple(values), line)

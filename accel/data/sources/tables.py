@@ -20,6 +20,7 @@ from accel.data.sources.oddities import Oddities
 LINES_TO_FIND_HEADER = 50
 _SEPARATORS = ",\t;|"
 _DECLARED_SEPARATOR = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)  # Excel's first line
+_LIKE_A_NAME = re.compile(r"\s*(?:[\w.-]+(?:[ :]+[\w.-]+)?)?\s*")
 _RULE = re.compile(r"[-=_]{3,}|```\w*|")
 
 
@@ -36,17 +37,20 @@ class _Header:
 
 
 def read_table(
-    path: str, fields: Sequence[str], encoding: str | None, head: list[str]
+    path: str, fields: Sequence[str] | None, encoding: str | None, head: list[str]
 ) -> Iterator[tuple[int, tuple[Any, ...]]]:
-    """Each row's line, and its values of `fields`. `head` is the first lines of the file."""
+    """Each row's line, and its values of `fields`, or else one dict of all. `head` is the first lines of the file."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
     header = _find_header(path, fields, head)
+    is_whole = fields is None
+    if fields is None:
+        fields = [name for name in header.names if name.strip()]
     columns = [find_column(header.names, field, f"{path}: the header (line {header.line})") for field in fields]
     _warn_of_lines_above(path, header, head)
 
     names = [name.strip() for name in header.names]
     width = header.width
-    needed = max(column.index for column in columns) + 1
+    needed = max((column.index for column in columns), default=0) + 1
     with Oddities(path) as oddities:
         for number, row in _rows(path, encoding, header, head):
             cells = [cell.strip() for cell in row]
@@ -67,7 +71,10 @@ def read_table(
             # Some tools leave out the empty cells at a row's end, and people write notes beside a table.
             if overflows or len(cells) < width:
                 oddities.add("check {} with more or fewer fields than the header, for shifted values", number, text)
-            yield number, tuple(column.value(cells, place) for column in columns)
+            if is_whole:
+                yield number, ({column.name: cells[column.index] for column in columns},)
+            else:
+                yield number, tuple(column.value(cells, place) for column in columns)
 
 
 def _why_no_row(cells: list[str], names: list[str], width: int) -> str | None:
@@ -82,8 +89,8 @@ def _why_no_row(cells: list[str], names: list[str], width: int) -> str | None:
     return None
 
 
-def _find_header(path: str, fields: Sequence[str], head: list[str]) -> _Header:
-    """If no line names all the fields, the likeliest one, for the message."""
+def _find_header(path: str, fields: Sequence[str] | None, head: list[str]) -> _Header:
+    """If no line names all the fields, the likeliest one, for the message. Without fields, the likeliest one too."""
     declared = _DECLARED_SEPARATOR.fullmatch(head[0])
     separators = declared[1] if declared else _SEPARATORS
     if not declared and format_suffix(path) == ".tsv":  # a header of one name shows no separator
@@ -97,9 +104,12 @@ def _find_header(path: str, fields: Sequence[str], head: list[str]) -> _Header:
             except csv.Error:
                 continue
             header = _Header(number, separator, names)
-            found = sum(bool(matching_columns(names, field)) for field in fields)
-            if found == len(fields):
-                return header
+            if fields is None:
+                found = int(any(names) and all(map(_LIKE_A_NAME.fullmatch, names)))
+            else:
+                found = sum(bool(matching_columns(names, field)) for field in fields)
+                if found == len(fields):
+                    return header
             has_columns = sum(map(bool, names)) > 1
             candidates.append(((found, has_columns, -number, len(names)), header))
     return max(candidates, key=lambda candidate: candidate[0])[1]
