@@ -15,7 +15,7 @@ from accel.common import devices
 from accel.common.errors import ConfigurationError, DataError, some_of
 from accel.common.ranks import Ranks
 from accel.costs.flops import Arithmetic
-from accel.costs.microbatches import device_overhead
+from accel.costs.microbatches import overhead_on
 from accel.data.loader import DataLoader, Step
 from accel.models.model import Model
 from accel.parallel.microbatches import Microbatch, add_counts
@@ -71,15 +71,12 @@ class StepRunner:
         """Have the loader deal for this backend and device."""
         wrapped = self._wrapped
         is_on_device = not devices.is_host(wrapped.device)
-        overhead = wrapped.microbatch_overhead
-        if is_on_device:
-            overhead += device_overhead(arithmetic, is_half_precision=wrapped.options.amp_dtype is not None)
         loader.distribute(
             wrapped.data_parallel_rank,
             wrapped.data_parallel_size,
             pin_by_default=is_on_device,
             repeat_shapes=is_on_device,
-            overhead=overhead,
+            overhead=overhead_on(wrapped.device, wrapped.microbatch_overhead, arithmetic, wrapped.options.amp_dtype),
             lockstep=wrapped.lockstep,
         )
 
@@ -146,4 +143,5 @@ class StepRunner:
 
 def _with_shares(step: Step, weights: list[float], total: float) -> list[Microbatch]:
     shares = [weight / total if weight else 0.0 for weight in weights]
-    return [Microbatch(batch, share) for batch, share in zip(step.batches, shares, strict=True)]
+    keys = step.keys or [()] * len(shares)  # a step that was made by hand has none
+    return [Microbatch(batch, share, keys=own) for batch, share, own in zip(step.batches, shares, keys, strict=True)]

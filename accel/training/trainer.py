@@ -409,4 +409,5 @@ class GradientDescentTrainer:
         self._saves.is_current = path is not None
         if self.ranks.rank == 0:
             self.folder.cut_steps(self.progress.step)
+            self.folder.cut_validations(self.progress.validated_step)
         self.clock.start(self.progress.seconds)

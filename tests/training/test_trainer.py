@@ -8,6 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import accel
 from accel.costs.flops import Arithmetic, peak_flops
+from accel.parallel.microbatches import running_keys
 from accel.testing.task import Reference, TiedModel
 from accel.training.modes import Modes
 from tests.support import BACKENDS, ROWS, assert_as_one_process, make_config
@@ -28,6 +29,27 @@ def test_a_frozen_part_stays_in_evaluation_mode(tmp_path, backend):
     config = make_config(tmp_path, backend, 2, model={"type": "with_teacher"})
     accel.train(config | {"validation_data_path": config["train_data_path"]}, tmp_path / "run")
     assert_as_one_process(tmp_path / "run", Reference(frozen=[r"blocks\.0\."]).train(ROWS, 7, epochs=2))
+
+
+@accel.Model.register("checking_keys")
+class CheckingKeys(TiedModel):
+    """Without shuffling, a key's place is the row's in the file."""
+
+    def forward(self, tokens, labels):
+        keys = running_keys()
+        for key, row in zip(keys, tokens.tolist(), strict=bool(keys)):
+            assert [token for token in row if token] == ROWS[key.place]["tokens"]
+        output = super().forward(tokens, labels)
+        output["counts"]["keyed"] = len(keys)
+        return output
+
+    def summarize(self, counts):
+        return counts
+
+
+def test_an_example_keeps_its_key_into_the_forward_pass(tmp_path):
+    config = make_config(tmp_path, "torch", 2, model={"type": "checking_keys"}, num_epochs=1)
+    assert accel.train(config, tmp_path / "run")["training_keyed"] == len(ROWS)
 
 
 def test_only_parts_that_were_meant_to_stay_do():
