@@ -1,5 +1,6 @@
 """Timing several training loops in turns, in one run, so that the machine's drift hits all alike."""
 
+import argparse
 import os
 import statistics
 import subprocess
@@ -15,7 +16,10 @@ import accel
 from accel.data.order import Position
 from accel.experiment.config import Config
 
-MAX_NORM, RATE = 1.0, 1e-4
+MAX_NORM = 1.0
+RATE = 1e-4
+
+_STEPS_A_BUCKET = 10
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,12 @@ class Workload:
     rows: int
     """In a step, over all ranks."""
     batch_size: int
+
+    def tiny(self):
+        """The same kind of work at a size that shows only whether a benchmark still runs."""
+        length = min(self.reader["sequence_length"], 32)
+        model = self.model | {"hidden_size": 16, "num_layers": 2, "num_heads": 2}
+        return replace(self, model=model, reader=self.reader | {"sequence_length": length})
 
     def config(self, accelerator="torch", **trainer):
         return {
@@ -41,39 +51,42 @@ class Workload:
         return experiment.build_model(experiment.build_reader(), accel.DdpAccelerator())
 
     def steps(self, bucketed=False):
-        """Each step's rows, in the order that accel's loader gives them.
-
-        `bucketed` sorts ten steps at a time by length.
-        """
+        """Each step's rows, in the order that accel's loader gives them; or with some steps sorted by length."""
         experiment = Config.load(self.config()).parse()
         loader = experiment.training_loader(experiment.build_reader(), self.rows)
-        steps = [
-            [rows.instance(i) for i in range(self.rows)]
-            for rows in loader.order.cycle(Position())
-            if len(rows.lengths) == self.rows
-        ]
-        for start in range(0, len(steps), 10):
-            pool = [row for step in steps[start : start + 10] for row in step]
-            pool = sorted(pool, key=lambda row: len(row["tokens"])) if bucketed else pool
-            yield from (pool[first : first + self.rows] for first in range(0, len(pool), self.rows))
+        full_steps = [step for step in loader.order.cycle(Position()) if len(step.lengths) == self.rows]
+        rows = [step.instance(index) for step in full_steps for index in range(self.rows)]
+
+        for pool in runs_of(rows, _STEPS_A_BUCKET * self.rows):
+            if bucketed:
+                pool.sort(key=lambda row: len(row["tokens"]))
+            yield from runs_of(pool, self.rows)
+
+
+def runs_of(rows, size):
+    return [rows[start : start + size] for start in range(0, len(rows), size)]
 
 
 def pad(rows):
-    fills = {"tokens": 0, "labels": -100}
-    return {
-        key: torch.nn.utils.rnn.pad_sequence([torch.as_tensor(row[key]) for row in rows], True, fill)
-        for key, fill in fills.items()
-    }
+    def padded(key, fill):
+        columns = [torch.as_tensor(row[key]) for row in rows]
+        return torch.nn.utils.rnn.pad_sequence(columns, batch_first=True, padding_value=fill)  # (rows, length)
+
+    return {"tokens": padded("tokens", 0), "labels": padded("labels", -100)}
 
 
 class Accel:
     """The real trainer, with its loader, logging and agreement between ranks, a step at a time."""
 
     def __init__(self, work, accelerator="torch"):
-        job, experiment = accel.init_distributed(), Config.load(work.config(accelerator)).parse()
-        backend, reader = experiment.build_accelerator(job.world_size, job.local_rank), experiment.build_reader()
+        job = accel.init_distributed()
+        experiment = Config.load(work.config(accelerator)).parse()
+        backend = experiment.build_accelerator(job.world_size, job.local_rank)
+        reader = experiment.build_reader()
+        model = experiment.build_model(reader, backend)
+        loader = experiment.training_loader(reader, work.rows)
+
         self._folder = tempfile.TemporaryDirectory()
-        model, loader = experiment.build_model(reader, backend), experiment.training_loader(reader, work.rows)
         self.trainer = accel.GradientDescentTrainer(
             model, loader, self._folder.name, experiment.trainer, ddp_accelerator=backend
         )
@@ -84,13 +97,21 @@ class Accel:
         self.trainer._train_epoch()
         return self.trainer.progress.tokens - before
 
+    def describe_step(self, *parts):
+        """Where an average step's time went."""
+        seconds = self.trainer.clock.seconds
+        steps = self.trainer.progress.step
+        return ", ".join(f"{part} {seconds[part] / steps * 1e3:.0f} ms" for part in parts)
+
 
 def race(contenders, rounds, warm_up=2):
     """Each contender's `step()` returns the tokens that it trained on. Gives their (tokens, seconds) in each round."""
     results = {name: [] for name in contenders}
     for number in range(-warm_up, rounds):
+        # Each round starts with the next contender, so that none always follows the same one.
         names = list(contenders)
-        for name in names[number % len(names) :] + names[: number % len(names)]:
+        first = number % len(names)
+        for name in names[first:] + names[:first]:
             dist.barrier()
             start = time.perf_counter()
             tokens = contenders[name].step()
@@ -110,35 +131,46 @@ def report(title, results, subject="accel", unpaired=(), tokens=True):
     if dist.get_rank():
         return
     print(f"\n{title}")
-    speed = {
-        name: sum(count for count, _ in rounds) / sum(seconds for _, seconds in rounds)
-        for name, rounds in results.items()
-    }
+    ours = results[subject]
     for name, rounds in results.items():
-        line = f"  {name:<34}{statistics.median(s for _, s in rounds) * 1e3:>8.1f} ms"
-        line += f" {speed[name]:>9,.0f} tokens/s" * tokens
+        line = f"  {name:<34}{median_seconds(rounds) * 1e3:>8.1f} ms"
+        if tokens:
+            line += f" {_speed(rounds):>9,.0f} tokens/s"
         if name in unpaired:
-            line += f"   {subject} is {speed[subject] / speed[name]:.2f}x"
+            line += f"   {subject} is {_speed(ours) / _speed(rounds):.2f}x"
         elif name != subject:
-            line += (
-                f"   {subject} is "
-                f"{spread([theirs / ours for (_, theirs), (_, ours) in zip(rounds, results[subject], strict=True)])}"
-            )
+            ratios = [theirs / own for (_, theirs), (_, own) in zip(rounds, ours, strict=True)]
+            line += f"   {subject} is {spread(ratios)}"
         print(line, flush=True)
+
+
+def median_seconds(rounds):
+    return statistics.median(seconds for _, seconds in rounds)
+
+
+def _speed(rounds):
+    return sum(tokens for tokens, _ in rounds) / sum(seconds for _, seconds in rounds)
+
+
+def parse_command(description, cases=()):
+    """Gives `cases`, the chosen names or else all, and `tiny`."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--tiny", action="store_true", help="shrink the work, to check only that the benchmark runs")
+    if not cases:
+        return parser.parse_args()
+
+    parser.add_argument("cases", nargs="*", default=list(cases), metavar="CASE", help=", ".join(cases))
+    command = parser.parse_args()
+    if unknown := [name for name in command.cases if name not in cases]:
+        parser.error(f"no case is named '{unknown[0]}'. Choose from: {', '.join(cases)}.")
+    return command
 
 
 def on_two_ranks(module):
     """Start `module` again under torchrun, unless it already is; then join the group, with one thread a rank."""
     if "RANK" not in os.environ:
-        command = [
-            sys.executable,
-            "-m",
-            "torch.distributed.run",
-            "--standalone",
-            "--nproc-per-node=2",
-            "-m",
-            module,
-            *sys.argv[1:],
-        ]
-        sys.exit(subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, check=False).returncode)
+        torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+        environment = os.environ | {"OMP_NUM_THREADS": "1"}
+        done = subprocess.run([*torchrun, "-m", module, *sys.argv[1:]], env=environment, check=False)
+        sys.exit(done.returncode)
     accel.init_distributed(device="cpu")

@@ -8,18 +8,19 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from benchmarks.harness import MAX_NORM, RATE, pad
+from benchmarks.harness import MAX_NORM, RATE, pad, runs_of
 
 
 class Loop:
     def __init__(self, work, model, optimizer=None, bucketed=False):
-        self.work, self.model, self.steps = work, model, work.steps(bucketed)
+        self.work = work
+        self.model = model
+        self.steps = work.steps(bucketed)
         self.optimizer = optimizer or torch.optim.AdamW(model.parameters(), RATE)
 
     def step(self):
         rows = next(self.steps)
-        mine, size = self.share(rows), self.work.batch_size
-        batches = [pad(mine[start : start + size]) for start in range(0, len(mine), size)]
+        batches = [pad(run) for run in runs_of(self.share(rows), self.work.batch_size)]
         for batch in batches:
             with self.accumulating(batch is not batches[-1]):
                 loss = self.model(**batch)["loss"]
@@ -27,7 +28,7 @@ class Loop:
         self.clip()
         self.optimizer.step()
         self.optimizer.zero_grad()
-        loss.item()
+        loss.item()  # as for a log
         return sum(len(row["tokens"]) for row in rows)
 
     def share(self, rows):
@@ -46,7 +47,8 @@ class Loop:
 class StockDdp(Loop):
     def __init__(self, work, tuned=False, bucketed=False, **options):
         model = DistributedDataParallel(work.build_model(), gradient_as_bucket_view=tuned, **options)
-        super().__init__(work, model, torch.optim.AdamW(model.parameters(), RATE, fused=tuned or None), bucketed)
+        optimizer = torch.optim.AdamW(model.parameters(), RATE, fused=tuned or None)
+        super().__init__(work, model, optimizer, bucketed)
 
     def accumulating(self, delay):
         return self.model.no_sync() if delay else nullcontext()
@@ -56,8 +58,10 @@ class Accelerate(Loop):
     def __init__(self, work):
         from accelerate import Accelerator
 
-        self.accelerator, model = Accelerator(cpu=True), work.build_model()
-        super().__init__(work, *self.accelerator.prepare(model, torch.optim.AdamW(model.parameters(), RATE)))
+        self.accelerator = Accelerator(cpu=True)
+        model = work.build_model()
+        model, optimizer = self.accelerator.prepare(model, torch.optim.AdamW(model.parameters(), RATE))
+        super().__init__(work, model, optimizer)
         assert isinstance(self.model, DistributedDataParallel)
 
     def accumulating(self, delay):
@@ -74,12 +78,11 @@ class Fabric(Loop):
     def __init__(self, work):
         import lightning_fabric
 
-        self.fabric, model = (
-            lightning_fabric.Fabric(accelerator="cpu", strategy="ddp", devices=dist.get_world_size()),
-            work.build_model(),
-        )
+        self.fabric = lightning_fabric.Fabric(accelerator="cpu", strategy="ddp", devices=dist.get_world_size())
         self.fabric.launch()
-        super().__init__(work, *self.fabric.setup(model, torch.optim.AdamW(model.parameters(), RATE)))
+        model = work.build_model()
+        model, optimizer = self.fabric.setup(model, torch.optim.AdamW(model.parameters(), RATE))
+        super().__init__(work, model, optimizer)
 
     def accumulating(self, delay):
         return self.fabric.no_backward_sync(self.model, enabled=delay)
@@ -121,7 +124,8 @@ class BareTorchFsdp(Loop):
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
 
-        model, mesh = work.build_model(), init_device_mesh("cpu", (dist.get_world_size(),))
+        model = work.build_model()
+        mesh = init_device_mesh("cpu", (dist.get_world_size(),))
         for module in [*model.blocks, model]:
             fully_shard(module, mesh=mesh)
         super().__init__(work, model)
@@ -140,7 +144,9 @@ class BareFairScale(Loop):
 
         for name in ("_post_backward_hook", "_free_full_params", "clip_grad_norm_"):
             setattr(OnCpu, name, _within(NoStreams, getattr(OnCpu, name)))
-        adapt_fairscale(cpu := torch.device("cpu"))
+        cpu = torch.device("cpu")
+        adapt_fairscale(cpu)
+
         model = work.build_model()
         model.blocks = nn.ModuleList(OnCpu(block, compute_device=cpu) for block in model.blocks)
         super().__init__(work, OnCpu(model, compute_device=cpu))
@@ -163,7 +169,8 @@ class HandSplit(Loop):
     def __init__(self, work):
         from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
-        model, half = work.build_model(), work.model["num_layers"] // 2
+        model = work.build_model()
+        half = work.model["num_layers"] // 2
         parts = [[model.embeddings, *model.blocks[:half]], [*model.blocks[half:], model.norm, model.head]]
         stage = nn.Sequential(*parts[dist.get_rank()])
         super().__init__(work, stage, torch.optim.AdamW(stage.parameters(), RATE, fused=True))
@@ -171,18 +178,22 @@ class HandSplit(Loop):
         def loss(logits, labels):
             return nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
 
-        self.schedule = Schedule1F1B(
-            PipelineStage(stage, dist.get_rank(), 2, torch.device("cpu")), work.rows // work.batch_size, loss
-        )
+        torch_stage = PipelineStage(stage, dist.get_rank(), num_stages=2, device=torch.device("cpu"))
+        self.schedule = Schedule1F1B(torch_stage, work.rows // work.batch_size, loss)
 
     def step(self):
         rows = next(self.steps)
-        batch = {
-            key: nn.functional.pad(value, (0, self.work.reader["sequence_length"] - value.shape[1]))
-            for key, value in pad(rows).items()
-        }
-        self.schedule.step(batch["tokens"]) if dist.get_rank() == 0 else self.schedule.step(target=batch["labels"])
-        dist.all_reduce(squares := nn.utils.get_total_norm([p.grad for p in self.model.parameters()]) ** 2)
+
+        # torch's schedule takes microbatches of one shape.
+        length = self.work.reader["sequence_length"]
+        batch = {key: nn.functional.pad(value, (0, length - value.shape[1])) for key, value in pad(rows).items()}
+        if dist.get_rank() == 0:
+            self.schedule.step(batch["tokens"])
+        else:
+            self.schedule.step(target=batch["labels"])
+
+        squares = nn.utils.get_total_norm([parameter.grad for parameter in self.model.parameters()]) ** 2
+        dist.all_reduce(squares)
         nn.utils.clip_grads_with_norm_(self.model.parameters(), MAX_NORM, squares.sqrt())
         self.optimizer.step()
         self.optimizer.zero_grad()

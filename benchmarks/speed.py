@@ -1,7 +1,6 @@
-"""accel against other loops on two processes: `python -m benchmarks.speed [CASE...]`."""
+"""accel against other loops on two processes: `python -m benchmarks.speed [--tiny] [CASE...]`."""
 
-import statistics
-import sys
+from functools import partial
 from types import SimpleNamespace
 
 import torch
@@ -9,13 +8,26 @@ import torch.distributed as dist
 
 from accel.parallel.ddp.shared_memory import SharedMemoryReducer
 from benchmarks import loops
-from benchmarks.harness import Accel, Workload, on_two_ranks, race, report
+from benchmarks.harness import Accel, Workload, median_seconds, on_two_ranks, parse_command, race, report
 
 FIXED = Workload(
-    {"hidden_size": 512, "num_layers": 6, "num_heads": 8, "vocab_size": 2048}, {"sequence_length": 128}, 4, 2
+    model={"hidden_size": 512, "num_layers": 6, "num_heads": 8, "vocab_size": 2048},
+    reader={"sequence_length": 128},
+    rows=4,
+    batch_size=2,
 )
-RAGGED = Workload({"hidden_size": 256, "num_layers": 4}, {"sequence_length": 512, "mode": "paragraphs"}, 64, 8)
-STAGED = Workload({"hidden_size": 256, "num_layers": 8, "tie_embeddings": False}, {"sequence_length": 128}, 32, 4)
+RAGGED = Workload(
+    model={"hidden_size": 256, "num_layers": 4},
+    reader={"sequence_length": 512, "mode": "paragraphs"},
+    rows=64,
+    batch_size=8,
+)
+STAGED = Workload(
+    model={"hidden_size": 256, "num_layers": 8, "tie_embeddings": False},
+    reader={"sequence_length": 128},
+    rows=32,
+    batch_size=4,
+)
 
 
 def rivals(work):
@@ -28,81 +40,87 @@ def rivals(work):
     }
 
 
-def fixed():
-    contenders = rivals(FIXED) | {"accel, shared_memory off": Accel(FIXED, {"shared_memory": False})}
-    contenders["accel, shard_optimizer"] = Accel(FIXED, {"shard_optimizer": True})
-    contenders["forward and backward alone"] = loops.PassesAlone(FIXED)
+def fixed(work):
+    contenders = rivals(work)
+    contenders["accel, shared_memory off"] = Accel(work, {"shared_memory": False})
+    contenders["accel, shard_optimizer"] = Accel(work, {"shard_optimizer": True})
+    contenders["forward and backward alone"] = loops.PassesAlone(work)
     report("20M parameters, 2 x 128 tokens a rank", race(contenders, rounds=20))
-    trainer = contenders["accel"].trainer
     if dist.get_rank() == 0:
-        parts = ("data", "compute", "communication", "optimizer")
-        print(
-            "  accel's step:",
-            ", ".join(f"{part} {trainer.clock.seconds[part] / trainer.progress.step * 1e3:.0f} ms" for part in parts),
-        )
+        print("  accel's step:", contenders["accel"].describe_step("data", "compute", "communication", "optimizer"))
 
 
-def ragged():
+def ragged(work):
     bucketed = "DDP, length-bucketed sampler"
-    results = race(rivals(RAGGED) | {bucketed: loops.StockDdp(RAGGED, bucketed=True)}, rounds=8, warm_up=1)
+    contenders = rivals(work)
+    contenders[bucketed] = loops.StockDdp(work, bucketed=True)
+    results = race(contenders, rounds=8, warm_up=1)
     report("Ragged paragraphs, 64 a step, at most 8 a microbatch", results, unpaired=[bucketed])
 
 
-def sharded(name, bare):
-    results = race({"accel": Accel(FIXED, name), "bare loop": bare(FIXED)}, rounds=20)
+def sharded(name, bare_loop, work):
+    results = race({"accel": Accel(work, name), "bare loop": bare_loop(work)}, rounds=20)
     report(f"{name}, 20M parameters, 2 x 128 tokens a rank", results)
 
 
-def pipeline():
-    ours = Accel(STAGED, {"type": "pipeline", "num_microbatches": 8})
+def pipeline(work):
+    backend = {"type": "pipeline", "num_microbatches": 8}
+    middle_block = f"blocks.{work.model['num_layers'] // 2}"
+    ours = Accel(work, backend)
     contenders = {
         "accel": ours,
-        "one process, one thread": loops.Alone(STAGED),
-        "hand-split pipeline": loops.HandSplit(STAGED),
-        "accel, interleaved_1f1b": Accel(
-            STAGED, {"type": "pipeline", "num_microbatches": 8, "schedule": "interleaved_1f1b"}
-        ),
-        "accel, cut at the middle block": Accel(
-            STAGED, {"type": "pipeline", "num_microbatches": 8, "split_points": ["blocks.4"]}
-        ),
+        "one process, one thread": loops.Alone(work),
+        "hand-split pipeline": loops.HandSplit(work),
+        "accel, interleaved_1f1b": Accel(work, backend | {"schedule": "interleaved_1f1b"}),
+        "accel, cut at the middle block": Accel(work, backend | {"split_points": [middle_block]}),
     }
     results = race(contenders, rounds=12, warm_up=1)
     report("2 stages, 8 microbatches of 4 x 128 tokens, 6M parameters", results)
-    predicted = ours.trainer.wrapped.deployment.predicted_seconds
-    measured = statistics.median(seconds for _, seconds in results["accel"])
-    seconds, steps = ours.trainer.clock.seconds, ours.trainer.progress.step
-    parts = ", ".join(
-        f"{part} {seconds[part] / steps * 1e3:.0f} ms" for part in ("compute", "communication", "optimizer")
-    )
-    print(f"  rank {dist.get_rank()}'s step: {parts}", flush=True)
+
+    print(f"  rank {dist.get_rank()}'s step: {ours.describe_step('compute', 'communication', 'optimizer')}", flush=True)
     if dist.get_rank() == 0:
+        predicted = ours.trainer.wrapped.deployment.predicted_seconds
+        measured = median_seconds(results["accel"])
         print(f"  predicted {predicted * 1e3:.0f} ms, {predicted / measured - 1:+.0%} from the measured")
 
 
-def all_reduce():
-    reducer, tensor = SharedMemoryReducer.connect(), torch.zeros(8 << 20)
+def all_reduce(work):
+    """It has no model, so it takes no notice of `work`."""
+    reducer = SharedMemoryReducer.connect()
+    tensor = torch.zeros(8 << 20)
+    repeats = 5
 
-    def timed(reduce):
-        return SimpleNamespace(step=lambda: [reduce(tensor) for _ in range(5)] and 5)
+    def repeated(reduce):
+        for _ in range(repeats):
+            reduce(tensor)
+        return repeats
 
-    results = race({"accel": timed(reducer.average), "Gloo": timed(dist.all_reduce)}, rounds=20)
-    report(
-        "All-reduce of 32 MB",
-        {name: [(1, seconds / 5) for _, seconds in rounds] for name, rounds in results.items()},
-        tokens=False,
-    )
+    contenders = {
+        "accel": SimpleNamespace(step=partial(repeated, reducer.average)),
+        "Gloo": SimpleNamespace(step=partial(repeated, dist.all_reduce)),
+    }
+    results = race(contenders, rounds=20)
+    of_one_call = {name: [(1, seconds / repeats) for _, seconds in rounds] for name, rounds in results.items()}
+    report("All-reduce of 32 MB", of_one_call, tokens=False)
 
 
 CASES = {
-    "fixed": fixed,
-    "ragged": ragged,
-    "torch_fsdp": lambda: sharded("torch_fsdp", loops.BareTorchFsdp),
-    "fairscale_fsdp": lambda: sharded("fairscale_fsdp", loops.BareFairScale),
-    "pipeline": pipeline,
-    "all_reduce": all_reduce,
+    "fixed": (fixed, FIXED),
+    "ragged": (ragged, RAGGED),
+    "torch_fsdp": (partial(sharded, "torch_fsdp", loops.BareTorchFsdp), FIXED),
+    "fairscale_fsdp": (partial(sharded, "fairscale_fsdp", loops.BareFairScale), FIXED),
+    "pipeline": (pipeline, STAGED),
+    "all_reduce": (all_reduce, FIXED),
 }
 
-if __name__ == "__main__":
+
+def main():
+    command = parse_command(__doc__, CASES)
     on_two_ranks("benchmarks.speed")
-    for case in sys.argv[1:] or CASES:
-        CASES[case]()
+    for name in command.cases:
+        case, work = CASES[name]
+        case(work.tiny() if command.tiny else work)
+
+
+if __name__ == "__main__":
+    main()
