@@ -211,7 +211,7 @@ class TorchFsdpWrappedModel(RoutedWrappedModel):
         def part(number: int, tensor: torch.Tensor) -> torch.Tensor:
             return distribute_tensor(tensor, sample.device_mesh, sample.placements, src_data_rank=None)
 
-        # Muon computes in bfloat16, where another order of sums moves the update by some hundredths.
+        # torch's Muon computes in bfloat16, where another order of sums moves the update by some hundredths.
         return replace(FLAT_RANGES, part=part, tolerance=0.08)
 
     def _watch_units(self) -> None:

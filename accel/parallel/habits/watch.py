@@ -36,7 +36,7 @@ _LOW_DRAW = 1e-6
 # Python's and NumPy's draws can't be dictated, so this many other seeds are tried.
 _OTHER_SEEDS = 6
 
-_CHANGES_NO_VALUE = {"requires_grad_", "detach_", "share_memory_"}
+_CHANGES_NO_VALUE = {"detach_", "share_memory_"}
 _WRITING_OPERATORS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__ipow__"}
 
 SKIPPED_AT_RANDOM = "they are skipped at random (layerdrop)"
@@ -149,6 +149,8 @@ class _Watch(TorchFunctionMode):
         parameters = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, nn.Parameter)]
         uses_batch = any(memory in self._of_the_batch for memory in _memory_in((args, kwargs)))
 
+        if name == "requires_grad_" or (name == "__set__" and function.__self__.__name__ == "requires_grad"):  # type: ignore[attr-defined]
+            return function(*args, **kwargs)  # peft does so to turn adapters off and on; it needs no values
         if name == "__set__" and args[0] in self._names:
             self._note_assignment(function, args[0], args[1], uses_batch)
             return None

@@ -70,7 +70,9 @@ def try_optimizer(
     with preserved_randomness(device):
         try:
             optimizer, expected = miniature.train(factory, REPLICAS)
-        except Exception as error:  # it can't be judged; a real fault comes again with the real parameters
+        except Exception as error:
+            # It can't be judged; a real fault comes again with the real parameters. An optimizer that takes the
+            # layout into account itself, as `muon` does, ends here too, since it is told of none.
             logger.debug("The optimizer doesn't run on a miniature of the model: %r", error)
             return
         refusal = ConfigurationError(f"trainer.optimizer: {type(optimizer).__name__} {holding.fault}")

@@ -17,6 +17,7 @@ from accel.common.randomness import preserved_randomness
 from accel.common.registrable import Registrable
 from accel.parallel.state.optimizer_trial import refuse_closure
 from accel.training.optim.lazy_adam import LazyAdam
+from accel.training.optim.muon import MuonWithAdamW
 
 logger = logging.getLogger("accel.training.optimizers")
 
@@ -78,9 +79,10 @@ class Optimizer(Registrable):
     def frozen_names(self, names: Sequence[str]) -> list[str]:
         """Of all the model's parameters, those whose group freezes them. Warns of patterns that match nothing."""
         groups = self.parameter_groups or []
-        for pattern in (pattern for patterns, _ in groups for pattern in patterns):
-            if not any(re.search(pattern, name) for name in names):
-                logger.warning("trainer.optimizer.parameter_groups: '%s' matches no parameter.", pattern)
+        for patterns, _ in groups:
+            for pattern in patterns:
+                if not any(re.search(pattern, name) for name in names):
+                    logger.warning("trainer.optimizer.parameter_groups: '%s' matches no parameter.", pattern)
         frozen = {index for index, (_, options) in enumerate(groups) if options.get("requires_grad") is False}
         return [name for name in names if self._group_of(name) in frozen]
 
@@ -167,6 +169,32 @@ class DenseSparseAdam(Optimizer):
 @dataclass(frozen=True, kw_only=True)
 class SparseAdam(DenseSparseAdam):
     """The update of torch's SparseAdam. Unlike that class it takes dense parameters too, as `dense_sparse_adam`."""
+
+
+@Optimizer.register("muon")
+@dataclass(frozen=True, kw_only=True)
+class Muon(Optimizer):
+    """The update of torch's Muon, in float32, for the hidden matrices; and AdamW for all other parameters.
+
+    `momentum`, `nesterov`, `ns_steps` and `adjust_lr_fn` are Muon's, and `betas` and `eps` AdamW's. With
+    `match_rms_adamw`, one `lr` suits both. In a parameter group, `hidden` says whether its matrices go to Muon.
+    """
+
+    torch_class = MuonWithAdamW
+    lr: NonNegativeFloat = 1e-3
+    weight_decay: NonNegativeFloat = 0.1
+    momentum: Beta = 0.95
+    nesterov: bool = True
+    ns_steps: Annotated[int, Field(ge=1, lt=100)] = 5
+    adjust_lr_fn: Literal["match_rms_adamw", "original"] = "match_rms_adamw"
+    betas: tuple[Beta, Beta] = (0.9, 0.999)
+    eps: PositiveFloat = 1e-8
+    hidden: bool | None = None
+
+    @property
+    def states(self) -> int:
+        """At most: a hidden matrix has one, unless it shares a flat parameter with others."""
+        return 2
 
 
 @Optimizer.register("sgd")
