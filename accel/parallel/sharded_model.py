@@ -1,7 +1,7 @@
 """The base class of wrappers whose ranks each hold a part of the model."""
 
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -16,7 +16,9 @@ from accel.common import devices
 from accel.common.errors import CheckpointError
 from accel.common.ranks import Ranks
 from accel.costs.microbatches import GATHERING_OVERHEAD
+from accel.parallel.module_calls import in_place_of_forward
 from accel.parallel.rank_mesh import RankMesh
+from accel.parallel.seam.step import T
 from accel.parallel.state import gradients
 from accel.parallel.state.gathering import gather_state, gather_tensors
 from accel.parallel.state.shards import ModelOutline, Shard
@@ -58,6 +60,9 @@ class ShardedWrappedModel(DdpWrappedModel):
 
     def shards(self) -> list[Shard]:
         return self.parameter_shards() + self.outline.buffer_shards(owned=self.rank == 0)
+
+    def call_module(self, function: Callable[[nn.Module], T]) -> T:
+        return in_place_of_forward(self.model, self.module, function)
 
     def accumulating(self) -> AbstractContextManager[Any]:
         """Reducing after every microbatch keeps the gradients sharded; delaying it would hold them whole."""

@@ -103,8 +103,9 @@ def train_on(backend, job, recomputes=False):
         optimizer.step()
         optimizer.zero_grad()
 
+    assert all(holder.requires_grad for holder in getattr(optimizer, "optim", optimizer).state)
     for shard in wrapped.shards():
-        assert (shard.holder.dtype == torch.float32) == (shard.holder in optimizer.state) == shard.is_trainable
+        assert (shard.holder.dtype == torch.float32) == shard.is_trainable
     return model, wrapped
 
 

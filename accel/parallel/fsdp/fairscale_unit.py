@@ -38,6 +38,7 @@ class FairScaleUnit(FullyShardedDataParallel, ShardedModuleMixin):
     training_state: Any
     mixed_precision: bool
     compute_dtype: torch.dtype
+    _is_past_type_check = False
 
     def __init__(self, module: nn.Module, **options: Any) -> None:
         super().__init__(module, **options)
@@ -104,7 +105,17 @@ class FairScaleUnit(FullyShardedDataParallel, ShardedModuleMixin):
 
     # Frozen parameters, which may be in half precision.
 
+    @property
+    def params(self) -> list[Any]:
+        """None at first: FairScale's constructor refuses all but float32 ones, just before it shards them."""
+        return self._own_parameters if self._is_past_type_check else []
+
+    @params.setter
+    def params(self, parameters: list[Any]) -> None:
+        self._own_parameters = parameters
+
     def _shard_parameters_(self) -> None:
+        self._is_past_type_check = True
         with self._gathering_as_is(self.compute_dtype):
             super()._shard_parameters_()
 

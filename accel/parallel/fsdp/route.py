@@ -8,7 +8,7 @@ agreed on when they last stood at that place of a pass, nothing is sent. Any oth
 apart from the collectives, until every rank has named it too. A rank that is alone with its turn never takes it.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
@@ -20,6 +20,7 @@ from torch import nn
 from accel.cluster.job import current_job
 from accel.common.errors import ConfigurationError
 from accel.parallel.microbatches import Microbatch, StepResult
+from accel.parallel.seam.step import T
 from accel.parallel.sharded_model import ShardedWrappedModel
 from accel.parallel.state.shards import ModelOutline
 
@@ -114,3 +115,7 @@ class RoutedWrappedModel(ShardedWrappedModel):
     def evaluate(self, microbatches: Sequence[Microbatch]) -> StepResult:
         with self.route.checking():
             return super().evaluate(microbatches)
+
+    def call_module(self, function: Callable[[nn.Module], T]) -> T:
+        with self.route.checking():
+            return super().call_module(function)

@@ -1,8 +1,8 @@
 """What a backend may change about a step: its passes, its gradients, and the optimizer that takes them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -26,6 +26,8 @@ from accel.parallel.state.optimizer_trial import (
 )
 from accel.parallel.state.shards import Shard
 from accel.parallel.state.sparse_rows import make_dense, touch_finders
+
+T = TypeVar("T")
 
 
 class StepSeam(LayoutSeam):
@@ -105,6 +107,13 @@ class StepSeam(LayoutSeam):
             with running(microbatch.keys), self.autocast():
                 result.add(microbatch, self.model(**to_device(microbatch.batch, self.device)))
         return result
+
+    def call_module(self, function: Callable[[nn.Module], T]) -> T:
+        """Collective, without gradients. Call `function` with the unwrapped model, whose parts it may run.
+
+        Every rank must run the same parts in the same order.
+        """
+        return function(self.module)
 
     def autocast(self) -> AbstractContextManager[Any]:
         dtype = self.options.amp_dtype
