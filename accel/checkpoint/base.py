@@ -13,7 +13,7 @@ from functools import cache, partial
 from pathlib import Path
 
 import torch
-from pydantic import BaseModel, NonNegativeInt
+from pydantic import BaseModel, NonNegativeInt, field_validator, model_validator
 
 from accel.checkpoint.file_digests import file_digest
 from accel.checkpoint.pretrained_layout import Layout
@@ -33,6 +33,10 @@ class BasePlace:
 
     name: str
     revision: str | None = None
+
+    @staticmethod
+    def of_folder(folder: str) -> "BasePlace":
+        return BasePlace(os.path.abspath(os.path.expanduser(folder)))
 
     def __str__(self) -> str:
         return f"{self.name} at revision {self.revision}" if self.revision else self.name
@@ -67,7 +71,7 @@ class Base:
 
     @property
     def place(self) -> BasePlace:
-        return BasePlace(self.name if self.revision else os.path.abspath(self.name), self.revision)
+        return BasePlace(self.name, self.revision) if self.revision else BasePlace.of_folder(self.name)
 
 
 class BaseTensor(BaseModel, frozen=True):
@@ -76,6 +80,13 @@ class BaseTensor(BaseModel, frozen=True):
     shape: tuple[NonNegativeInt, ...]
     dtype: str
     """In which the model holds it. The base's values are converted to this."""
+
+    @field_validator("dtype")
+    @classmethod
+    def _is_known(cls, name: str) -> str:
+        if not isinstance(vars(torch).get(name), torch.dtype):
+            raise ValueError(f"'{name}' is not a tensor type")
+        return name
 
 
 class BaseRecord(BaseModel, frozen=True):
@@ -89,6 +100,14 @@ class BaseRecord(BaseModel, frozen=True):
     tensors: dict[str, BaseTensor] = {}
     """What is left to the base, by its name in the model."""
     ties: dict[str, str] = {}
+    changed: list[str] = []
+    """The model's tensors that the base has too, but with other values."""
+
+    @model_validator(mode="after")
+    def _has_tied_tensors(self) -> "BaseRecord":
+        if absent := set(self.ties.values()) - self.tensors.keys():
+            raise ValueError(f"a name is tied to '{min(absent)}', which is not left to the base")
+        return self
 
     @staticmethod
     def of(base: Base, catalog: Catalog) -> "BaseRecord":
@@ -109,16 +128,15 @@ class BaseRecord(BaseModel, frozen=True):
             if theirs in stored and stored[theirs].shape == info.shape:
                 tensor = BaseTensor(name=theirs, shape=info.shape, dtype=dtype_name(info.dtype))
                 tensors.setdefault(catalog.ties.get(name, name), tensor)
-        record = BaseRecord(
+        return BaseRecord(
             name=base.place.name,
             revision=base.revision,
             files=files,
             prefix=base.prefix,
             layout=layout,
             tensors=tensors,
-            ties=catalog.ties,
+            ties={alias: name for alias, name in catalog.ties.items() if name in tensors},
         )
-        return record.only(set(tensors))
 
     @property
     def place(self) -> BasePlace:
@@ -129,9 +147,11 @@ class BaseRecord(BaseModel, frozen=True):
         return Catalog(tensors, dict(self.ties))
 
     def only(self, names: set[str]) -> "BaseRecord":
+        """For a model in which just these are still as in the base."""
         tensors = {name: tensor for name, tensor in self.tensors.items() if name in names}
         ties = {alias: name for alias, name in self.ties.items() if name in tensors}
-        return self.model_copy(update={"tensors": tensors, "ties": ties})
+        changed = [name for name in self.tensors if name not in names]
+        return self.model_copy(update={"tensors": tensors, "ties": ties, "changed": changed})
 
     def moved_to(self, place: BasePlace | None) -> "BaseRecord":
         """The same base, to be looked for somewhere else."""
@@ -197,7 +217,13 @@ def _open_files(paths: Sequence[Path], wanted: set[str], prefix: str, layout: La
 
     def known_name(name: str) -> str:
         """transformers loads the file of a bare body into a model with a head, and the other way round."""
-        variants = [f"{prefix}.{name}", name.removeprefix(f"{prefix}.")]
+        # The first BERT models have other names for the weights of their norms.
+        modern = name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
+        variants = [
+            variant
+            for spelling in (name, modern)
+            for variant in (spelling, f"{prefix}.{spelling}", spelling.removeprefix(f"{prefix}."))
+        ]
         free = [variant for variant in variants if variant in known and variant not in stored.catalog]
         return free[0] if free and name not in known else name
 

@@ -15,11 +15,12 @@ import torch
 from accel.checkpoint.pretrained_layout import LAYOUT_NAME
 from accel.checkpoint.safetensors_file import bytes_of, plan_file
 from accel.checkpoint.sources import HUGGINGFACE_INDEX
-from accel.checkpoint.tensors import TensorInfo, TensorSource
+from accel.checkpoint.tensors import TensorInfo, TensorSource, dtype_name
 from accel.common.devices import HOST
 from accel.common.files import atomic_file, atomic_path, write_json
 from accel.common.outputs import WEIGHTS_MARK
 
+_NOT_FOR_AN_ADAPTER = ("config.json", "origin.json", LAYOUT_NAME)
 MAX_HUGGINGFACE_FILE_BYTES = 5 * 10**9
 _WRITE_BEHIND_BYTES = 16 << 20
 
@@ -31,7 +32,8 @@ def write_safetensors(
     path: Path, source: TensorSource, advance: Advance = lambda size: None, metadata: Mapping[str, str] | None = None
 ) -> None:
     """The format has no ties, so a tied tensor is written under each of its names."""
-    header, order = plan_file({name: source.catalog[name] for name in source.catalog.names()}, metadata or {})
+    tensors = {name: source.catalog[name] for name in source.catalog.names()}
+    header, order = plan_file(tensors, metadata or {})
     with atomic_file(path) as file:
         file.write(header)
         flushed = 0
@@ -51,8 +53,11 @@ def write_torch(path: Path, source: TensorSource, advance: Advance, extra: Mappi
 
     # torch.save wants every tensor at once. So it saves tensors without data, and the records are filled in after.
     with FakeTensorMode():
-        state = {n: torch.empty(i.shape, dtype=i.dtype, device=HOST) for n, i in source.catalog.tensors.items()}
-    names = list(state)
+        state = {
+            name: torch.empty(info.shape, dtype=info.dtype, device=HOST)
+            for name, info in source.catalog.tensors.items()
+        }
+    names = list(state)  # torch numbers the records of data in this order
     state |= {alias: state[name] for alias, name in source.catalog.ties.items()}
     with (
         _as_os_error(),
@@ -67,7 +72,8 @@ def write_torch(path: Path, source: TensorSource, advance: Advance, extra: Mappi
             records = [name.partition("/")[2] for name in archive.namelist()]
         for record in records:
             if record.startswith("data/"):
-                storage: Any = source.read(names[int(record.removeprefix("data/"))]).untyped_storage()
+                name = names[int(record.removeprefix("data/"))]
+                storage: Any = source.read(name).untyped_storage()
                 writer.write_record(record, storage, storage.nbytes())
                 advance(storage.nbytes())
             elif record not in ("version", ".data/serialization_id"):  # the writer adds these
@@ -90,23 +96,40 @@ def _as_os_error() -> Iterator[None]:
 
 def write_huggingface(folder: Path, source: TensorSource, advance: Advance, files: Path | None) -> None:
     """Weights with an index, as `from_pretrained` reads them: a tied tensor once. `files` are copied beside them."""
-    groups: list[dict[str, TensorInfo]] = [{}]
-    size = 0
-    for name, info in source.catalog.tensors.items():
-        if size and size + info.nbytes > MAX_HUGGINGFACE_FILE_BYTES:
-            groups.append({})
-            size = 0
-        groups[-1][name] = info
-        size += info.nbytes
+    groups = _grouped_by_file(source.catalog.tensors)
     weight_map: dict[str, str] = {}
     for number, group in enumerate(groups, 1):
         file_name = "model.safetensors" if len(groups) == 1 else f"model-{number:05d}-of-{len(groups):05d}.safetensors"
         write_safetensors(folder / file_name, source.only(group), advance)
-        weight_map |= dict.fromkeys(group, file_name)
-    total = sum(info.nbytes for info in source.catalog.tensors.values())
-    write_json(folder / HUGGINGFACE_INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
+        weight_map |= dict.fromkeys(sorted(group), file_name)
+    index = {"metadata": {"total_size": source.catalog.nbytes}, "weight_map": weight_map}
+    write_json(folder / HUGGINGFACE_INDEX, index)
+
     if files:
         shutil.copytree(files, folder, ignore=shutil.ignore_patterns(LAYOUT_NAME), dirs_exist_ok=True)
+        # `from_pretrained` loads in the type that the config states.
         config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
         floats = [info.dtype for info in source.catalog.tensors.values() if info.dtype.is_floating_point]
-        write_json(folder / "config.json", config | {"dtype": str(floats[0]).removeprefix("torch.")})
+        write_json(folder / "config.json", config | {"dtype": dtype_name(floats[0])})
+
+
+def write_adapter(
+    folder: Path, source: TensorSource, advance: Advance, files: Path | None, config: Mapping[str, Any]
+) -> None:
+    """A folder that peft loads. With the model's config in it, transformers would take it for a whole model."""
+    if files:
+        shutil.copytree(files, folder, ignore=shutil.ignore_patterns(*_NOT_FOR_AN_ADAPTER), dirs_exist_ok=True)
+    write_safetensors(folder / "adapter_model.safetensors", source, advance)
+    write_json(folder / "adapter_config.json", dict(config))
+
+
+def _grouped_by_file(tensors: Mapping[str, TensorInfo]) -> list[set[str]]:
+    groups: list[set[str]] = [set()]
+    size = 0
+    for name, info in tensors.items():
+        if size and size + info.nbytes > MAX_HUGGINGFACE_FILE_BYTES:
+            groups.append(set())
+            size = 0
+        groups[-1].add(name)
+        size += info.nbytes
+    return groups

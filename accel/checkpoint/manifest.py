@@ -7,15 +7,18 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt
 
+from accel.checkpoint.adapter import Adapter
+from accel.checkpoint.base import BaseRecord
 from accel.checkpoint.regions import Region
 from accel.common.errors import ConfigurationError, DamagedCheckpoint
 from accel.common.files import parse_record
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST_NAME = "manifest.json"
 PIECES_NAME = "pieces.bin"
 MAX_MANIFEST_BYTES = 1 << 31
 BLOCK_BYTES = 1 << 20
+SET_ID_LENGTH = 12
 
 # How tensors and values are named.
 MODEL = "model/"
@@ -23,6 +26,15 @@ EXTRA_STATE = "model_extra_state/"
 OPTIMIZER = "optimizer/"
 GROUPS = "optimizer_groups"
 GROUP_OF = "optimizer_group_of/"
+
+
+def rank_file_name(rank: int) -> str:
+    return f"rank-{rank:05d}.safetensors"
+
+
+def frozen_prefix(set_id: str) -> str:
+    """What the names of a set of frozen weights' files begin with."""
+    return f"frozen-{set_id}-"
 
 
 class _Record(BaseModel):
@@ -70,14 +82,28 @@ class Manifest(_Record):
     created: float
     world_size: int
     block_bytes: int = BLOCK_BYTES
+    frozen: dict[str, list[str]] | None = None
+    """By the id of a set of frozen weights in the same folder, the tensors that are read from it. Since version 3."""
+    base: BaseRecord | None = None
+    """Since version 3."""
+    adapter: Adapter | None = None
+    """Since version 3."""
+
+    def referring_to(
+        self, frozen: dict[str, list[str]], base: BaseRecord | None, adapter: Adapter | None
+    ) -> "Manifest":
+        """Without any of these the version stays as it is, so that earlier releases can read the checkpoint."""
+        if not (frozen or base or adapter):
+            return self
+        return self.model_copy(update={"format_version": 3, "frozen": frozen or None, "base": base, "adapter": adapter})
 
     def to_bytes(self) -> bytes:
         data = self.model_dump(mode="json", exclude_none=True)
         return json.dumps({"format_version": self.format_version, "checksum": _checksum(data), **data}).encode()
 
     @staticmethod
-    def read(folder: Path) -> "Manifest":
-        path = folder / MANIFEST_NAME
+    def read(folder: Path, prefix: str = "") -> "Manifest":
+        path = folder / (prefix + MANIFEST_NAME)
         try:
             if path.stat().st_size > MAX_MANIFEST_BYTES:
                 raise DamagedCheckpoint(f"{path}: is larger than the limit of {MAX_MANIFEST_BYTES:,} bytes.")
@@ -87,11 +113,14 @@ class Manifest(_Record):
             raise DamagedCheckpoint(f"{path}: can't be read: {error.strerror}.") from None
         except (ValueError, RecursionError) as error:
             raise DamagedCheckpoint(f"{path}: is truncated or corrupt: {error}.") from None
+
         version = data.get("format_version") if isinstance(data, dict) else None
         is_newer = isinstance(version, int) and version > FORMAT_VERSION
         if not is_intact:
-            hint = f" It gives format version {version}; this release reads up to {FORMAT_VERSION}."
-            raise DamagedCheckpoint(f"{path}: is corrupt: its checksum does not match.{hint if is_newer else ''}")
+            message = f"{path}: is corrupt: its checksum does not match."
+            if is_newer:
+                message += f" It gives format version {version}; this release reads up to {FORMAT_VERSION}."
+            raise DamagedCheckpoint(message)
         try:
             return parse_record(Manifest, data, path, "checkpoint manifest", FORMAT_VERSION)
         except ConfigurationError as error:

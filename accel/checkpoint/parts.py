@@ -33,6 +33,7 @@ def write_part(
     state: CheckpointState,
     files: dict[str, FileEntry],
     pieces: Sequence[tuple[str, PieceEntry]],
+    prefix: str = "",
 ) -> None:
     rows = np.empty(len(pieces), ROW)
     descriptions = bytearray()
@@ -48,22 +49,23 @@ def write_part(
     entries = [[section, name, item] for section, items in sections.items() for name, item in items.items()]
     names = [state.catalog.ties.get(name, name) for name, _ in pieces]
     paragraphs = [_lines(entries), _lines(names), rows.tobytes() + descriptions]
-    _part_path(folder, rank).write_bytes(b"\n\n".join(paragraphs))
+    _part_path(folder, prefix, rank).write_bytes(b"\n\n".join(paragraphs))
 
 
-def join_parts(folder: Path, world_size: int, identifier: str) -> Manifest:
+def join_parts(folder: Path, world_size: int, identifier: str, prefix: str = "") -> Manifest:
     """Turn the parts in `folder` into a manifest, and into `pieces.bin` if a tensor needs a table."""
     joined = _Joined()
     for rank in range(world_size):
-        path = _part_path(folder, rank)
+        path = _part_path(folder, prefix, rank)
         joined.add(path.read_bytes())
         path.unlink()
 
     sections = joined.sections()
     rows = joined.rows_by_tensor()
     tables: dict[str, TableEntry] = {}
-    if large := {name: table for name, table in rows.items() if len(table) > MOST_LISTED_PIECES}:
-        with atomic_file(folder / PIECES_NAME) as file:
+    large = {name: table for name, table in rows.items() if len(table) > MOST_LISTED_PIECES}
+    if large:
+        with atomic_file(folder / (prefix + PIECES_NAME)) as file:
             file.write(joined.descriptions)
             tables = {name: _write_table(file, table) for name, table in large.items()}
 
@@ -98,6 +100,7 @@ class _Joined:
         self._entries.update(dict.fromkeys(entries.splitlines()))
         owners = np.fromiter(map(self._numbers.__getitem__, names.splitlines()), np.int64)
         rows = np.frombuffer(rest, ROW, len(owners)).copy()
+        # A part counts from its own first description, which will come after those of the earlier ranks.
         rows["position"] += len(self.descriptions)
         self.descriptions += rest[rows.nbytes :]
         self._rows.append(rows)
@@ -115,7 +118,9 @@ class _Joined:
         owners = np.concatenate(self._owners)  # (pieces,)
         rows = rows[np.lexsort((rows["start"], owners))]
         ends = np.cumsum(np.bincount(owners, minlength=len(self._numbers)))  # (tensors,)
-        return dict(zip(map(json.loads, self._numbers), np.split(rows, ends)[:-1], strict=True))
+        names = map(json.loads, self._numbers)
+        tables = np.split(rows, ends)[:-1]  # nothing follows the last end
+        return dict(zip(names, tables, strict=True))
 
     def pieces(self, rows: np.ndarray) -> list[PieceEntry]:
         places = rows[["position", "length"]].tolist()
@@ -133,5 +138,5 @@ def _lines(items: Sequence[Any]) -> bytes:
     return "\n".join(map(json.dumps, items)).encode()
 
 
-def _part_path(folder: Path, rank: int) -> Path:
-    return folder / f"part-{rank:05d}"
+def _part_path(folder: Path, prefix: str, rank: int) -> Path:
+    return folder / f"{prefix}part-{rank:05d}"

@@ -64,19 +64,25 @@ class PieceTable(PieceIndex):
         rows = _rows(self)
         if np.any(rows["stop"] - rows["start"] != rows["numel"]):  # boxes with gaps, whose spans interleave
             return is_exact_cover([piece.region for piece in self], self._info.shape)
+        # Ranges cover the tensor if each begins where the one before it ends.
         ends = np.append(0, rows["stop"])
-        return bool(np.all(rows["numel"] > 0)) and np.array_equal(ends, np.append(rows["start"], self._info.numel))
+        beginnings = np.append(rows["start"], self._info.numel)
+        return bool(np.all(rows["numel"] > 0)) and np.array_equal(ends, beginnings)
 
     def read_rows(self) -> np.ndarray:
         data = self._read(self._entry.position, self._entry.count * ROW.itemsize, self._entry.checksum)
         return np.frombuffer(data, ROW)  # (pieces,), by start
 
-    def read_piece(self, index: int) -> StoredPiece:
-        start, stop, numel, position, length, checksum = _rows(self)[index].tolist()
+    def read_entry(self, index: int) -> PieceEntry:
+        position, length, checksum = _rows(self)[["position", "length", "checksum"]][index].tolist()
         try:
-            piece = self._open_piece(PieceEntry.model_validate_json(self._read(position, length, checksum)))
+            return PieceEntry.model_validate_json(self._read(position, length, checksum))
         except ValidationError:
             raise self._corrupt() from None
+
+    def read_piece(self, index: int) -> StoredPiece:
+        start, stop, numel = _rows(self)[["start", "stop", "numel"]][index].tolist()
+        piece = self._open_piece(self.read_entry(index))
         if span_of(piece.region, self._info.shape) != FlatRange(start, stop) or piece.region.numel != numel:
             raise self._corrupt()
         return piece

@@ -6,7 +6,7 @@ Each function returns the fault in words, or an empty string.
 import math
 import re
 
-from accel.checkpoint.manifest import Manifest, PieceEntry, TensorEntry
+from accel.checkpoint.manifest import SET_ID_LENGTH, Manifest, PieceEntry, TensorEntry
 from accel.checkpoint.regions import fits
 from accel.checkpoint.safetensors_file import can_hold
 from accel.checkpoint.tensors import TensorInfo, dtype_named
@@ -28,8 +28,16 @@ def manifest_fault(manifest: Manifest) -> str:
             return f"it names {name!r}, a file that is not one of the checkpoint's"
         if not 0 < file.header_size <= file.size:
             return f"the header of {name} has {file.header_size:,} of its {file.size:,} bytes"
+
+    stored = set(manifest.tensors)
+    for set_id, names in (manifest.frozen or {}).items():
+        if not re.fullmatch(f"[0-9a-f]{{{SET_ID_LENGTH}}}", set_id):
+            return f"it names {set_id!r}, which is not a set of frozen weights"
+        if twice := stored.intersection(names):
+            return f"it holds {min(twice)!r} twice"
+        stored.update(names)
     for alias, name in manifest.ties.items():
-        if name not in manifest.tensors or alias in manifest.tensors:
+        if name not in stored or alias in stored:
             return f"{alias!r} can't be tied to {name!r}"
 
     room = sum(file.size for file in manifest.files.values())

@@ -21,6 +21,8 @@ from accel.common.files import parse_record, read_json
 
 HUGGINGFACE_PREFIX = "pretrained."
 """Where the `huggingface` model keeps the library's own."""
+REFERENCE_PREFIX = "reference."
+"""Where it keeps the frozen copy that preference tuning compares with."""
 LAYOUT_NAME = "layout.json"
 FORMAT_VERSION = 1
 

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from accel.checkpoint.adapter import Adapter
+from accel.checkpoint.base import BasePlace, BaseRecord
 from accel.checkpoint.dcp_folder import METADATA_NAME, open_dcp
 from accel.checkpoint.fairscale_shards import is_fairscale_shard, join_fairscale_shards
 from accel.checkpoint.manifest import MANIFEST_NAME, MODEL, OPTIMIZER
@@ -17,6 +19,7 @@ from accel.checkpoint.safetensors_file import open_safetensors, read_metadata
 from accel.checkpoint.shard_files import check_one_save, is_shard, join_shards
 from accel.checkpoint.tensors import Catalog, TensorSource, plain_names
 from accel.checkpoint.torch_file import TorchFile
+from accel.checkpoint.weights_metadata import Adaptation
 from accel.common.errors import CheckpointError
 from accel.common.files import read_json
 from accel.common.paths import local_path
@@ -33,6 +36,7 @@ class Saved:
 
     kind: str
     weights: TensorSource
+    """Of the whole model, with those that are read from its `base`."""
     optimizer: TensorSource | None = None
     """Tensors named `<parameter>/<key>`."""
     checkpoint: Checkpoint | None = None
@@ -40,42 +44,60 @@ class Saved:
     extra_state: dict[str, Any] = field(default_factory=dict)
     """The entries of the model's state dict that are not tensors."""
     huggingface_files: Path | None = None
+    base: BaseRecord | None = None
+    adapter: Adapter | None = None
 
 
-def open_saved(locations: Sequence[str | os.PathLike[str]]) -> Saved:
-    """Open a run folder (its newest checkpoint), a checkpoint folder, a weights file, or all the shard files."""
+def open_saved(locations: Sequence[str | os.PathLike[str]], base_place: BasePlace | None = None) -> Saved:
+    """Open a run folder (its newest checkpoint), a checkpoint folder, a weights file, or all the shard files.
+
+    If it leaves weights to a base, that is looked for at `base_place`, or else where it was.
+    """
     paths = [local_path(location) for location in locations]
     if not paths:
         raise CheckpointError("No checkpoint was given.")
     if len(paths) == 1 and paths[0].is_dir():
-        return _open_folder(paths[0])
+        return _open_folder(paths[0], base_place)
     if folder := next((path for path in paths if path.is_dir()), None):
         raise CheckpointError(f"{folder}: is a folder; give one folder, or files only.")
-    return _open_files(paths)
+    return _open_files(paths, base_place)
 
 
-def _open_folder(folder: Path) -> Saved:
+def _open_folder(folder: Path, base_place: BasePlace | None) -> Saved:
     if saved := list_checkpoints(folder / "checkpoints") or list_checkpoints(folder):
         folder = saved[-1]
     if (folder / MANIFEST_NAME).exists() or any(folder.glob("rank-*.safetensors")):
-        checkpoint = Checkpoint(folder)
-        extra_state = checkpoint.extra_state()
-        files = _huggingface_files(folder.resolve().parent.parent)
-        return Saved("accel", checkpoint.weights, checkpoint.tensors.under(OPTIMIZER), checkpoint, extra_state, files)
+        return _open_checkpoint(folder, base_place)
     if (folder / METADATA_NAME).exists() or any(folder.glob("*.distcp")):
         tensors = open_dcp(folder)
         return Saved("torch.distributed.checkpoint", _plain(tensors.under(MODEL)), tensors.under(OPTIMIZER))
     if (folder / HUGGINGFACE_INDEX).exists():
-        return _open_safetensors(_indexed_files(folder / HUGGINGFACE_INDEX))
+        return _open_safetensors(_indexed_files(folder / HUGGINGFACE_INDEX), base_place)
     for pattern in ("model_state_e*_w*.th", "best_w*.th", "model.safetensors", "best.safetensors", "best.th"):
         if files_found := sorted(folder.glob(pattern)):
-            return _open_files(_newest_save(files_found))
+            return _open_files(_newest_save(files_found), base_place)
     if (folder / _HUGGINGFACE_TORCH_INDEX).exists():
-        parts = [TorchFile(path) for path in _indexed_files(folder / _HUGGINGFACE_TORCH_INDEX)]
-        return Saved("torch.save", _plain(_joined(str(folder), [part.source(_state_dict_in(part)) for part in parts])))
+        files = [TorchFile(path) for path in _indexed_files(folder / _HUGGINGFACE_TORCH_INDEX)]
+        parts = [file.source(_state_dict_in(file)) for file in files]
+        return Saved("torch.save", _plain(_joined(str(folder), parts)))
     if (folder / "pytorch_model.bin").exists():
-        return _open_files([folder / "pytorch_model.bin"])
+        return _open_files([folder / "pytorch_model.bin"], base_place)
     raise CheckpointError(f"{folder}: holds no checkpoint. Give a run folder, a checkpoint folder, or shard files.")
+
+
+def _open_checkpoint(folder: Path, base_place: BasePlace | None) -> Saved:
+    checkpoint = Checkpoint(folder, base_place=base_place)
+    run = folder.resolve().parent.parent
+    return Saved(
+        "accel",
+        checkpoint.weights,
+        optimizer=checkpoint.tensors.under(OPTIMIZER),
+        checkpoint=checkpoint,
+        extra_state=checkpoint.extra_state(),
+        huggingface_files=_huggingface_files(run),
+        base=checkpoint.base,
+        adapter=checkpoint.manifest.adapter,
+    )
 
 
 def indexed_names(index: Path) -> list[str]:
@@ -106,41 +128,62 @@ def _newest_save(paths: list[Path]) -> list[Path]:
     def moment(path: Path) -> list[int]:
         return [int(part[1:]) for part in path.stem.split("_")[2:4] if part[1:].isdecimal()]
 
-    return [path for path in paths if moment(path) == max(map(moment, paths))]
+    newest = max(map(moment, paths))
+    return [path for path in paths if moment(path) == newest]
 
 
-def _open_files(paths: list[Path]) -> Saved:
+def _open_files(paths: list[Path], base_place: BasePlace | None) -> Saved:
     for index, path in enumerate(paths):
         if any(path.samefile(other) for other in paths[:index]):
             raise CheckpointError(f"{path}: is given twice.")
+
+    # Some files of a folder's format stand for the whole folder.
+    folder = paths[0].parent
     if all(path.suffix == ".distcp" or path.name in (METADATA_NAME, MANIFEST_NAME) for path in paths):
-        return _open_folder(paths[0].parent)
-    if any(map(_is_safetensors, paths)):
-        if any("accel_checkpoint" in read_metadata(path) for path in paths if _is_safetensors(path)):
-            if stray := next((path for path in paths if not path.parent.samefile(paths[0].parent)), None):
-                raise CheckpointError(
-                    f"{stray}: does not belong with {paths[0]}: it is in another checkpoint's folder."
-                )
-            return _open_folder(paths[0].parent)
-        return _open_safetensors(paths)
-    files = [TorchFile(path) for path in paths]
-    check_one_save(files, [(is_shard(f.content), is_fairscale_shard(f.content)) for f in files], "another library")
-    if is_shard(files[0].content):
-        extra_state = {k: v for file in files for k, v in file.content.items() if k.endswith("_extra_state")}
+        return _open_folder(folder, base_place)
+    safetensors_files = list(filter(_is_safetensors, paths))
+    if any("accel_checkpoint" in read_metadata(path) for path in safetensors_files):
+        if stray := next((path for path in paths if not path.parent.samefile(folder)), None):
+            raise CheckpointError(f"{stray}: does not belong with {paths[0]}: it is in another checkpoint's folder.")
+        return _open_folder(folder, base_place)
+
+    if safetensors_files:
+        return _open_safetensors(paths, base_place)
+    return _open_torch_files([TorchFile(path) for path in paths])
+
+
+def _open_torch_files(files: list[TorchFile]) -> Saved:
+    kinds = [(is_shard(file.content), is_fairscale_shard(file.content)) for file in files]
+    check_one_save(files, kinds, "another library")
+    first = files[0]
+    if is_shard(first.content):
+        entries = [entry for file in files for entry in file.content.items()]
+        extra_state = {name: value for name, value in entries if name.endswith("_extra_state")}
         return Saved("accel shards", join_shards(files), extra_state=extra_state)
-    if is_fairscale_shard(files[0].content):
+    if is_fairscale_shard(first.content):
         return Saved("FairScale shards", _plain(join_fairscale_shards(files)))
     if len(files) > 1:
-        raise CheckpointError(f"{paths[0]}: is not a shard, so it can't be joined with other files.")
-    return Saved("torch.save", _plain(files[0].source(_state_dict_in(files[0]))))
+        raise CheckpointError(f"{first.path}: is not a shard, so it can't be joined with other files.")
+    return Saved("torch.save", _plain(first.source(_state_dict_in(first))))
 
 
-def _open_safetensors(paths: list[Path]) -> Saved:
-    origin = paths[0] if len(paths) == 1 else paths[0].parent
-    joined = _joined(str(origin), [open_safetensors(path) for path in paths])
+def _open_safetensors(paths: list[Path], base_place: BasePlace | None) -> Saved:
+    origin = str(paths[0] if len(paths) == 1 else paths[0].parent)
+    joined = _joined(origin, [open_safetensors(path) for path in paths])
     weights = joined.renamed(lambda name: None if name.startswith(OPTIMIZER) else name)
-    files = _huggingface_files(paths[0].parent)
-    return Saved("safetensors", _plain(weights), joined.under(OPTIMIZER), huggingface_files=files)
+
+    adaptation = Adaptation.of_file(paths[0])
+    base = adaptation.base.moved_to(base_place) if adaptation.base else None
+    if base:
+        weights |= base.open(origin)
+    return Saved(
+        "safetensors",
+        _plain(weights),
+        optimizer=joined.under(OPTIMIZER),
+        huggingface_files=_huggingface_files(paths[0].parent),
+        base=base,
+        adapter=adaptation.adapter,
+    )
 
 
 def _state_dict_in(file: TorchFile) -> Mapping[str, Any]:

@@ -1,13 +1,15 @@
 """What one rank contributes to a checkpoint, and what any rank can read from one."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from accel.checkpoint import trees
+from accel.checkpoint.adapter import Adapter
+from accel.checkpoint.base import BaseRecord
 from accel.checkpoint.manifest import EXTRA_STATE, GROUP_OF, GROUPS, MODEL
 from accel.checkpoint.regions import Region, whole
 from accel.checkpoint.tensors import Catalog, Piece, TensorInfo, TensorSource
@@ -22,6 +24,11 @@ class CheckpointState:
     catalog: Catalog = field(default_factory=Catalog)
     pieces: list[Piece] = field(default_factory=list)
     values: dict[str, Any] = field(default_factory=dict)
+    frozen: frozenset[str] = frozenset()
+    """The tensors that may be the same in the next checkpoint. This, and what follows, is the same on every rank."""
+    base: BaseRecord | None = None
+    """Has the model's tensors that the catalog lacks."""
+    adapter: Adapter | None = None
 
     def add_piece(self, name: str, info: TensorInfo, region: Region, tensor: torch.Tensor) -> None:
         self.catalog.tensors[name] = info
@@ -35,6 +42,18 @@ class CheckpointState:
         for key, tensor in tensors.items():
             self.add_piece(key, TensorInfo.of(tensor), whole(tensor.shape), tensor)
 
+    def only(self, names: Container[str]) -> "CheckpointState":
+        """These tensors, and nothing else."""
+        tensors = {name: info for name, info in self.catalog.tensors.items() if name in names}
+        return CheckpointState(Catalog(tensors), [piece for piece in self.pieces if piece.name in names])
+
+    def without(self, names: Container[str]) -> "CheckpointState":
+        """A tie stays unless its own name is given, since it may be to a tensor that is stored apart."""
+        tensors = {name: info for name, info in self.catalog.tensors.items() if name not in names}
+        ties = {alias: name for alias, name in self.catalog.ties.items() if alias not in names}
+        pieces = [piece for piece in self.pieces if piece.name not in names]
+        return replace(self, catalog=Catalog(tensors, ties), pieces=pieces)
+
     def snapshot(self, reuse: "CheckpointState | None" = None) -> "CheckpointState":
         """A copy in main memory that training won't change. It takes over the memory of `reuse`, an earlier one."""
         spare = {(piece.name, piece.region): piece.tensor for piece in reuse.pieces} if reuse else {}
@@ -44,7 +63,7 @@ class CheckpointState:
             if copy is None or TensorInfo.of(copy) != TensorInfo.of(piece.tensor):
                 copy = torch.empty(piece.tensor.shape, dtype=piece.tensor.dtype, device=HOST)
             pieces.append(Piece(piece.name, piece.region, copy.copy_(piece.tensor)))
-        return CheckpointState(self.catalog, pieces, self.values)
+        return replace(self, pieces=pieces)
 
 
 class StateReader:

@@ -67,6 +67,10 @@ class Catalog:
                     catalog.ties[name] = first
         return catalog
 
+    @property
+    def nbytes(self) -> int:
+        return sum(info.nbytes for info in self.tensors.values())
+
     def names(self) -> list[str]:
         return [*self.tensors, *self.ties]
 
@@ -79,7 +83,12 @@ class Catalog:
     def renamed(self, rename: Callable[[str], str | None]) -> "Catalog":
         """With other names; `None` leaves a tensor out."""
         tensors = {new: info for name, info in self.tensors.items() if (new := rename(name))}
-        ties = {new: to for name, old in self.ties.items() if (new := rename(name)) and (to := rename(old))}
+        ties = {}
+        for alias, name in self.ties.items():
+            new_alias = rename(alias)
+            new_name = rename(name)
+            if new_alias and new_name:
+                ties[new_alias] = new_name
         return Catalog(tensors, ties)
 
 
@@ -135,7 +144,9 @@ class TensorSource:
     @staticmethod
     def of_state_dict(state: Mapping[str, Any], origin: str) -> "TensorSource":
         catalog = Catalog.of(state, memory_identity)
-        pieces = {n: [StoredPiece.in_memory(whole(info.shape), state[n])] for n, info in catalog.tensors.items()}
+        pieces = {}
+        for name, info in catalog.tensors.items():
+            pieces[name] = [StoredPiece.in_memory(whole(info.shape), state[name])]
         return TensorSource(origin, catalog, pieces)
 
     def is_complete(self, name: str) -> bool:
@@ -183,7 +194,7 @@ class TensorSource:
     def chunks(self, name: str) -> Iterator[torch.Tensor]:
         """The flattened tensor, a megabyte at a time."""
         info = self.catalog[name]
-        for part in _cut(0, info.numel, CHUNK_BYTES // info.dtype.itemsize):
+        for part in cut_range(0, info.numel, CHUNK_BYTES // info.dtype.itemsize):
             chunk = torch.empty(part.numel, dtype=info.dtype, device=HOST)
             self.read_into(name, part, chunk)
             yield chunk
@@ -197,16 +208,12 @@ class TensorSource:
         pieces = self.pieces.get(self.catalog.ties.get(name, name), [])
         if isinstance(pieces, PieceIndex):
             pieces = pieces.near(span_of(region, info.shape))
+
         copied = 0
         for piece in pieces:
             held = as_flat_range(piece.region, info.shape)
             if wanted and held:
-                start = max(wanted.start, held.start)
-                stop = min(wanted.stop, held.stop)
-                for part in _cut(start, stop, CHUNK_BYTES // info.dtype.itemsize):
-                    data = piece.fetch(part.start - held.start, part.stop - held.start)
-                    target.view(-1)[part.start - wanted.start : part.stop - wanted.start] = data
-                    copied += part.numel
+                copied += _copy_range(piece, held, wanted, CHUNK_BYTES // info.dtype.itemsize, target.view(-1))
             else:
                 copied += _copy_boxes(piece, region, info.shape, target.view(-1))
         if copied != region.numel:
@@ -215,17 +222,29 @@ class TensorSource:
             out.copy_(target)
 
 
-def _cut(start: int, stop: int, size: int) -> Iterator[FlatRange]:
+def cut_range(start: int, stop: int, size: int) -> Iterator[FlatRange]:
     return (FlatRange(first, min(first + size, stop)) for first in range(start, stop, size))
 
 
+def _copy_range(piece: StoredPiece, held: FlatRange, wanted: FlatRange, chunk_size: int, out: torch.Tensor) -> int:
+    """Copy what two ranges have in common into `out`, which holds the wanted one. Returns how many elements."""
+    start = max(wanted.start, held.start)
+    stop = min(wanted.stop, held.stop)
+    for part in cut_range(start, stop, chunk_size):
+        data = piece.fetch(part.start - held.start, part.stop - held.start)
+        out[part.start - wanted.start : part.stop - wanted.start] = data
+    return max(stop - start, 0)
+
+
 def _copy_boxes(piece: StoredPiece, region: Region, shape: Shape, out: torch.Tensor) -> int:
+    """The same for any two regions, each taken as some boxes."""
     copied = 0
     for held_at, held in boxes(piece.region, shape):
         for wanted_at, wanted in boxes(region, shape):
             if common := held.intersect(wanted):
                 steps = strides(held.sizes)
                 index = common.within(held)
+                # Fetch from the common box's first element to its last, and step over what lies between its rows.
                 first = sum(part.start * step for part, step in zip(index, steps, strict=True))
                 last = sum((part.stop - 1) * step for part, step in zip(index, steps, strict=True))
                 span = piece.fetch(held_at + first, held_at + last + 1).contiguous()
@@ -242,7 +261,9 @@ def is_extra_state(name: str) -> bool:
 
 def memory_identity(tensor: torch.Tensor) -> object:
     """The same for tensors that are views of the same elements, as tied weights are in a state dict."""
-    return (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype) if tensor.numel() else id(tensor)
+    if not tensor.numel():  # all empty tensors have the same address
+        return id(tensor)
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 def plain_name(name: str) -> str:

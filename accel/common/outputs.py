@@ -50,7 +50,7 @@ _RUN_FILE = re.compile(
 _RUN_SUBFOLDERS = ("profile", "log/train", "log/validation")
 _TRACKER_FOLDERS = ("wandb", "mlflow")
 _CHECKPOINT_FOLDER = re.compile(r"step-\d+(\.replaced|\.damaged-[0-9a-f]+)?")
-_CHECKPOINT_FILE = re.compile(r"manifest\.json|pieces\.bin|rank-\d+\.safetensors")
+_CHECKPOINT_FILE = re.compile(r"(frozen-[0-9a-f]{12}-)?(manifest\.json|pieces\.bin|rank-\d+\.safetensors)")
 # A run record of version 1 does not list the model's files. These are the names that transformers gives them.
 _UNLISTED_MODEL_FILE = re.compile(
     r"((generation_|tokenizer_)?config|tokenizer|special_tokens_map|added_tokens|vocab)\.json|(vocab|merges)\.txt"
@@ -278,7 +278,8 @@ def checkpoint_folders(parent: Path) -> list[Path]:
 
 def checkpoint_files(folder: Path) -> list[Path]:
     """A checkpoint's own files, the manifest first."""
-    return [path for path in _entries(folder) if _CHECKPOINT_FILE.fullmatch(path.name)]
+    own = [path for path in _entries(folder) if _CHECKPOINT_FILE.fullmatch(path.name)]
+    return sorted(own, key=lambda path: path.name != "manifest.json")
 
 
 def delete(paths: Iterable[Path], within: Path) -> None:

@@ -9,6 +9,7 @@ from accel.common.config import flatten
 from accel.common.errors import ConfigurationError, some_of
 from accel.training.callbacks.base import TrainerCallback
 from accel.training.run_folder import RunFolder
+from accel.training.stored_weights import recorded_base
 
 _RUN_FOLDER_KEYS = ("initial_weights", "deployment", "model_name", "_path")
 _LOADER_MECHANICS = (
@@ -40,9 +41,13 @@ def check_same_run(saved: dict[str, Any], new: dict[str, Any], global_batch_size
     before = _decisive(saved)
     after = _decisive(new)
     if not folder.has_been_scored():  # so a misspelt metric can still be corrected
-        for key in [key for key in before | after if key.startswith("trainer.validation_metric")]:
-            before[key] = after[key] = None
-    if (asked := new["data_loader"].get("global_batch_size")) and float(asked) != global_batch_size:
+        for key in before | after:
+            if key.startswith("trainer.validation_metric"):
+                before[key] = after[key] = None
+    if recorded_base(folder):
+        _overlook_moved_base(before, after)
+    asked = new["data_loader"].get("global_batch_size")
+    if asked and float(asked) != global_batch_size:
         before["data_loader.global_batch_size"] = global_batch_size
         after["data_loader.global_batch_size"] = asked
     changes = [
@@ -63,10 +68,22 @@ def check_inputs_survive(config: dict[str, Any], folder: RunFolder) -> None:
     subfolders = {folder.path / parent for path in files for parent in path.relative_to(folder.path).parents[:-1]}
     for key, value in flatten(config):
         # A run may well be named after its model or its reader, so the folder itself counts only where a path belongs.
-        doomed = [*files, *subfolders, *([folder.path] if key.endswith(_RUN_FOLDER_KEYS) else [])]
+        doomed = [*files, *subfolders]
+        if key.endswith(_RUN_FOLDER_KEYS):
+            doomed.append(folder.path)
         if isinstance(value, str) and outputs.input_among(doomed, [value]):
             cause = f"{value} is in the folder that --force deletes. Copy it elsewhere, or choose another folder."
             raise SectionError(tuple(key.split(".")), cause)
+
+
+def _overlook_moved_base(before: dict[str, Any], after: dict[str, Any]) -> None:
+    """A base is known by its checksums, so it may be named in another way: also where a tokenizer is read from it."""
+    old_name = before.get("model.model_name")
+    new_name = after.get("model.model_name")
+    moved = [key for key, value in before.items() if value == old_name and after.get(key) == new_name]
+    for key in [*moved, "model.revision"]:
+        before.pop(key, None)
+        after.pop(key, None)
 
 
 def _decisive(config: dict[str, Any]) -> dict[str, Any]:
@@ -76,8 +93,12 @@ def _decisive(config: dict[str, Any]) -> dict[str, Any]:
     return {
         key.removesuffix(".type"): value
         for key, value in flatten(config | {"trainer": trainer})
-        if value not in ([], {}, None) and not any(f"{key}.".startswith(f"{allowed}.") for allowed in _MAY_CHANGE)
+        if value not in ([], {}, None) and not _may_change(key)
     }
+
+
+def _may_change(key: str) -> bool:
+    return any(key == allowed or key.startswith(f"{allowed}.") for allowed in _MAY_CHANGE)
 
 
 def _only_reports(entry: Any) -> bool:

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from accel.checkpoint.sources import open_saved
 from accel.cluster.job import Job
 from accel.cluster.layout import detect_layout
 from accel.cluster.start import run_job
@@ -27,6 +26,7 @@ from accel.experiment.config import Config, ConfigSource, Experiment
 from accel.experiment.recovery import check_inputs_survive, check_same_run
 from accel.training.data_marks import DataMark, check_unchanged, digest_on_all_nodes
 from accel.training.run_folder import RunFolder, RunRecord
+from accel.training.stored_weights import check_same_base, load_best_weights
 from accel.training.trainer import GradientDescentTrainer
 
 logger = logging.getLogger("accel.training.run")
@@ -107,6 +107,8 @@ def _train(request: _Request, experiment: Experiment, job: Job, held: ExitStack)
     validation = evaluation_loader(experiment.validation_data_path) if experiment.validation_data_path else None
     test = evaluation_loader(str(experiment.test_data_path)) if experiment.evaluate_on_test else None
     model = experiment.build_model(reader, accelerator)
+    if opened["is_resumed"]:  # before the run's config and the model's files are written over
+        ranks.on_first(lambda: check_same_base(folder, model))
     record.reader_state = reader.state_dict()
     record.data = marks
 
@@ -132,7 +134,7 @@ def _train(request: _Request, experiment: Experiment, job: Job, held: ExitStack)
     metrics = trainer.train()
     if test:
         wait_until_all_see(ranks, folder.best)
-        trainer.wrapped.load_weights(open_saved([folder.best]).weights)
+        ranks.together(lambda: load_best_weights(folder, trainer.model, trainer.wrapped))
         metrics |= {f"test_{name}": value for name, value in trainer.evaluate(test).items()}
         test.close()
         ranks.on_first(lambda: folder.write_metrics(metrics))

@@ -11,6 +11,7 @@ from pathlib import Path
 from accel.checkpoint.export import write_safetensors
 from accel.checkpoint.safetensors_file import read_metadata
 from accel.checkpoint.tensors import TensorSource
+from accel.checkpoint.weights_metadata import Adaptation
 from accel.common import outputs
 from accel.common.errors import CheckpointError
 from accel.training.run_folder import RunFolder
@@ -33,7 +34,8 @@ class Standing:
         return other.score is None or self.score > other.score
 
     def to_metadata(self) -> dict[str, str]:
-        return {"accel_step": str(self.step), "accel_score": "" if self.score is None else repr(float(self.score))}
+        score = "" if self.score is None else repr(float(self.score))
+        return {"accel_step": str(self.step), "accel_score": score}
 
     @staticmethod
     def of_file(path: Path) -> "Standing | None":
@@ -45,8 +47,8 @@ class Standing:
             return None
 
 
-def offer_best(folder: RunFolder, weights: TensorSource, standing: Standing) -> None:
-    """Write the weights as the run's best, unless it has better ones."""
+def offer_best(folder: RunFolder, weights: TensorSource, standing: Standing, adaptation: Adaptation) -> None:
+    """Write the weights as the run's best, unless it has better ones. Those that a base has are left out."""
     path = folder.best
     if path.exists():
         held = Standing.of_file(path)
@@ -64,4 +66,7 @@ def offer_best(folder: RunFolder, weights: TensorSource, standing: Standing) -> 
         if held is None or is_better:
             kept = outputs.set_aside(path)
             logger.warning("The weights in %s may be better than this step's. They are kept as %s.", path, kept.name)
-    write_safetensors(path, weights, metadata=standing.to_metadata())
+
+    if adaptation.base:
+        weights = weights.only(set(weights.catalog.names()).difference(adaptation.base.catalog().names()))
+    write_safetensors(path, weights, metadata=standing.to_metadata() | adaptation.to_metadata())

@@ -79,6 +79,13 @@ class RunFolder:
     def has_checkpoint(self) -> bool:
         return bool(list_checkpoints(self.checkpoints))
 
+    def find_best(self) -> Path:
+        if not self.best.exists():
+            raise ConfigurationError(
+                f"{self.path}: has no {self.best.name} yet. Finish the run with `accel train --recover`."
+            )
+        return self.best
+
     def read_record(self) -> RunRecord:
         if not self.record.is_file():
             raise ConfigurationError(f"{self.path}: is not the folder of an accel run: it has no {self.record.name}.")

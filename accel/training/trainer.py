@@ -97,7 +97,7 @@ class GradientDescentTrainer:
         self.total_steps = settings.total_steps(data_loader.steps_per_epoch)
         self.scheduler = self._build_scheduler()
         self.callbacks = CallbackList(self, settings, self.folder.path)
-        self.checkpointer = Checkpointer(self.folder, settings.checkpointer)
+        self.checkpointer = Checkpointer(self.folder, settings.checkpointer, self.model, self.wrapped)
         self.progress = Progress()
         self.tally = Tally()
         self.clock = Stopwatch()

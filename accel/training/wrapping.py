@@ -11,7 +11,6 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from accel.checkpoint.sources import open_saved
 from accel.common import devices
 from accel.common.errors import ConfigurationError, some_of
 from accel.costs.flops import Arithmetic
@@ -22,6 +21,7 @@ from accel.parallel.options import TrainingOptions
 from accel.parallel.wrapped_model import DdpWrappedModel
 from accel.training.modes import Modes
 from accel.training.settings import TrainerSettings
+from accel.training.stored_weights import open_initial_weights
 
 logger = logging.getLogger(__name__)
 
@@ -109,7 +109,7 @@ def _describe(model: Model) -> None:
 
 
 def load_initial_weights(model: Model, wrapped: DdpWrappedModel, location: str) -> None:
-    saved = open_saved([location])
+    saved = open_initial_weights(location, model)
     missing, unexpected = wrapped.load_weights(model.translate_weights(saved.weights), strict=False)
     if len(missing) == len(wrapped.catalog().names()):
         raise ConfigurationError(

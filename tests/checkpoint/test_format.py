@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from accel import Box, CheckpointError, CheckpointState, FlatRange
-from accel.checkpoint import reader, writer
+from accel.checkpoint import tensor_files, writer
 from accel.checkpoint.reader import Checkpoint
 from accel.checkpoint.regions import is_exact_cover, whole
 from accel.checkpoint.sources import open_saved
@@ -75,10 +75,10 @@ def test_gaps_and_overlaps_are_no_cover():
 
 
 def test_a_rank_reads_only_the_blocks_that_it_needs(tmp_path, monkeypatch):
-    tensor, sizes, read_bytes = torch.arange(4 << 20, dtype=torch.float32), [], reader.read_bytes
+    tensor, sizes, read_bytes = torch.arange(4 << 20, dtype=torch.float32), [], tensor_files.read_bytes
     saved = Checkpoint(save(tmp_path / "step", tensor)).weights
     monkeypatch.setattr(
-        reader, "read_bytes", lambda path, offset, size: sizes.append(size) or read_bytes(path, offset, size)
+        tensor_files, "read_bytes", lambda path, offset, size: sizes.append(size) or read_bytes(path, offset, size)
     )
     saved.read_into("w", FlatRange(3_000_000, 3_000_010), got := torch.empty(10))
     assert got[0] == 3_000_000 and sizes == [1 << 20]

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from accel import Box, CheckpointState, FlatRange, TrainingError
-from accel.checkpoint import piece_table, reader
+from accel.checkpoint import piece_table, tensor_files
 from accel.checkpoint.reader import Checkpoint
 from accel.checkpoint.regions import even_share
 from accel.checkpoint.tensors import TensorInfo
@@ -99,9 +99,11 @@ def test_real_ranks_send_each_other_no_part_of_the_manifest(tmp_path):
 def test_a_resuming_rank_opens_only_its_own_file_and_parses_only_its_own_piece(saved, monkeypatch):
     files = set()
     parsed = []
-    read_bytes = reader.read_bytes
+    read_bytes = tensor_files.read_bytes
     parse = piece_table.PieceEntry.model_validate_json
-    monkeypatch.setattr(reader, "read_bytes", lambda path, *place: files.add(path.name) or read_bytes(path, *place))
+    monkeypatch.setattr(
+        tensor_files, "read_bytes", lambda path, *place: files.add(path.name) or read_bytes(path, *place)
+    )
     monkeypatch.setattr(piece_table.PieceEntry, "model_validate_json", lambda text: parsed.append(text) or parse(text))
     Checkpoint(saved, 5, RANKS).weights.read_into("a", FlatRange(60, 72), row := torch.empty(12))
     assert torch.equal(row, WHOLE["a"][5])
