@@ -7,7 +7,7 @@ PARALLEL ?= --numprocesses 2 --dist loadfile
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test gpu gpu-wheels coverage lint benchmarks reference
+.PHONY: demo test test-all gpu gpu-wheels coverage lint benchmarks reference
 
 # Two processes, or one on a machine with a single GPU.
 DEMO_PROCESSES = $(if $(filter cpu,$(DEVICE)),2,$(shell $(BIN)/python -c \
@@ -19,6 +19,9 @@ demo: .venv/.installed
 
 test: .venv/.dev
 	$(BIN)/pytest $(PARALLEL) --device $(DEVICE) $(ARGS)
+
+test-all: .venv/.dev
+	$(BIN)/pytest $(PARALLEL) --device $(DEVICE) --slow --pretrained $(ARGS)
 
 # Runs with the machine's own Python, torch, transformers and accelerate, and installs nothing. What that Python lacks
 # can come in ./wheels, which `make gpu-wheels` fills on a machine that has a network.
@@ -34,7 +37,7 @@ gpu-wheels:
 
 coverage: .venv/.dev
 	$(BIN)/coverage erase
-	$(BIN)/coverage run -m pytest $(PARALLEL) --device $(DEVICE) $(ARGS)
+	$(BIN)/coverage run -m pytest $(PARALLEL) --device $(DEVICE) --slow $(ARGS)
 	$(BIN)/coverage combine --quiet
 	$(BIN)/coverage report
 
@@ -48,6 +51,10 @@ benchmarks: .venv/.dev
 	$(INSTALL) --editable '.[benchmarks]'
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.memory
+	$(BIN)/python -m benchmarks.scale
+	$(BIN)/python -m benchmarks.manifest
+	$(BIN)/python -m benchmarks.corpora
+	$(BIN)/python -m benchmarks.adapters
 
 reference: .venv/.installed
 	$(BIN)/accel list --markdown > docs/config-reference.md

@@ -12,15 +12,24 @@ from tests.support import ACCEL, ROOT, environment
 from tools import api_reference
 
 PAGES = sorted([ROOT / "README.md", ROOT / "CONTRIBUTING.md", *ROOT.glob("docs/*.md")])
-RUNNABLE = [
-    pytest.param(page, id=page.stem, marks=pytest.mark.pretrained if page.stem == "huggingface" else pytest.mark.slow)
-    for page in PAGES
-    if "```console" in page.read_text()
-]
+RECIPES = ROOT / "docs" / "recipes.md"
 
 
-@pytest.mark.parametrize("page", RUNNABLE)
+def runnable_pages():
+    for page in PAGES:
+        text = page.read_text()
+        if "```console" in text and page != RECIPES:
+            downloads = "model_name" in text or "configs/recipes" in text
+            yield pytest.param(page, id=page.stem, marks=pytest.mark.pretrained if downloads else pytest.mark.slow)
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("page", list(runnable_pages()))
 def test_examples_run(tmp_path, monkeypatch, cli, page):
+    run_page(page, tmp_path, monkeypatch, cli)
+
+
+def run_page(page, tmp_path, monkeypatch, cli):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("TUNE_BANK_PATH", str(tmp_path / "bank"))
@@ -29,6 +38,7 @@ def test_examples_run(tmp_path, monkeypatch, cli, page):
         (tmp_path / name).symlink_to(ROOT / name)
     text = page.read_text()
     for name, content in re.findall(r"```\w+\n(?:#|//) file: (\S+)\n(.*?)```", text, re.DOTALL):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(content)
     for line in re.findall(r"^\$ (.*)", "".join(re.findall(r"```console\n(.*?)```", text, re.DOTALL)), re.MULTILINE):
         words = shlex.split(line.partition(" > ")[0])

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from accel import DdpAccelerator, DdpWrappedModel
 from accel.testing import check_accelerator
 from accel.testing.bench import CHECKS
-from tests.support import DEVICE, ROOT, need_devices, placement
+from tests.support import BACKENDS, DEVICE, ROOT, need_devices, placement
 
 sys.path.append(str(ROOT / "examples"))
 from simple_sharding import SimpleShardedModel, SimpleSharding
@@ -57,10 +57,15 @@ def report(layout):
     return check_accelerator(config, processes, only=only, raise_on_failure=False, **placement(processes))
 
 
+def cases():
+    """The built-in backends always run; their options, and the other backends, with --slow."""
+    for name, (_, _, only) in LAYOUTS.items():
+        marks = [pytest.mark.built_in] if name in BACKENDS else [pytest.mark.slow]
+        yield from (pytest.param(name, check, marks=marks) for check in only or CHECKS)
+
+
 @pytest.mark.timeout(400)
-@pytest.mark.parametrize(
-    ("layout", "check"), [(name, check) for name, (_, _, only) in LAYOUTS.items() for check in only or CHECKS]
-)
+@pytest.mark.parametrize(("layout", "check"), list(cases()))
 def test_backend_conforms(layout, check):
     assert report(layout).faults[check] == ""
 

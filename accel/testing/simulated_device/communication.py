@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import _create_work_from_future
+from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[attr-defined]
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from accel.common.devices import HOST, HOST_BACKEND
@@ -33,7 +33,7 @@ class SimulatedGroup(dist.ProcessGroup):
     """Takes only device tensors, as NCCL does, and gives their memory to Gloo."""
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: Any) -> None:
-        super().__init__(rank, size)  # type: ignore[call-arg, arg-type]
+        super().__init__(rank, size)  # type: ignore[call-arg]
         kinds = dist.ProcessGroup.BackendType
         self._gloo = dist.ProcessGroupGloo(store, rank, size, timeout)
         # This gives the group its device type and its name.

@@ -50,7 +50,7 @@ class Stream(torch.Stream):
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "Stream":
         device_type = int(torch._C._autograd.DeviceType.PrivateUse1)  # type: ignore[call-overload]
-        return super().__new__(cls, 0, 0, device_type)  # type: ignore[call-arg]
+        return super().__new__(cls, 0, 0, device_type)
 
     def record_event(self, event: Any = None) -> Any:
         return event or Event()

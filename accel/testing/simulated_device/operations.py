@@ -187,7 +187,7 @@ def _autocast(op: Any, is_lowered: bool, *args: Any, **kwargs: Any) -> Any:
         is_eligible = is_on_device(tensor) and tensor.is_floating_point() and tensor.dtype != torch.float64
         return tensor.to(dtype) if is_eligible else tensor
 
-    autocast_key = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)
+    autocast_key = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)  # type: ignore[attr-defined]
     with torch._C._ExcludeDispatchKeyGuard(autocast_key):
         args, kwargs = tree_map_only(torch.Tensor, cast, (args, kwargs))
         return op(*args, **kwargs)

@@ -50,7 +50,7 @@ class Mlflow(Tracker):
         if not self._uri:
             # A database, which MLflow prefers, needs its full package and locks that a cluster's storage may lack.
             os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")
-        self._client = MlflowClient(self._uri or Path(self.serialization_dir, "mlflow").resolve().as_uri())
+        self._client: Any = MlflowClient(self._uri or Path(self.serialization_dir, "mlflow").resolve().as_uri())
         if self.run_id:
             self._client.update_run(self.run_id, status="RUNNING")
             return self.run_id  # its parameters stay those of its start: MLflow lets none change
