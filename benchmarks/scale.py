@@ -32,9 +32,7 @@ def seconds_to_deal(dealer, lengths):
 
 
 def dealing():
-    print(
-        "Dealing one step of ragged rows: the slowest of 1, 8 and 512 ranks, with and without batch_size and lockstep"
-    )
+    print("Dealing ragged rows: the slowest of 1, 8 and 512 ranks, with and without batch_size and lockstep")
     for count in (1024, 4096, 16384, 65536):
         dealers = [
             Dealer(ranks, batch_size, lockstep=lockstep)

@@ -23,6 +23,8 @@ from tests.support import (
     write_config,
 )
 
+pytestmark = pytest.mark.slow
+
 
 def test_torch_distributed_launch(tmp_path):
     write_config(tmp_path, "torch_fsdp", 1)
