@@ -4,6 +4,8 @@ Each rank keeps one flat chunk of every parameter. A forward pass gathers whole 
 gradients back through the gather, which scatters them.
 """
 
+import math
+
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -21,7 +23,8 @@ class Gather(torch.autograd.Function):
     @staticmethod
     def backward(context, gradient):
         chunks = list(gradient.contiguous().chunk(dist.get_world_size()))
-        dist.reduce_scatter(mine := torch.empty_like(chunks[0]), chunks)
+        mine = torch.empty_like(chunks[0])
+        dist.reduce_scatter(mine, chunks)
         return mine / dist.get_world_size()  # backends average
 
 
@@ -30,23 +33,26 @@ class Chunked(nn.Module):
 
     def __init__(self, model, outline):
         super().__init__()
-        rank = dist.get_rank()
-        size = dist.get_world_size()
         self.model = model
         self.chunks = nn.ParameterList()
         self.shards = []
-        self.places = []
+        self.places = []  # for each chunk: the whole shape, and the modules and attributes that had the parameter
+
         for name, parameter in model.named_parameters():  # a tied weight comes once
-            share = even_share(parameter.numel(), rank, size)
-            chunk = parameter.new_zeros(-(-parameter.numel() // size))
+            share = even_share(parameter.numel(), dist.get_rank(), dist.get_world_size())
+            # Padded, since a gather takes equal parts.
+            chunk = parameter.new_zeros(math.ceil(parameter.numel() / dist.get_world_size()))
             chunk[: share.numel] = parameter.detach().flatten()[share.start : share.stop]
             self.chunks.append(nn.Parameter(chunk, parameter.requires_grad))
             self.shards.append(Shard(name, self.chunks[-1], share))
-            uses = [use.rpartition(".") for use, other in outline.parameters.items() if other is parameter]
-            self.places.append((parameter.shape, [(model.get_submodule(path), key) for path, _, key in uses]))
+
+            paths = [path.rpartition(".") for path, other in outline.parameters.items() if other is parameter]
+            uses = [(model.get_submodule(parent), key) for parent, _, key in paths]
+            self.places.append((parameter.shape, uses))
+
         for _, uses in self.places:
             for module, key in uses:
-                getattr(module, key).data = torch.empty(0)
+                getattr(module, key).data = torch.empty(0)  # the outline still refers to it, so free its memory
                 delattr(module, key)
 
     def forward(self, **batch):

@@ -62,7 +62,7 @@ class ShardedWrappedModel(DdpWrappedModel):
         return self.parameter_shards() + self.outline.buffer_shards(owned=self.rank == 0)
 
     def call_module(self, function: Callable[[nn.Module], T]) -> T:
-        return in_place_of_forward(self.model, self.module, function)
+        return in_place_of_forward(self.model, self.outline.model, function)
 
     def accumulating(self) -> AbstractContextManager[Any]:
         """Reducing after every microbatch keeps the gradients sharded; delaying it would hold them whole."""
@@ -100,7 +100,7 @@ class ShardedWrappedModel(DdpWrappedModel):
             return self._load_shard(state_dict, strict)
         names = self.match_names(list(state_dict))
         state = {names[key]: value for key, value in state_dict.items()}
-        expected = dict.fromkeys([*self.catalog().names(), *self.outline.extra_state_modules])
+        expected = self._expected_names()
         missing = [name for name in expected if name not in state]
         unexpected = [name for name in state if name not in expected]
         keys = _checked(missing, unexpected, strict)
@@ -121,19 +121,12 @@ class ShardedWrappedModel(DdpWrappedModel):
         return self.outline.wiring.restored(parameters)
 
     def _load_shard(self, state: Mapping[str, Any], strict: bool) -> LoadStateDictReturnType:
-        def check() -> ShardInfo:
-            info = ShardInfo.within(state, "The state dict")
-            if (info.rank, info.world_size) != (self.rank, self.world_size):
-                raise CheckpointError(
-                    f"Rank {self.rank} of {self.world_size} was given the shard of rank {info.rank} of "
-                    f"{info.world_size}. Load the result of consolidate_sharded_state instead."
-                )
-            return info
-
+        """Collective. A key that is wrong on one rank is reported on all."""
         ranks = Ranks()
         catalog = self.catalog()
-        info = ranks.together(check)
-        expected = dict.fromkeys([*catalog.names(), *self.outline.extra_state_modules])
+        info = ranks.together(lambda: self._own_shard_info(state))
+
+        expected = self._expected_names()
         absent = [name for name in expected if name not in state and catalog.ties.get(name, name) in info.regions]
         missing = absent + [name for name in catalog.names() if name not in info.catalog]
         unexpected = [name for name in state if name not in expected and name != SHARD_KEY]
@@ -141,18 +134,34 @@ class ShardedWrappedModel(DdpWrappedModel):
         missing = list(dict.fromkeys(name for names, _ in everywhere for name in names))
         unexpected = list(dict.fromkeys(name for _, names in everywhere for name in names))
         keys = _checked(missing, unexpected, strict)
+
         present = {name: state[name] for name in info.regions if name in catalog and name not in missing}
-        if ranks.any(any(info.regions.get(shard.name) != shard.region for shard in self.shards())):
-            # Saved under other cuts, as a pipeline that was planned anew has: the ranks exchange what they were given.
+        has_other_cuts = any(info.regions.get(shard.name) != shard.region for shard in self.shards())
+        if ranks.any(has_other_cuts):
+            # As a pipeline that was planned anew has: the ranks exchange what they were given.
             given = CheckpointState()
-            for name in filter(present.__contains__, info.owned):
-                given.add_piece(name, info.catalog[name], info.regions[name], present[name])
+            for name in info.owned:
+                if name in present:
+                    given.add_piece(name, info.catalog[name], info.regions[name], present[name])
             source = gather_state(given).tensors
         else:
             pieces = {name: [StoredPiece.in_memory(info.regions[name], value)] for name, value in present.items()}
             source = TensorSource("The shard", info.catalog, pieces).only(pieces)
         self._load(source, dict(state))
         return keys
+
+    def _own_shard_info(self, state: Mapping[str, Any]) -> ShardInfo:
+        info = ShardInfo.within(state, "The state dict")
+        if (info.rank, info.world_size) != (self.rank, self.world_size):
+            raise CheckpointError(
+                f"Rank {self.rank} of {self.world_size} was given the shard of rank {info.rank} of "
+                f"{info.world_size}. Load the result of consolidate_sharded_state instead."
+            )
+        return info
+
+    def _expected_names(self) -> dict[str, None]:
+        """A set that keeps the model's order."""
+        return dict.fromkeys([*self.catalog().names(), *self.outline.extra_state_modules])
 
     def _load(self, source: TensorSource, state: dict[str, Any]) -> None:
         try:

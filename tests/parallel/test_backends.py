@@ -79,6 +79,22 @@ def test_unused_parameters_stay_as_in_one_process(tmp_path, backend):
     torch.testing.assert_close(got, wanted, atol=1e-5, rtol=1e-5)
 
 
+def losses_row_by_row(batch_norm):
+    """An epoch in float32, in plain PyTorch."""
+    model = build_model(batch_norm=batch_norm)
+    optimizer = torch.optim.SGD(model.parameters(), **Reference().optimizer_options)
+    losses = []
+    for start in range(0, len(ROWS), 7):
+        rows = ROWS[start : start + 7]
+        targets = sum(len(row["labels"]) for row in rows)
+        loss = sum(model(**pad([row]))["loss"] * len(row["labels"]) for row in rows) / targets
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    return losses
+
+
 @pytest.mark.parametrize("backend", SHARDED)
 @pytest.mark.parametrize(("dtype", "batch_norm"), [("bfloat16", True), ("float16", False)])
 def test_weights_gathered_in_half_precision_keep_float32_masters(tmp_path, backend, dtype, batch_norm):
@@ -86,6 +102,7 @@ def test_weights_gathered_in_half_precision_keep_float32_masters(tmp_path, backe
         tmp_path,
         {"type": backend, "mixed_precision": True},
         2,
+        loader={"batch_size": 1},  # so that the batch statistics are a row's own, on any layout
         model={"batch_norm": batch_norm},
         amp_dtype=dtype,
         num_epochs=1,
@@ -93,9 +110,9 @@ def test_weights_gathered_in_half_precision_keep_float32_masters(tmp_path, backe
     accel.train(config | {"validation_data_path": config["train_data_path"]}, tmp_path / "run")
     saved = weights(tmp_path / "run")["blocks.0.up.weight"]
     assert saved.dtype == torch.float32 and not torch.equal(saved, saved.to(getattr(torch, dtype)).float())
-    assert logged(tmp_path / "run", "loss") == pytest.approx(
-        Reference().train(ROWS, 7).losses, rel=0.3 if batch_norm else 0.02
-    )
+    # A few roundings to the half type lie between the weights and the loss.
+    tolerance = 2 * torch.finfo(getattr(torch, dtype)).eps
+    assert logged(tmp_path / "run", "loss") == pytest.approx(losses_row_by_row(batch_norm), rel=tolerance)
 
 
 def sharding_facts(backend, job):
@@ -193,7 +210,8 @@ def test_powersgd_is_lossy_yet_resumes_exactly(tmp_path):
     for last in (5, None):
         accel.train(make_config(tmp_path, backend, 2, max_steps=last), tmp_path / "run", recover=True)
     assert_same_bits(tmp_path / "run", tmp_path / "whole")
-    exact, losses = Reference().train(ROWS, 7, epochs=2).losses, logged(tmp_path / "run", "loss")
+    exact = Reference().train(ROWS, 7, epochs=2).losses
+    losses = logged(tmp_path / "run", "loss")
     assert losses[:3] == pytest.approx(exact[:3], abs=1e-5) and losses[3:] != pytest.approx(exact[3:], abs=1e-4)
 
 

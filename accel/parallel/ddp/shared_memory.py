@@ -54,11 +54,14 @@ class HostGroup:
 
     def all_reduce(self, tensor: torch.Tensor, scale: float) -> None:
         """Replace a flat tensor by `scale` times its sum over the host."""
-        (self._swap_and_add if self.size == 2 else self._sum_by_slices)(tensor, scale)
+        if self.size == 2:
+            self._swap_and_add(tensor, scale)
+        else:
+            self._sum_by_slices(tensor, scale)
 
     def _swap_and_add(self, tensor: torch.Tensor, scale: float) -> None:
         """For two ranks this moves no more bytes than summing by slices, in half the operations."""
-        areas = [list(turn) for turn in self._slots.flatten(2).view(tensor.dtype)]
+        areas = [list(turn) for turn in self._slots.flatten(2).view(tensor.dtype)]  # by turn, then by writer
         for chunk in tensor.split(len(areas[0][0])):
             pair = areas[self._turn]
             self._turn = 1 - self._turn
@@ -69,22 +72,25 @@ class HostGroup:
             torch.add(pair[0], pair[1], out=chunk)
 
     def _sum_by_slices(self, tensor: torch.Tensor, scale: float) -> None:
-        """Each rank sums one slice of each chunk."""
+        """Each rank sums one slice of each chunk. A barrier serves a chunk's inputs and the last one's sums."""
+        # By turn, then by the rank that sums, then by writer.
         slots = [[list(row) for row in turn] for turn in self._slots.view(tensor.dtype)]
         others = [rank for rank in range(self.size) if rank != self.index]
         chunks = tensor.split(self.size * len(slots[0][0][0]))
+
         earlier: list[torch.Tensor] = []
-        for chunk in [*chunks, None]:  # one barrier serves a chunk's inputs and the sums of the chunk before
+        for slices in [*map(self._slices_of, chunks), []]:  # the last pass only fetches the last sums
             now = slots[self._turn]
             before = slots[1 - self._turn]
             self._turn = 1 - self._turn
-            shares = [even_share(len(chunk), rank, self.size) for rank in range(self.size)] if chunk is not None else []
-            slices = [chunk[share.start : share.stop] for share in shares]  # type: ignore[index]
-            for rank in others if slices else []:
-                torch.mul(slices[rank], scale, out=now[rank][self.index][: len(slices[rank])])
+
+            if slices:
+                for rank in others:
+                    torch.mul(slices[rank], scale, out=now[rank][self.index][: len(slices[rank])])
             self.barrier()
-            for rank in others if earlier else []:
-                earlier[rank].copy_(before[rank][rank][: len(earlier[rank])])
+            if earlier:
+                for rank in others:
+                    earlier[rank].copy_(before[rank][rank][: len(earlier[rank])])
             if slices:
                 mine = slices[self.index]
                 inputs = now[self.index]
@@ -93,6 +99,10 @@ class HostGroup:
                     mine.add_(inputs[rank][: len(mine)])
                 inputs[self.index][: len(mine)].copy_(mine)
             earlier = slices
+
+    def _slices_of(self, chunk: torch.Tensor) -> list[torch.Tensor]:
+        shares = [even_share(len(chunk), rank, self.size) for rank in range(self.size)]
+        return [chunk[share.start : share.stop] for share in shares]
 
     def broadcast(self, tensor: torch.Tensor) -> None:
         """Give every rank the first rank's flat tensor."""
@@ -109,9 +119,11 @@ class HostGroup:
 
     def barrier(self) -> None:
         """Passing through the kernel also makes each rank's writes visible to the others."""
+        # The first rank is the hub, and answers when all have come. Two ranks can simply tell each other.
         waits_for_all = self.index == 0 and self.size > 2
+        acts = (self._receive, _send) if waits_for_all else (_send, self._receive)
         try:
-            for act in (self._receive, _send) if waits_for_all else (_send, self._receive):
+            for act in acts:
                 for peer in self._peers:
                     act(peer)
         except OSError as error:
@@ -157,16 +169,19 @@ class SharedMemoryReducer:
         for rank, (identity, _, _) in enumerate(everyone):
             hosts.setdefault(identity, []).append(rank)
         mine = hosts[everyone[ranks.rank][0]]
+
         host = None
         has_failed = not all(name for _, _, name in everyone)
         if len(mine) > 1 and not has_failed and listener:
             try:
                 pids = [everyone[rank][1] for rank in mine]
-                host = _join_host(listener, everyone[mine[0]][2], pids, job.timeout if job else 1800)
+                _, _, leader = everyone[mine[0]]
+                host = _join_host(listener, leader, pids, job.timeout if job else 1800)
             except OSError:
                 has_failed = True
         if listener:
             listener.close()
+
         if ranks.any(has_failed) or len(hosts) == ranks.size:
             return None
         leaders = subgroup([[members[0] for members in hosts.values()]]) if len(hosts) > 1 else None
@@ -219,7 +234,15 @@ def _listen() -> tuple[socket.socket | None, str]:
     return None, ""
 
 
+def _is_one_of(peer: socket.socket, pids: list[int]) -> bool:
+    """Any process on the host can connect to the socket, so the kernel is asked who has."""
+    credentials = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    pid, user, _ = _CREDENTIALS.unpack(credentials)
+    return pid in pids and user == os.geteuid()
+
+
 def _join_host(listener: socket.socket, leader: str, pids: list[int], timeout: float) -> HostGroup:
+    """The host's first rank makes the memory, and hands it to each of the others as it connects."""
     index = pids.index(os.getpid())
     size = HostGroup.bytes_needed(len(pids))
     peers = []
@@ -237,16 +260,13 @@ def _join_host(listener: socket.socket, leader: str, pids: list[int], timeout: f
             os.posix_fallocate(descriptor, 0, size)  # a lack of memory shows here, and not as SIGBUS in a step
             listener.settimeout(patience)
             while len(peers) < len(pids) - 1:
-                peer = listener.accept()[0]
-                pid, user, _ = _CREDENTIALS.unpack(
-                    peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-                )
-                if pid in pids and user == os.geteuid():
+                peer, _ = listener.accept()
+                if _is_one_of(peer, pids):
                     socket.send_fds(peer, [b"\0"], [descriptor])
                     peers.append(peer)
                 else:
                     peer.close()
-        os.fstat(descriptor)
+        os.fstat(descriptor)  # raises if the first rank has sent none
         for peer in peers:
             peer.settimeout(None)
         return HostGroup(index, len(pids), peers, mmap.mmap(descriptor, size), timeout)

@@ -116,17 +116,18 @@ class LateBucketsDataParallel(DistributedDataParallel):
     def finish(self, **changes: Any) -> None:
         """Collective. Build the reducer again with other options, if any, and register the hook."""
         if changes:
-            kept = {
-                key: value
-                for key, value in vars(self).items()
-                if "forward" in key or "backward" in key or key == "training"
-            }
+            kept = {key: value for key, value in vars(self).items() if _survives_rebuilding(key)}
             self._remove_autograd_hooks()
             DistributedDataParallel.__init__(self, self.module, **self._options | changes, init_sync=False)
-            vars(self).update(kept)  # the user's hooks, and whether a `no_sync` is open
+            vars(self).update(kept)
         self.is_settled = True
         if self.requested_hook:
             self.requested_hook()
+
+
+def _survives_rebuilding(attribute: str) -> bool:
+    """The user's hooks, whether a `no_sync` is open, and the mode."""
+    return "forward" in attribute or "backward" in attribute or attribute == "training"
 
 
 class TorchDdpWrappedModel(DdpWrappedModel):

@@ -34,6 +34,11 @@ class _Call:
     kwargs: dict[str, Any]
 
 
+def _unpack_call(module: nn.Module, args: tuple[_Call], kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    (call,) = args
+    return call.args, call.kwargs
+
+
 class FairScaleUnit(FullyShardedDataParallel, ShardedModuleMixin):
     training_state: Any
     mixed_precision: bool
@@ -47,7 +52,7 @@ class FairScaleUnit(FullyShardedDataParallel, ShardedModuleMixin):
         """Is told of each gather and reduction before it begins."""
         self._hooks: list[Any] = []
         self._calls_awaiting_backward = 0
-        self.module.register_forward_pre_hook(lambda _, args, kwargs: (args[0].args, args[0].kwargs), with_kwargs=True)
+        self.module.register_forward_pre_hook(_unpack_call, with_kwargs=True)
         self.get_original_module().register_forward_pre_hook(self._list_views, prepend=True)
         self.get_original_module().register_forward_hook(self._unlist_views, always_call=True)
 

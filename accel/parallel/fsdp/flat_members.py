@@ -53,8 +53,11 @@ class FlatMembers:
         self._kept = {}
 
     def _warn_of_shared_count(self, optimizer: torch.optim.Optimizer) -> None:
-        holders = {name: self._members[name].holder for name in sorted(self._ever_spared - self._kept.keys())}
-        late = [n for n, holder in holders.items() if holder.grad is not None and "step" in optimizer.state[holder]]
+        late = []
+        for name in sorted(self._ever_spared - self._kept.keys()):  # used in this step, but not in every one
+            holder = self._members[name].holder
+            if holder.grad is not None and "step" in optimizer.state[holder]:
+                late.append(name)
         if late and not self._has_warned:
             self._has_warned = True
             logger.warning(

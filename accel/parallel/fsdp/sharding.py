@@ -60,11 +60,8 @@ class ShardingAccelerator(DdpAccelerator):
         if self.mixed_precision:
             self.options = replace(self.options, amp_dtype=self.options.half_dtype)
         self.stash.unseal(model)
-        if hooked := [name for name, parameter in model.named_parameters() if parameter._backward_hooks]:
-            raise ConfigurationError(
-                f"model: the gradient hook on {some_of(hooked, 3)} would be lost in sharding. "
-                "Do its work in forward, or use the 'torch' or 'pipeline' backend."
-            )
+        _refuse_gradient_hooks(model)
+
         if devices.is_host(self.device) and sum(p.nbytes for p in model.parameters()) > _LARGE_MODEL_BYTES:
             return_freed_memory()
         for buffer in model.buffers():
@@ -72,6 +69,8 @@ class ShardingAccelerator(DdpAccelerator):
         broadcast_from_first(model.buffers())
         self.options = with_dense_gradients(model, self.options)
         keep_weights_in_place(model)
+
+        # A parameter belongs to the innermost unit that has it.
         taken: set[nn.Parameter] = set()
         units = []
         for unit in [*self._choose_units(model), model]:
@@ -92,7 +91,8 @@ class ShardingAccelerator(DdpAccelerator):
         possible = possible_units(model, wanted)
 
         example = self._example_batch or self.options.example_batch
-        habits = Habits(**Ranks().broadcast(asdict(find_habits(model, example, self.device, possible))))
+        found_here = find_habits(model, example, self.device, possible)
+        habits = Habits(**Ranks().broadcast(asdict(found_here)))  # all ranks must choose the same units
         self._check(habits)
         return choose_units(possible, habits)
 
@@ -106,6 +106,15 @@ class ShardingAccelerator(DdpAccelerator):
                 f"model: skips {some_of(skipped, 3)} at random (layerdrop), and this backend needs every rank to run "
                 "the same layers. Turn that off, or use the 'torch' or 'torch_fsdp' backend."
             )
+
+
+def _refuse_gradient_hooks(model: nn.Module) -> None:
+    hooked = [name for name, parameter in model.named_parameters() if parameter._backward_hooks]
+    if hooked:
+        raise ConfigurationError(
+            f"model: the gradient hook on {some_of(hooked, 3)} would be lost in sharding. "
+            "Do its work in forward, or use the 'torch' or 'pipeline' backend."
+        )
 
 
 def _blocks_beside(model: nn.Module, marked: set[nn.Module]) -> list[nn.Module]:

@@ -149,7 +149,7 @@ class _Watch(TorchFunctionMode):
         parameters = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, nn.Parameter)]
         uses_batch = any(memory in self._of_the_batch for memory in _memory_in((args, kwargs)))
 
-        if name == "requires_grad_" or (name == "__set__" and function.__self__.__name__ == "requires_grad"):  # type: ignore[attr-defined]
+        if _sets_requires_grad(function, name):
             return function(*args, **kwargs)  # peft does so to turn adapters off and on; it needs no values
         if name == "__set__" and args[0] in self._names:
             self._note_assignment(function, args[0], args[1], uses_batch)
@@ -230,6 +230,10 @@ class _Watch(TorchFunctionMode):
         self._running.discard(path)
         if next(tensors_in(output), None) is None:
             self.habits.obstacles[path] = "they return no tensor, or hide it in an object"
+
+
+def _sets_requires_grad(function: Any, name: str) -> bool:
+    return name == "requires_grad_" or (name == "__set__" and function.__self__.__name__ == "requires_grad")
 
 
 def _memory_in(value: Any) -> Iterator[torch.UntypedStorage]:

@@ -78,8 +78,10 @@ def all_reduce_gradients(
     parameters = [parameter for parameter in parameters if parameter.requires_grad]
     if ranks.size == 1 or not parameters:
         return
+
+    holder_counts = ranks.sum([parameter.grad is not None for parameter in parameters])
     gradients = []
-    for parameter, holders in zip(parameters, ranks.sum([p.grad is not None for p in parameters]), strict=True):
+    for parameter, holders in zip(parameters, holder_counts, strict=True):
         if holders:
             parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
             gradients.append(parameter.grad)
@@ -93,10 +95,12 @@ def all_reduce_gradients(
 
 def broadcast_from_first(tensors: Iterable[torch.Tensor], group: dist.ProcessGroup | None = None) -> None:
     """Collective. Give every rank the first rank's values."""
+
+    def broadcast(flat: torch.Tensor) -> None:
+        dist.broadcast(flat.view(torch.uint8), group=group, group_src=0)  # not every backend sends every type
+
     if dist.is_initialized() and dist.get_world_size(group) > 1:
-        in_buckets(
-            [t.data for t in tensors], lambda flat: dist.broadcast(flat.view(torch.uint8), group=group, group_src=0)
-        )
+        in_buckets([tensor.data for tensor in tensors], broadcast)
 
 
 def in_buckets(tensors: Sequence[torch.Tensor], change: Callable[[torch.Tensor], Any]) -> None:
@@ -105,7 +109,8 @@ def in_buckets(tensors: Sequence[torch.Tensor], change: Callable[[torch.Tensor],
         if len(bucket) == 1 and bucket[0].is_contiguous():
             change(bucket[0].view(-1))
             continue
-        change(flat := torch.cat([tensor.reshape(-1) for tensor in bucket]))
+        flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
+        change(flat)
         for tensor, part in zip(bucket, flat.split([tensor.numel() for tensor in bucket]), strict=True):
             tensor.copy_(part.view_as(tensor))
 

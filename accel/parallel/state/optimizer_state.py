@@ -31,26 +31,30 @@ def save_optimizer(
         for parameter in group["params"]:
             if id(parameter) not in by_holder:
                 raise ConfigurationError("The optimizer holds a parameter that is not in the wrapped model's state.")
-            entries = optimizer.state.get(parameter, {})
-            elementwise = {key: value for key, value in entries.items() if is_elementwise(key, value, parameter)}
-            others = {key: value for key, value in entries.items() if key not in elementwise}
             for shard in by_holder[id(parameter)]:
-                if not (shard.owned or is_own):
-                    continue
-                info = catalog[shard.name]
-                state.add_value(GROUP_OF + shard.name, index)
-                for key, value in elementwise.items():
-                    stored = TensorInfo(info.shape, value.dtype)
-                    state.add_piece(
-                        f"{OPTIMIZER}{shard.name}/{key}", stored, shard.region, shard.view(value.to_dense())
-                    )
-                if shard.region.numel < info.numel and any(torch.is_tensor(v) and v.dim() for v in others.values()):
-                    raise ConfigurationError(
-                        f"{type(optimizer).__name__} keeps statistics over rows or columns of '{shard.name}', which "
-                        "are wrong on a shard. Use an element-wise optimizer, or a backend that keeps parameters whole."
-                    )
-                if others:
-                    state.add_value(OPTIMIZER + shard.name, others)
+                if shard.owned or is_own:
+                    state.add_value(GROUP_OF + shard.name, index)
+                    _save_entries(state, optimizer, shard, catalog[shard.name])
+
+
+def _save_entries(state: CheckpointState, optimizer: torch.optim.Optimizer, shard: Shard, info: TensorInfo) -> None:
+    """Entries that are laid out like the parameter become pieces. The others, such as the step, are saved whole."""
+    others = {}
+    for key, value in optimizer.state.get(shard.holder, {}).items():
+        if is_elementwise(key, value, shard.holder):
+            stored = TensorInfo(info.shape, value.dtype)
+            state.add_piece(f"{OPTIMIZER}{shard.name}/{key}", stored, shard.region, shard.view(value.to_dense()))
+        else:
+            others[key] = value
+
+    is_partial = shard.region.numel < info.numel
+    if is_partial and any(torch.is_tensor(value) and value.dim() for value in others.values()):
+        raise ConfigurationError(
+            f"{type(optimizer).__name__} keeps statistics over rows or columns of '{shard.name}', which "
+            "are wrong on a shard. Use an element-wise optimizer, or a backend that keeps parameters whole."
+        )
+    if others:
+        state.add_value(OPTIMIZER + shard.name, others)
 
 
 def load_optimizer(saved: StateReader, optimizer: torch.optim.Optimizer, shards: Sequence[Shard]) -> None:
@@ -61,22 +65,29 @@ def load_optimizer(saved: StateReader, optimizer: torch.optim.Optimizer, shards:
     for name in moments.catalog.tensors:
         parameter_name, _, key = name.rpartition("/")
         keys[parameter_name].append(key)
+
     by_holder = _by_holder(shards)
     for group in optimizer.param_groups:
         for parameter in group["params"]:
             optimizer.state.pop(parameter, None)
             entries: dict[str, Any] = {}
+            # A flat holder has several shards, each of which fills its part of the same entries.
             for shard in by_holder[id(parameter)]:
                 for key in keys[shard.name]:
+                    stored_name = f"{shard.name}/{key}"
                     if key not in entries:
-                        entries[key] = torch.zeros_like(parameter, dtype=moments.catalog[f"{shard.name}/{key}"].dtype)
-                    moments.read_into(f"{shard.name}/{key}", shard.region, shard.view(entries[key]))
+                        entries[key] = torch.zeros_like(parameter, dtype=moments.catalog[stored_name].dtype)
+                    moments.read_into(stored_name, shard.region, shard.view(entries[key]))
                 for key, value in saved.value(OPTIMIZER + shard.name, {}).items():
-                    stays_on_host = key == "step" and not (group.get("fused") or group.get("capturable"))
-                    moves = torch.is_tensor(value) and not stays_on_host
-                    entries.setdefault(key, value.to(parameter.device) if moves else value)
+                    entries.setdefault(key, _placed(key, value, group, parameter.device))
             if entries:
                 optimizer.state[parameter] = entries
+
+
+def _placed(key: str, value: Any, group: Mapping[str, Any], device: torch.device) -> Any:
+    """Where torch's optimizers keep it: the count of steps is on the host, unless a kernel reads it."""
+    stays_on_host = key == "step" and not (group.get("fused") or group.get("capturable"))
+    return value.to(device) if torch.is_tensor(value) and not stays_on_host else value
 
 
 def load_group_options(saved: StateReader, optimizer: torch.optim.Optimizer) -> None:

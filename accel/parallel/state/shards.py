@@ -48,6 +48,7 @@ class ModelOutline:
     """The names and shapes of a model. Take it before sharding changes them."""
 
     def __init__(self, model: nn.Module) -> None:
+        self.model = model
         self.wiring = Wiring(model)
         self.parameters: dict[str, nn.Parameter] = {}
         """By every name, tied ones too. Sharding may replace these objects."""
@@ -73,9 +74,8 @@ class ModelOutline:
 
     def buffer_shards(self, owned: bool) -> list[Shard]:
         buffers = self.buffers()
-        return [
-            Shard(name, buffers[name], whole(buffers[name].shape), owned=owned) for name in Catalog.of(buffers).tensors
-        ]
+        untied = Catalog.of(buffers).tensors
+        return [Shard(name, buffers[name], whole(info.shape), owned=owned) for name, info in untied.items()]
 
     def extra_state(self) -> dict[str, Any]:
         return {name: module.get_extra_state() for name, module in self.extra_state_modules.items()}
