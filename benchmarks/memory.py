@@ -122,9 +122,9 @@ def saving(folder, is_tiny):
     medians = {}
     for name, asynchronous in ("blocking", False), ("asynchronous", True):
         checkpointer = {"save_every_num_batches": 1, "asynchronous": asynchronous, "keep_most_recent_by_count": 1}
-        train(folder, "torch_fsdp", is_tiny, max_steps=4, checkpointer=checkpointer, callbacks=["pauses"])
+        train(folder / name, "torch_fsdp", is_tiny, max_steps=4, checkpointer=checkpointer, callbacks=["pauses"])
 
-        totals = map(float, (folder / "run" / "pauses").read_text().split())
+        totals = map(float, (folder / name / "run" / "pauses").read_text().split())
         pauses = [later - earlier for earlier, later in itertools.pairwise(totals)]
         medians[name] = statistics.median(pauses)
         listed = ", ".join(f"{pause:.2f} s" for pause in pauses)

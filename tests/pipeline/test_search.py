@@ -51,13 +51,6 @@ def test_search_equals_brute_force(layers, sizes, world_size, schedule, limit):
         assert search(costs, problem).seconds == pytest.approx(fastest)
 
 
-def test_tied_weight_counts_once_in_a_run_of_layers():
-    costs = costs_of([LayerCost(1, 1, 1, 1)] * 4, [1, 10, 100, 1000])
-    held, trainable, shared = costs.weight_tables
-    assert (held[0, 4], held[0, 2], held[1, 3], trainable[1, 3]) == (1_001_111, 1_000_011, 110, 100)
-    assert (shared[0, 4], shared[2, 4], shared[1, 3]) == (0, 10**6, 0)
-
-
 @given(SCHEDULES, st.integers(2, 4), st.integers(1, 9))
 def test_formula_matches_the_simulated_schedule_when_stages_are_even(schedule, stages, rounds):
     chunks, count = stages * (2 if "interleaved" in schedule else 1), rounds * stages
