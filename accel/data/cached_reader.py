@@ -13,6 +13,7 @@ from accel.data.cache.recipe import Recipe
 from accel.data.cache.rows import Rows
 from accel.data.collation import Instance
 from accel.data.datasets import concatenate
+from accel.data.queries import Prompt, Query
 from accel.data.reader import Dataset, DatasetReader
 from accel.data.sources.corpus import Corpus
 
@@ -32,6 +33,13 @@ class CachedReader(DatasetReader):
     def dataset(self, path: str, rows: Rows) -> Dataset:
         """The instances of the rows that the recipe made of a file."""
         raise NotImplementedError
+
+    def file_queries(self, path: str) -> Iterator[Query | Prompt]:
+        """What `queries` gives, unless a subclass has its own `read`."""
+        return super().queries(path)
+
+    def queries(self, path: str) -> Iterator[Query | Prompt]:
+        return super().queries(path) if self.overrides(CachedReader, "read") else self.file_queries(path)
 
     def uses_cache(self) -> bool:
         """Not if a subclass has its own way of reading, which the recipe would pass by."""

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from accel.common.arithmetic import ceil_div
-from accel.costs.microbatches import rounded_length, row_cost
+from accel.costs.microbatches import PLAIN_OVERHEAD, rounded_length, row_cost
 from accel.data.cuts import cheapest_cuts
 
 Deal = list[list[list[int]]]
@@ -27,7 +27,7 @@ _BUNDLES_PER_RANK = 8
 class Dealer:
     ranks: int
     batch_size: int
-    overhead: float = 32
+    overhead: float = PLAIN_OVERHEAD
     """What one more microbatch costs, in tokens."""
     lockstep: bool = False
     """Whether the ranks wait for each other in every microbatch, and not just at the end of the step."""

@@ -1,7 +1,6 @@
-"""From a file to this rank's microbatches of each step."""
+"""From a data path to this rank's microbatches of each step."""
 
 import logging
-import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,14 +8,18 @@ import torch
 
 from accel.common.arithmetic import ceil_div
 from accel.common.errors import TrainingError
-from accel.common.paths import local_path
 from accel.common.randomness import seeded
+from accel.common.ranks import Ranks
 from accel.data.collation import Batch
+from accel.data.corpus_reading import corpus_for
 from accel.data.dealing import Dealer
-from accel.data.order import IndexedOrder, Position, StreamedOrder
+from accel.data.mixing import MixedOrder
+from accel.data.order import Position
+from accel.data.ordering import make_order
 from accel.data.reader import DatasetReader
 from accel.data.settings import LoaderSettings
 from accel.data.shapes import can_round
+from accel.data.sources.corpus import AnyDataPath
 from accel.data.steps import Step as Step
 from accel.data.steps import StepSource
 from accel.data.workers import WorkerDied, Workers
@@ -30,19 +33,28 @@ class DataLoader:
     """Gives one rank its part of each step. Which examples make up a step doesn't depend on the ranks."""
 
     def __init__(
-        self, reader: DatasetReader, path: str | os.PathLike[str], settings: LoaderSettings, seed: int = 0
+        self,
+        reader: DatasetReader,
+        path: AnyDataPath,
+        settings: LoaderSettings,
+        seed: int = 0,
+        *,
+        ranks: Ranks | None = None,
     ) -> None:
-        """`settings` should be `resolved`; if not, a step is one batch."""
+        """`settings` should be `resolved`; if not, a step is one batch.
+
+        If all of `ranks` make the same loader at once, they divide the tokenising among them.
+        """
+        corpus = corpus_for(reader, path)
         self.reader = reader
-        self.path = str(local_path(path))
+        self.path = corpus.files[0] if len(corpus.files) == 1 else corpus.name
         self.settings = settings.resolved(1)
-        order_class = StreamedOrder if settings.streaming else IndexedOrder
-        self.order = order_class(reader, self.path, self.settings, seed)
+        self.order = make_order(reader, corpus, self.settings, seed, ranks)
         self._seed = seed
         self._workers: Workers | None = None
         self.distribute(rank=0, ranks=1)
         if self.order.size is not None and not settings.quiet:
-            logger.info("%s: %s examples.", path, f"{self.order.size:,}")
+            logger.info("%s: %s examples.", corpus.name, f"{self.order.size:,}")
 
     @property
     def steps_per_epoch(self) -> int | None:
@@ -100,8 +112,11 @@ class DataLoader:
         """A step depends on its position alone, so new workers can go on where one that died left off."""
         deaths = 0
         is_epoch_read = False
+        # New workers would read the stream from its top, to find where the last epoch ended.
+        ends_midway = self.settings.batches_per_epoch is not None or isinstance(self.order, MixedOrder)
+        must_persist = ends_midway and self.order.is_slow_to_restart
         while not is_epoch_read:
-            self._workers = self._workers or Workers(self._source, self.settings)
+            self._workers = self._workers or Workers(self._source, self.settings, must_persist)
             try:
                 for step in self._workers.steps():
                     yield step

@@ -1,19 +1,18 @@
 """Which examples make up each step. Nothing here knows how many processes there are."""
 
 import itertools
-import random
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
-
-import numpy as np
 
 from accel.common.arithmetic import ceil_div
 from accel.common.errors import DataError
 from accel.common.randomness import derive_seed, seeded
 from accel.data.collation import Instance
-from accel.data.reader import DatasetReader
+from accel.data.reader import Dataset, DatasetReader
 from accel.data.settings import LoaderSettings
+from accel.data.shuffling import numbers_through_buffer, permutation, through_buffer
 
 
 @dataclass(frozen=True)
@@ -49,39 +48,63 @@ class Rows:
         return Position(self.position.cycle, self.position.step + 1)
 
 
-class IndexedOrder:
+class Order(ABC):
+    size: int | None = None
+    """The examples in a cycle. A stream's are not known."""
+    steps: int | None = None
+    is_slow_to_restart = False
+    """Whether going on from a position takes reading all that is before it."""
+
+    def longest(self) -> Instance | None:
+        """A stream's is not known."""
+        return None
+
+    @abstractmethod
+    def mean_share_of_longest(self) -> float:
+        """The mean length over the greatest; for a stream, in its first step."""
+
+    @abstractmethod
+    def cycle(self, start: Position) -> Iterator[Rows]:
+        """The steps from `start` to the end of its cycle."""
+
+    @abstractmethod
+    def samples(self, count: int) -> Iterator[list[Instance]]:
+        """Runs of `count` examples. The first holds the longest, if known, so that plans made from it have room."""
+
+    def rows_from(self, start: Position) -> Iterator[Rows]:
+        """Without end."""
+        yield from self.cycle(start)
+        for cycle in itertools.count(start.cycle + 1):
+            yield from self.cycle(Position(cycle, 0))
+
+
+class IndexedOrder(Order):
     """For data whose examples can be had in any order."""
 
-    def __init__(self, reader: DatasetReader, path: str, settings: LoaderSettings, seed: int) -> None:
-        with seeded(seed):
-            self._dataset = reader.load(path)
+    def __init__(self, dataset: Dataset, name: str, settings: LoaderSettings, seed: int) -> None:
+        self._dataset = dataset
         self._settings = settings
         self._seed = seed
-        self._lengths = self._dataset.lengths[: reader.max_instances]
-        self.size: int | None = len(self._lengths)
-        self.steps: int | None = _count_steps(len(self._lengths), path, settings)
+        self._lengths = dataset.lengths
+        self.size = len(self._lengths)
+        self.steps = count_steps(len(self._lengths), name, settings)
         self._longest = int(self._lengths.argmax())
 
     def longest(self) -> Instance | None:
         return self._dataset[self._longest]
 
     def mean_share_of_longest(self) -> float:
-        """The mean length over the greatest."""
         return float(self._lengths.mean()) / max(int(self._lengths[self._longest]), 1)
 
     def cycle(self, start: Position) -> Iterator[Rows]:
-        count = len(self._lengths)
         size = self._settings.global_batch_size or 1
         steps = self.steps or 0
-        order = np.arange(count, dtype=np.min_scalar_type(count))
-        if self._settings.shuffle:  # NumPy promises that this generator's output never changes
-            np.random.RandomState(derive_seed(self._seed, start.cycle)).shuffle(order)
+        order = permutation(len(self._lengths), _shuffle_seed(self._settings, self._seed, start.cycle))
         for step in range(start.step, steps):
             indices = order[step * size : (step + 1) * size].tolist()
-            yield self._rows(Position(start.cycle, step), indices, ends_cycle=step + 1 == steps)
+            yield _rows_at(self._dataset, indices, Position(start.cycle, step), ends_cycle=step + 1 == steps)
 
     def samples(self, count: int) -> Iterator[list[Instance]]:
-        """Runs of `count` examples. The first holds the longest of all, so that plans made from it have room."""
         total = self.size or 0
         for start in range(0, total, count):
             indices = list(range(start, min(start + count, total)))
@@ -89,36 +112,35 @@ class IndexedOrder:
                 yield [self._dataset[index] for index in [self._longest, *indices[1:]]]
             yield [self._dataset[index] for index in indices]
 
-    def _rows(self, position: Position, indices: list[int], ends_cycle: bool) -> Rows:
-        return Rows(position, self._lengths[indices].tolist(), lambda row: self._dataset[indices[row]], ends_cycle)
 
-
-class StreamedOrder:
+class StreamedOrder(Order):
     """Every rank reads the whole stream, which keeps the order and the dealing the same on all."""
 
-    size: int | None = None
-    steps: int | None = None
+    is_slow_to_restart = True
 
-    def __init__(self, reader: DatasetReader, path: str, settings: LoaderSettings, seed: int) -> None:
+    def __init__(
+        self,
+        reader: DatasetReader,
+        read: Callable[[], Iterator[Instance]],
+        name: str,
+        settings: LoaderSettings,
+        seed: int,
+    ) -> None:
         self._reader = reader
-        self._path = path
+        self._read = read
+        self._name = name
         self._settings = settings
         self._seed = seed
 
-    def longest(self) -> Instance | None:
-        """A stream's is not known."""
-        return None
-
     def mean_share_of_longest(self) -> float:
-        """The mean length over the greatest, in the first step."""
         first_step = next(self.samples(self._settings.global_batch_size or 1), [])
-        lengths = [max(self._reader.length(instance), 1) for instance in first_step] or [1]
-        return sum(lengths) / len(lengths) / max(lengths)
+        return mean_share([self._reader.length(instance) for instance in first_step])
 
     def cycle(self, start: Position) -> Iterator[Rows]:
-        runs = self._runs(start.cycle, self._settings.global_batch_size or 1, self._settings.shuffle)
+        shuffle_seed = _shuffle_seed(self._settings, self._seed, start.cycle)
+        runs = self._runs(start.cycle, self._settings.global_batch_size or 1, shuffle_seed)
         upcoming = next(runs, [])
-        _count_steps(len(upcoming), self._path, self._settings)
+        count_steps(len(upcoming), self._name, self._settings)
         for step in itertools.count():
             current = upcoming
             upcoming = next(runs, [])  # read ahead, to know whether this step is the last
@@ -128,18 +150,14 @@ class StreamedOrder:
                 yield Rows(Position(start.cycle, step), lengths, current.__getitem__, is_last)
             if is_last:
                 if step < start.step:
-                    raise DataError(f"{self._path}: ends after {step + 1} steps, but the run had read {start.step}.")
+                    raise _ended_early(self._name, step + 1, start)
                 return
 
     def samples(self, count: int) -> Iterator[list[Instance]]:
-        return self._runs(0, count, shuffle=False)
+        return self._runs(0, count, shuffle_seed=None)
 
-    def _runs(self, cycle: int, size: int, shuffle: bool) -> Iterator[list[Instance]]:
-        instances = self._reader.instances(self._path)
-        if shuffle:
-            instances = _shuffled(
-                instances, self._settings.shuffle_buffer, random.Random(derive_seed(self._seed, cycle))
-            )
+    def _runs(self, cycle: int, size: int, shuffle_seed: int | None) -> Iterator[list[Instance]]:
+        instances = through_buffer(self._read(), self._settings.shuffle_buffer, shuffle_seed)
         for step in itertools.count():
             with seeded(self._seed, cycle, step):  # a reader that draws random numbers draws the same on every rank
                 run = list(itertools.islice(instances, size))
@@ -148,16 +166,57 @@ class StreamedOrder:
             yield run
 
 
-def _shuffled(instances: Iterator[Instance], capacity: int, generator: random.Random) -> Iterator[Instance]:
-    held = list(itertools.islice(instances, capacity))
-    for instance in instances:
-        index = int(generator.random() * len(held))
-        yield held[index]
-        held[index] = instance
-    yield from sorted(held, key=lambda _: generator.random())
+class CachedStreamOrder(Order):
+    """The order of `StreamedOrder`, from the cache: any step can be had at once, and a rank reads only its own rows.
+
+    It keeps its size to itself, so that a run is the same with the cache and without.
+    """
+
+    def __init__(self, dataset: Dataset, name: str, settings: LoaderSettings, seed: int) -> None:
+        self._dataset = dataset
+        self._name = name
+        self._settings = settings
+        self._seed = seed
+        self._count = len(dataset.lengths)
+
+    def mean_share_of_longest(self) -> float:
+        return mean_share(self._dataset.lengths[: self._settings.global_batch_size or 1].tolist())
+
+    def cycle(self, start: Position) -> Iterator[Rows]:
+        size = self._settings.global_batch_size or 1
+        steps = count_steps(self._count, self._name, self._settings)
+        if start.step >= steps:
+            raise _ended_early(self._name, steps, start)
+        shuffle_seed = _shuffle_seed(self._settings, self._seed, start.cycle)
+        order = numbers_through_buffer(self._count, self._settings.shuffle_buffer, shuffle_seed, start.step * size)
+        for step in range(start.step, steps):
+            indices = list(itertools.islice(order, size))
+            yield _rows_at(self._dataset, indices, Position(start.cycle, step), ends_cycle=step + 1 == steps)
+
+    def samples(self, count: int) -> Iterator[list[Instance]]:
+        for start in range(0, self._count, count):
+            yield [self._dataset[index] for index in range(start, min(start + count, self._count))]
 
 
-def _count_steps(examples: int, path: str, settings: LoaderSettings) -> int:
+def mean_share(lengths: Sequence[int]) -> float:
+    """The mean length over the greatest."""
+    lengths = [max(length, 1) for length in lengths] or [1]
+    return sum(lengths) / len(lengths) / max(lengths)
+
+
+def _rows_at(dataset: Dataset, indices: list[int], position: Position, ends_cycle: bool) -> Rows:
+    return Rows(position, dataset.lengths[indices].tolist(), lambda row: dataset[indices[row]], ends_cycle)
+
+
+def _shuffle_seed(settings: LoaderSettings, seed: int, cycle: int) -> int | None:
+    return derive_seed(seed, cycle) if settings.shuffle else None
+
+
+def _ended_early(name: str, steps: int, start: Position) -> DataError:
+    return DataError(f"{name}: ends after {steps} steps, but the run had read {start.step}.")
+
+
+def count_steps(examples: int, path: str, settings: LoaderSettings) -> int:
     size = settings.global_batch_size or 1
     if not examples:
         raise DataError(f"{path}: holds no examples.")

@@ -14,6 +14,7 @@ from accel.common.errors import ConfigurationError, DataError
 from accel.common.registrable import Registrable
 from accel.data.collation import Batch, Instance, collate, instance_length
 from accel.data.cut_off import CutOff
+from accel.data.queries import Prompt, Query
 
 logger = logging.getLogger(__name__)
 
@@ -78,6 +79,15 @@ class DatasetReader(Registrable):
         """By default, everything that `read` yields, in memory."""
         instances = list(self.instances(path))
         return _Instances(instances, np.array([self.length(instance) for instance in instances], dtype=np.int64))
+
+    def queries(self, path: str) -> Iterator[Query | Prompt]:
+        """For predictions: one for each record of a file, in its order. By default, each instance that `read` gives."""
+        for number, instance in enumerate(self.read(path), 1):
+            yield Query(f"{path}: instance {number}", [instance])
+
+    def prompt(self, text: Any) -> Prompt:
+        """A text as a model that generates is given it."""
+        raise ConfigurationError(f"{type(self).__name__} makes no prompts. Define its `prompt(self, text)`.")
 
     def set_task(self, task: str | None) -> None:
         """Called before `fit` with the model's `task`, if it has one, for a reader that serves several."""

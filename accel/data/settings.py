@@ -37,7 +37,9 @@ class LoaderSettings(Configurable):
     balance: bool = True
     """Sort each step's rows by length and deal them so that padding is least. On a device, round lengths too."""
     streaming: bool = False
-    """Read the file anew in each epoch, and hold only a step of it (or `shuffle_buffer` examples)."""
+    """Go through the data in its order, and hold only a step of it (or `shuffle_buffer` examples)."""
+    cache_stream: bool = True
+    """With `streaming` and a built-in reader, tokenise all of it first. Off, a resume reads up to its place."""
     shuffle_buffer: PositiveInt = 10_000
     """With `streaming`, how many examples are shuffled at a time."""
     num_workers: NonNegativeInt = 0

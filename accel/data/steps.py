@@ -4,6 +4,7 @@ import itertools
 import multiprocessing
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch.utils._pytree import tree_map_only
@@ -12,7 +13,7 @@ from accel.common.randomness import seeded
 from accel.costs.microbatches import rounded_length
 from accel.data.collation import Batch, Instance
 from accel.data.dealing import Dealer
-from accel.data.order import ExampleKey, IndexedOrder, Position, Rows, StreamedOrder
+from accel.data.order import ExampleKey, Order, Position, Rows
 from accel.data.reader import DatasetReader
 from accel.data.settings import LoaderSettings
 from accel.data.shapes import collate_rounded
@@ -42,7 +43,7 @@ class StepSource:
 
     def __init__(
         self,
-        order: IndexedOrder | StreamedOrder,
+        order: Order,
         reader: DatasetReader,
         dealer: Dealer,
         rank: int,
@@ -56,6 +57,11 @@ class StepSource:
         self._seed = seed
         self._settings = settings
         self._start = multiprocessing.RawArray("q", 3)  # shared, so that persistent workers see each epoch's
+        self._left_off: dict[Position, Iterator[Rows]] = {}
+        """Where the last epoch ended, so that the next need not find that place again."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_left_off": {}}
 
     def start_at(self, position: Position, done_in_epoch: int) -> None:
         self._start[:] = position.cycle, position.step, done_in_epoch
@@ -70,14 +76,16 @@ class StepSource:
         cycle, step, done = self._start
         position = Position(cycle, step)
         limit = self._settings.batches_per_epoch
-        while True:
-            for rows in self._order.cycle(position):
-                done += 1
-                ends_epoch = done >= limit if limit else rows.ends_cycle
-                yield rows, ends_epoch
-                if ends_epoch:
-                    return
-            position = Position(position.cycle + 1, 0)
+        all_rows = self._left_off.pop(position, None) or self._order.rows_from(position)
+        self._left_off.clear()
+        for rows in all_rows:
+            done += 1
+            ends_epoch = done >= limit if limit else rows.ends_cycle
+            if ends_epoch:
+                self._left_off = {rows.following: all_rows}
+            yield rows, ends_epoch
+            if ends_epoch:
+                return
 
     def _make(self, rows: Rows, ends_epoch: bool) -> Step:
         lengths = rows.lengths

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from accel.common.errors import ConfigurationError
 from accel.common.registrable import Registrable
 
 
@@ -28,6 +29,10 @@ class Tokenizer(Registrable):
         """The ids of each text, without special tokens."""
         raise NotImplementedError
 
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text of ids that a model has generated, without special tokens."""
+        raise ConfigurationError(f"{type(self).__name__} can't turn ids into text. Define its `decode(self, ids)`.")
+
     def encode_input(self, text: str, pair: str | None, max_length: int) -> dict[str, list[int]]:
         """One text or two as a classifier's input: `tokens`, special ones included, and whatever else it needs."""
         parts = [list(map(int, ids)) for ids in self.encode([text] if pair is None else [text, pair])]
@@ -51,3 +56,6 @@ class ByteTokenizer(Tokenizer):
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         return [np.frombuffer(text.encode(errors="replace"), dtype=np.uint8).astype(np.int32) + 2 for text in texts]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return bytes(token - 2 for token in ids if 2 <= token < self.vocab_size).decode(errors="replace")

@@ -20,7 +20,7 @@ class WorkerDied(Exception):
 
 
 class Workers:
-    def __init__(self, source: StepSource, settings: LoaderSettings) -> None:
+    def __init__(self, source: StepSource, settings: LoaderSettings, must_persist: bool = False) -> None:
         self._loader = torch.utils.data.DataLoader(
             _Share(source),
             batch_size=None,
@@ -29,7 +29,7 @@ class Workers:
             worker_init_fn=_set_up_worker,
             multiprocessing_context=settings.start_method,
             generator=torch.Generator(),  # or starting an epoch would draw from the model's generator
-            persistent_workers=settings.persistent_workers,
+            persistent_workers=settings.persistent_workers or must_persist,
         )
         self._shutdown: Any = None
 

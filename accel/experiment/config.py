@@ -18,10 +18,13 @@ from accel.common.config import Overrides, load_config
 from accel.common.errors import ConfigurationError
 from accel.common.paths import local_path
 from accel.common.randomness import seeded
+from accel.common.ranks import Ranks
 from accel.common.registrable import Configurable, Registrable
+from accel.data.corpus_reading import fit_reader, restore_state, stored_state
 from accel.data.loader import DataLoader
 from accel.data.reader import DatasetReader
 from accel.data.settings import LoaderSettings
+from accel.data.sources.corpus import AnyDataPath, DataPath, local_paths, sources_of
 from accel.models.model import Model
 from accel.parallel.accelerator import DdpAccelerator
 from accel.training.optim.optimizers import Optimizer
@@ -55,21 +58,21 @@ class Experiment(Configurable):
 
     dataset_reader: Blueprint[DatasetReader]
     """A reader, by name."""
-    train_data_path: str
-    """A path, a URL, or `archive.tar.gz!member`."""
+    train_data_path: DataPath
+    """A file, a folder, a glob, a URL or `archive.tar.gz!member`; a list of them; or a list of `{path, weight}`."""
     model: Blueprint[Model]
     """A model, by name."""
     data_loader: LoaderSettings
     """See its own table."""
     trainer: TrainerSettings
     """See its own table."""
-    validation_data_path: str | None = None
+    validation_data_path: DataPath | None = None
     """Evaluated after each epoch."""
     validation_dataset_reader: Blueprint[DatasetReader] | None = None
     """Unset: the training one."""
     validation_data_loader: LoaderSettings | None = None
     """Unset: the training one, without shuffling or dropping."""
-    test_data_path: str | None = None
+    test_data_path: DataPath | None = None
     """For `evaluate_on_test`."""
     evaluate_on_test: bool = False
     """Evaluate the best weights on the test data at the end."""
@@ -120,7 +123,10 @@ class Experiment(Configurable):
         }
         for place, location in paths.items():
             try:
-                if location is not None:
+                if location is not None and place[0].endswith("_data_path"):
+                    for source in sources_of(location):
+                        list(map(local_paths, source.locations))
+                elif isinstance(location, str):
                     local_path(location)
             except ConfigurationError as error:
                 raise SectionError(place, str(error)) from None
@@ -142,35 +148,47 @@ class Experiment(Configurable):
                 )
         return accelerator
 
-    def build_reader(self, state: dict[str, Any] | None = None) -> DatasetReader:
-        """With what it learnt when the run began, or else fitted to the training file."""
+    def build_reader(self, state: dict[str, Any] | None = None, ranks: Ranks | None = None) -> DatasetReader:
+        """With the `stored_state` of when the run began, or else fitted to the training data.
+
+        Given `ranks`, this and the making of a loader are collective, and the ranks divide the work.
+        """
         with seeded(self.random_seed):
             with located("dataset_reader"):
                 reader = self.dataset_reader.build()
                 reader.set_task(self.model.arguments.get("task"))  # a regression needs its labels read as numbers
             if state is None:
-                reader.fit(str(local_path(self.train_data_path)))
+                fit_reader(reader, self.train_data_path, ranks)
             else:
-                reader.load_state_dict(state)
+                restore_state(reader, state)
         return reader
 
-    def training_loader(self, reader: DatasetReader, global_batch_size: int) -> DataLoader:
+    def training_loader(self, reader: DatasetReader, global_batch_size: int, ranks: Ranks | None = None) -> DataLoader:
         settings = replace(self.data_loader, global_batch_size=global_batch_size)
         settings = settings.resolved(1, self.trainer.num_gradient_accumulation_steps)
-        return DataLoader(reader, self.train_data_path, settings, self.random_seed)
+        return DataLoader(reader, self.train_data_path, settings, self.random_seed, ranks=ranks)
+
+    def evaluation_reader(self, reader: DatasetReader) -> DatasetReader:
+        """The validation reader, with what the training one has learnt; or else that one."""
+        if not self.validation_dataset_reader:
+            return reader
+        with located("validation_dataset_reader"):
+            other = self.validation_dataset_reader.build()
+        restore_state(other, stored_state(reader))
+        return other
 
     def evaluation_loader(
-        self, reader: DatasetReader, path: str, world_size: int, global_batch_size: int
+        self,
+        reader: DatasetReader,
+        path: AnyDataPath,
+        world_size: int,
+        global_batch_size: int,
+        ranks: Ranks | None = None,
     ) -> DataLoader:
         """`reader` is the training one."""
-        if self.validation_dataset_reader:
-            state = reader.state_dict()
-            with located("validation_dataset_reader"):
-                reader = self.validation_dataset_reader.build()
-            reader.load_state_dict(state)
         inherited = replace(self.data_loader.for_evaluation(), global_batch_size=global_batch_size)
         settings = (self.validation_data_loader or inherited).resolved(world_size)
-        return DataLoader(reader, path, settings, self.random_seed)
+        return DataLoader(self.evaluation_reader(reader), path, settings, self.random_seed, ranks=ranks)
 
     def build_model(self, reader: DatasetReader, accelerator: DdpAccelerator) -> Model:
         random.seed(self.random_seed)

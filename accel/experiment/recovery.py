@@ -7,6 +7,7 @@ from accel.common import outputs
 from accel.common.blueprint import SectionError
 from accel.common.config import flatten
 from accel.common.errors import ConfigurationError, some_of
+from accel.data.sources.corpus import Corpus
 from accel.training.callbacks.base import TrainerCallback
 from accel.training.run_folder import RunFolder
 from accel.training.stored_weights import recorded_base
@@ -19,6 +20,7 @@ _LOADER_MECHANICS = (
     "persistent_workers",
     "start_method",
     "pin_memory",
+    "cache_stream",
     "quiet",
 )
 _TRAINER_MECHANICS = ("num_epochs", "max_steps", "checkpointer", "enable_default_callbacks", "profile", "cuda_device")
@@ -68,10 +70,11 @@ def check_inputs_survive(config: dict[str, Any], folder: RunFolder) -> None:
     subfolders = {folder.path / parent for path in files for parent in path.relative_to(folder.path).parents[:-1]}
     for key, value in flatten(config):
         # A run may well be named after its model or its reader, so the folder itself counts only where a path belongs.
+        is_data = key.partition(".")[0].endswith("_data_path")
         doomed = [*files, *subfolders]
-        if key.endswith(_RUN_FOLDER_KEYS):
+        if is_data or key.endswith(_RUN_FOLDER_KEYS):
             doomed.append(folder.path)
-        if isinstance(value, str) and outputs.input_among(doomed, [value]):
+        if isinstance(value, str) and outputs.input_among(doomed, Corpus.inputs_of(value) if is_data else [value]):
             cause = f"{value} is in the folder that --force deletes. Copy it elsewhere, or choose another folder."
             raise SectionError(tuple(key.split(".")), cause)
 

@@ -22,6 +22,7 @@ from accel.common.plugins import import_plugins
 from accel.common.ranks import Ranks
 from accel.common.shared_folders import wait_until_all_see
 from accel.common.streams import open_closed_streams, tolerant_streams
+from accel.data.corpus_reading import stored_state
 from accel.experiment.config import Config, ConfigSource, Experiment
 from accel.experiment.recovery import check_inputs_survive, check_same_run
 from accel.training.data_marks import DataMark, check_unchanged, digest_on_all_nodes
@@ -95,21 +96,26 @@ def _train(request: _Request, experiment: Experiment, job: Job, held: ExitStack)
     opened = ranks.on_first(lambda: _open_folder(request, experiment, job, held, digests))
     record = RunRecord.model_validate(opened["record"])
 
-    reader = experiment.build_reader(record.reader_state)
-    loader = experiment.training_loader(reader, record.global_batch_size)
+    reader = experiment.build_reader(record.reader_state, ranks)
+    loader = experiment.training_loader(reader, record.global_batch_size, ranks)
     marks = {key: DataMark(digest=digest) for key, digest in digests.items()}
     marks[_TRAINING].examples = loader.order.size
     for key, location in locations.items():
         check_unchanged(location, record.data.get(key), marks[key], request.allow_changed_data)
     evaluation_loader = partial(
-        experiment.evaluation_loader, reader, world_size=job.world_size, global_batch_size=record.global_batch_size
+        experiment.evaluation_loader,
+        reader,
+        world_size=job.world_size,
+        global_batch_size=record.global_batch_size,
+        ranks=ranks,
     )
     validation = evaluation_loader(experiment.validation_data_path) if experiment.validation_data_path else None
-    test = evaluation_loader(str(experiment.test_data_path)) if experiment.evaluate_on_test else None
+    test_path = experiment.test_data_path if experiment.evaluate_on_test else None
+    test = evaluation_loader(test_path) if test_path else None
     model = experiment.build_model(reader, accelerator)
     if opened["is_resumed"]:  # before the run's config and the model's files are written over
         ranks.on_first(lambda: check_same_base(folder, model))
-    record.reader_state = reader.state_dict()
+    record.reader_state = stored_state(reader)
     record.data = marks
 
     # Only now, when the data and the model have proved sound on every rank, does --force delete anything.

@@ -1,6 +1,7 @@
 """Noticing that a run's data has changed, by its content."""
 
 import hashlib
+import json
 import logging
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,14 +11,14 @@ from pydantic import BaseModel
 from accel.cluster.job import Job
 from accel.common.errors import ConfigurationError, DataError, some_of
 from accel.common.files import sample_digest
-from accel.common.outputs import files_under
-from accel.common.paths import local_path
 from accel.common.ranks import Ranks
+from accel.data.sources.corpus import AnyDataPath, describe, files_in, local_paths, sources_of
 
 logger = logging.getLogger(__name__)
 
 MOST_DIGESTED_BYTES = 2 << 30
 """Larger data is sampled, so that the other ranks don't wait long."""
+_FEWEST_DIGESTED_BYTES = 1 << 12
 
 
 class DataMark(BaseModel):
@@ -28,28 +29,30 @@ class DataMark(BaseModel):
     examples: int | None = None
 
 
-def digest_on_all_nodes(locations: Mapping[str, str], job: Job, run_folder: Path) -> dict[str, str]:
+def digest_on_all_nodes(locations: Mapping[str, AnyDataPath], job: Job, run_folder: Path) -> dict[str, str]:
     """Collective. The digest of each location, under the same key. Refuses nodes whose copies differ."""
 
     def digests() -> dict[str, str]:
-        return {key: _digest(local_path(location), run_folder) for key, location in locations.items()}
+        return {key: _digest(location, run_folder) for key, location in locations.items()}
 
     ranks = Ranks()
     reports = ranks.gather(ranks.together(digests if job.local_rank == 0 or job.rank == 0 else dict))
     for key, location in locations.items():
         others = [rank for rank, report in enumerate(reports) if report and report[key] != reports[0][key]]
         if others:
+            hosts = some_of(job.members[rank].host for rank in others)
             raise DataError(
-                f"{location}: has other content on {some_of(job.members[rank].host for rank in others)} than on "
+                f"{describe(location)}: has other content on {hosts} than on "
                 f"{job.members[0].host}. Every node must read the same data: copy it again."
             )
     return dict(reports[0])
 
 
-def check_unchanged(location: str, before: DataMark | None, now: DataMark, is_allowed: bool) -> None:
+def check_unchanged(path: AnyDataPath, before: DataMark | None, now: DataMark, is_allowed: bool) -> None:
     """Refuse data that is not what the run began with; or warn, if the user has allowed it."""
     if before is None or before.digest == now.digest:
         return
+    location = describe(path)
     way_out = "Put the earlier data back, or train on in a new folder with trainer.initial_weights."
     if None not in (before.examples, now.examples) and before.examples != now.examples:
         raise ConfigurationError(
@@ -64,23 +67,25 @@ def check_unchanged(location: str, before: DataMark | None, now: DataMark, is_al
     logger.warning("%s: its content has changed since the run was saved. The run goes on with it.", location)
 
 
-def _digest(path: Path, run_folder: Path) -> str:
+def _digest(data_path: AnyDataPath, run_folder: Path) -> str:
+    """Of the files' contents in their order. The config, which can't change, has the weights."""
+    groups = [local_paths(location) for source in sources_of(data_path) for location in source.locations]
     try:
-        if not path.is_dir():
-            return sample_digest(path, MOST_DIGESTED_BYTES) if path.is_file() else ""
-        files = _data_files(path.resolve(), run_folder.resolve())
-        digest = hashlib.sha256()
-        for file in files:
-            digest.update(bytes(file.relative_to(path.resolve())))
-            digest.update(sample_digest(file, MOST_DIGESTED_BYTES // len(files)).encode())
-        return digest.hexdigest()
+        if len(groups) == 1 and len(groups[0]) == 1 and not groups[0][0].is_dir():
+            return sample_digest(groups[0][0], MOST_DIGESTED_BYTES) if groups[0][0].is_file() else ""
+        listed = [[named for path in group for named in _data_files(path, run_folder)] for group in groups]
+        bytes_each = max(MOST_DIGESTED_BYTES // max(sum(map(len, listed)), 1), _FEWEST_DIGESTED_BYTES)
+        marks = [[(name, sample_digest(file, bytes_each)) for name, file in files] for files in listed]
     except OSError as error:
-        raise DataError(f"{error.filename or path}: can't be read: {error.strerror}.") from None
+        raise DataError(f"{error.filename or describe(data_path)}: can't be read: {error.strerror}.") from None
+    return hashlib.sha256(json.dumps(marks).encode()).hexdigest()
 
 
-def _data_files(folder: Path, run_folder: Path) -> list[Path]:
-    """Without hidden files, and without the run's own if its folder lies within."""
-    files = [file for file in files_under(folder) if file.is_file()]
-    if run_folder.is_relative_to(folder):
-        files = [file for file in files if not file.is_relative_to(run_folder)]
-    return [file for file in files if not any(part.startswith(".") for part in file.relative_to(folder).parts)]
+def _data_files(path: Path, run_folder: Path) -> list[tuple[str, Path]]:
+    """Each after its name within `path`, which to some readers is its label. The run's own files are left out."""
+    if not path.is_dir():
+        return [("", path)] if path.is_file() else []
+    files = [file for file in files_in(path) if file.is_file()]
+    if run_folder.resolve().is_relative_to(path.resolve()):
+        files = [file for file in files if not file.resolve().is_relative_to(run_folder.resolve())]
+    return [(file.relative_to(path).as_posix(), file) for file in files]

@@ -12,6 +12,7 @@ from accel.common.errors import ConfigurationError, DataError
 from accel.data.collation import IGNORED_LABEL, Instance
 from accel.data.cut_off import CutOff
 from accel.data.huggingface_tokenizer import HuggingfaceTokenizer, loading, model_inputs
+from accel.data.queries import Blanks, Prompt, Query, Words
 from accel.data.reader import DatasetReader
 from accel.data.readers.labelled_reader import LabelledReader, as_lists
 from accel.data.readers.labelled_text import as_text
@@ -20,7 +21,7 @@ from accel.data.readers.packed_examples import Named
 from accel.data.readers.record_reader import RecordReader
 from accel.data.readers.tagged import TaggedFormat, as_sentence, split_sentence, tagged_records, untagged_records
 from accel.data.readers.text import TextFormat, TextReader, TokenPiece
-from accel.data.sources.records import Record, read_records
+from accel.data.sources.records import Record, field_text, read_records
 from accel.data.tokenizers import Tokenizer
 
 __all__ = ["HuggingfaceTokenizer", "MaskedTextReader", "TaggedWordsReader", "TextPairsReader", "loading"]
@@ -56,6 +57,7 @@ class MaskedTextReader(TextReader):
             raise ConfigurationError(f"the tokenizer of {inner.name_or_path} has no mask token.")
         self._probability = mask_probability
         self._mask_id = inner.mask_token_id
+        self._mask_token = str(inner.mask_token)
         self._special_ids = inner.all_special_ids
 
         # A text of one token shows which special ones go around a text.
@@ -96,11 +98,22 @@ class MaskedTextReader(TextReader):
         tokens[chosen[fates < 0.8]] = self._mask_id
         tokens[replaced] = generator.randint(self.tokenizer.vocab_size, size=len(replaced))
 
-        masked = {"tokens": tokens, "mask": np.ones_like(tokens), "labels": labels}
+        return self._inputs(tokens) | {"labels": labels}
+
+    def file_queries(self, path: str) -> Iterator[Query | Prompt]:
+        for place, text in self.whole_texts(path):
+            ids = np.asarray(self.tokenizer.encode([text])[0], dtype=np.int64)
+            framed = [self.instance(row)["tokens"] for row in list(self.rows_of([(ids, True)])) or [ids]]
+            positions = [np.flatnonzero(tokens == self._mask_id).tolist() for tokens in framed]
+            yield Blanks(place, list(map(self._inputs, framed)), text, self._mask_token, positions)
+
+    def _inputs(self, tokens: np.ndarray) -> Instance:
+        inputs = {"tokens": tokens, "mask": np.ones_like(tokens)}
         if self._frame_types:
-            repeats = [1] * len(self._before) + [len(inside)] + [1] * len(self._after)
-            masked["token_types"] = np.repeat(self._frame_types, repeats)
-        return masked
+            inside = len(tokens) - len(self._before) - len(self._after)
+            repeats = [1] * len(self._before) + [inside] + [1] * len(self._after)
+            inputs["token_types"] = np.repeat(self._frame_types, repeats)
+        return inputs
 
 
 @DatasetReader.register("text_pairs")
@@ -147,15 +160,22 @@ class TextPairsReader(RecordReader):
     def instance(self, example: Instance) -> Instance:
         return as_lists(example)
 
-    def unlabelled_records(self, path: str) -> Iterator[Record]:
-        return read_records(path, self.fields[:1], self.encoding)
+    def file_queries(self, path: str) -> Iterator[Prompt]:
+        with self.counting_cuts(path) as cuts:
+            for record in read_records(path, self.fields[:1], self.encoding, optional=self.fields[1:]):
+                tokens, tokens_lost = self._encode_source(record)
+                cuts.add(record.place, tokens_lost)
+                target = record.values[1]
+                has_target = field_text(target, self.fields[1], record.place).strip()
+                reference = as_text(target, self.fields[1], record.place) if has_target else None
+                yield Prompt(record.place, tokens, reference=reference)
 
-    def unlabelled_example(self, record: Record) -> Instance:
-        tokens, _ = self._encode_source(record)
-        return self.instance({"tokens": tokens})
+    def prompt(self, text: Any) -> Prompt:
+        tokens, _ = self._encode_source(Record("the prompt", (text,)))
+        return Prompt("the prompt", tokens)
 
     def length(self, instance: Instance) -> int:
-        return len(instance["tokens"]) + len(instance.get("labels", ()))
+        return len(instance["tokens"]) + len(instance["labels"])
 
     def _encode_source(self, record: Record) -> tuple[list[int], int]:
         source = as_text(record.values[0], self.fields[0], record.place)
@@ -245,7 +265,7 @@ class TaggedWordsReader(LabelledReader):
         if self.reading_version == 1:  # which cut a long sentence off
             inputs, starts = self._row(sentence.words)
             cuts.add(record.place, max(sum(self._count_tokens(sentence.words)) - self._room, 0))
-            yield {"tokens": inputs["tokens"], "labels": _tag_starts(starts, tags)}
+            yield {**inputs, "labels": _tag_starts(starts, tags)}
             return
 
         words, token_counts = self._measure(sentence.words, record.place)
@@ -258,17 +278,17 @@ class TaggedWordsReader(LabelledReader):
     def instance(self, example: Instance) -> Instance:
         return as_lists(example)
 
-    def unlabelled_records(self, path: str) -> Iterator[Record]:
-        return untagged_records(path, self.fields, self._format, self.encoding)
-
-    def unlabelled_example(self, record: Record) -> Instance:
-        """The sentence's `rows`. In each, `word_starts` marks the tokens whose tags are those of the words."""
-        words, token_counts = self._measure(record.values[0], record.place)
-        rows = []
-        for run in split_sentence(token_counts, [None] * len(words), self._room):
-            inputs, starts = self._row(words[run])
-            rows.append(self.instance(inputs) | {"word_starts": [int(word is not None) for word in starts]})
-        return {"rows": rows}
+    def file_queries(self, path: str) -> Iterator[Words]:
+        for record in untagged_records(path, self.fields, self._format, self.encoding):
+            (given,) = record.values
+            words, token_counts = self._measure(given, record.place)
+            rows = []
+            positions = []
+            for run in split_sentence(token_counts, ["O"] * len(words), self._room):
+                inputs, starts = self._row(words[run])
+                rows.append(self.instance(inputs))
+                positions.append([position for position, word in enumerate(starts) if word is not None])
+            yield Words(record.place, rows, given, positions)
 
     @property
     def _room(self) -> int:
@@ -301,7 +321,8 @@ class TaggedWordsReader(LabelledReader):
         )
         owners = encoded.word_ids()
         starts = [None if word == before else word for before, word in zip([None, *owners], owners, strict=False)]
-        return model_inputs(encoded), starts
+        inputs = model_inputs(encoded) if self.reading_version > 1 else {"tokens": encoded["input_ids"]}
+        return inputs, starts
 
 
 def _tag_starts(starts: Sequence[int | None], tags: Sequence[str]) -> Named:

@@ -9,6 +9,7 @@ from pydantic import Field, PositiveInt
 from accel.common.errors import ConfigurationError, DataError
 from accel.data.collation import Instance
 from accel.data.cut_off import CutOff
+from accel.data.queries import Query
 from accel.data.reader import DatasetReader
 from accel.data.readers.labelled_reader import LabelledReader as LabelledReader
 from accel.data.readers.labelled_reader import as_lists
@@ -87,12 +88,12 @@ class LabelledTextReader(LabelledReader):
             instance.pop("token_types", None)
         return instance
 
-    def unlabelled_records(self, path: str) -> Iterator[Record]:
-        return read_records(path, self.fields[1:], self.encoding)
-
-    def unlabelled_example(self, record: Record) -> Instance:
-        encoded, _ = self._encode(*self._texts(record.values, record.place))
-        return self.instance(encoded)
+    def file_queries(self, path: str) -> Iterator[Query]:
+        with self.counting_cuts(path) as cuts:
+            for record in read_records(path, self.fields[1:], self.encoding):
+                encoded, tokens_lost = self._encode(*self._texts(record.values, record.place))
+                cuts.add(record.place, tokens_lost)
+                yield Query(record.place, [self.instance(encoded)])
 
     def _texts(self, values: Sequence[Any], place: str) -> list[str]:
         return [as_text(value, field, place) for value, field in zip(values, self.fields[1:], strict=True)]

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from accel.common.errors import ConfigurationError
 from accel.data.cache.recipe import Block, Piece, Recipe, Start
 from accel.data.cache.rows import Rows
 from accel.data.cached_reader import CachedReader
@@ -48,17 +47,6 @@ class RecordReader(CachedReader):
     def label_numbers(self, paths: Sequence[str]) -> tuple[object, LabelNumbers]:
         """For a reader whose examples have `Named` labels: a key that changes with the numbers, and the numbers."""
         return None, _no_labels
-
-    def unlabelled_records(self, path: str) -> Iterator[Record]:
-        return self.records(path)
-
-    def unlabelled_example(self, record: Record) -> Instance:
-        raise ConfigurationError(f"dataset_reader: {type(self).__name__} can't read records without labels.")
-
-    def unlabelled(self, path: str) -> Iterator[tuple[Record, Instance]]:
-        """Each record of one file with the model's inputs for it, in the file's order. It needs no labels."""
-        for record in self.unlabelled_records(path):
-            yield record, self.unlabelled_example(record)
 
     def uses_cache(self) -> bool:
         """A trial on the first few examples should not wait for all the others."""

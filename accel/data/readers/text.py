@@ -2,20 +2,28 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
 from pydantic import PositiveInt
 
 from accel.common.errors import ConfigurationError, DataError
-from accel.common.text_files import read_lines
 from accel.data.cache import recipe
 from accel.data.cache.rows import Rows
 from accel.data.cached_reader import CachedReader
 from accel.data.collation import Instance
+from accel.data.queries import Prompt, Query
 from accel.data.reader import Dataset, DatasetReader
 from accel.data.sources.fields import MissingField
-from accel.data.sources.paragraphs import Piece, holds_records, plain_pieces, record_pieces
+from accel.data.sources.paragraphs import (
+    Piece,
+    holds_records,
+    plain_paragraphs,
+    plain_pieces,
+    record_pieces,
+    record_text,
+)
 from accel.data.sources.records import Record, field_text, read_records
 from accel.data.tokenizers import ByteTokenizer, Tokenizer
 
@@ -76,19 +84,22 @@ class TextReader(CachedReader):
     def dataset(self, path: str, rows: Rows) -> Dataset:
         return _CachedText(rows, self.instance)
 
-    def unlabelled(self, path: str) -> Iterator[tuple[Record, Instance]]:
-        """Each record's text, or each line of a plain file, as a prompt that starts as a paragraph does."""
+    def file_queries(self, path: str) -> Iterator[Query | Prompt]:
+        return (replace(self.prompt(text), place=place) for place, text in self.whole_texts(path))
+
+    def prompt(self, text: Any) -> Prompt:
+        """It starts as a paragraph does in training."""
+        end = self.tokenizer.end_of_text
+        (ids,) = self.tokenizer.encode([field_text(text, "text", "the prompt")])
+        return Prompt("the prompt", [end if self._start_id is None else self._start_id, *map(int, ids)], [end])
+
+    def whole_texts(self, path: str) -> Iterator[tuple[str, str]]:
+        """The place and text of each record, or of each paragraph of a plain file."""
         field = self._field_in(path)
         if field is None:
-            lines = enumerate(map(str.rstrip, read_lines(path, self.encoding)), 1)
-            records: Iterable[Record] = (Record(f"{path}: line {line}", (text,), line) for line, text in lines if text)
-        else:
-            records = read_records(path, [field], self.encoding)
-        lead = self.tokenizer.end_of_text if self._start_id is None else self._start_id
-        for record in records:
-            (ids,) = self.tokenizer.encode([field_text(record.values[0], field or "text", record.place)])
-            tokens = [lead, *map(int, ids)]
-            yield record, {"tokens": tokens, "mask": [1] * len(tokens)}
+            return plain_paragraphs(path, self.encoding, by_line=self.mode == "lines")
+        records = read_records(path, [field], self.encoding)
+        return ((record.place, record_text(record, field)) for record in records)
 
     def instance(self, row: np.ndarray) -> Instance:
         row = row.astype(np.int64)

@@ -87,7 +87,7 @@ class Corpus:
 
     @staticmethod
     def inputs_of(path: AnyDataPath) -> list[str]:
-        """The user's own files and folders that a data path reads, for an output to keep clear of. Fetches nothing."""
+        """The user's own files and folders that a data path reads, for an output to keep clear of."""
         inputs = []
         for location in (location for source in sources_of(path) for location in source.locations):
             inputs.append(location)
@@ -144,6 +144,8 @@ def _walk(folder: Path, within: tuple[Path, ...], follows_datasets: bool) -> Ite
         names = sorted(os.listdir(folder))
     except OSError as error:
         raise DataError(f"{folder}: can't be read: {error.strerror}.") from None
+    if "state.json" in names:  # `datasets` writes into a saved dataset's folder whenever someone maps over it
+        names = [name for name in names if not re.fullmatch(r"cache-.*\.arrow", name)]
     for path in (folder / name for name in names if not name.startswith(".")):
         if not path.is_dir():
             yield path

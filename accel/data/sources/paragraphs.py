@@ -9,7 +9,7 @@ from accel.common.remarks import remark
 from accel.common.text_files import format_suffix, read_lines
 from accel.data.sources.columnar import is_columnar
 from accel.data.sources.oddities import Oddities
-from accel.data.sources.records import JSON_SUFFIXES, TABLE_SUFFIXES, field_text, read_records
+from accel.data.sources.records import JSON_SUFFIXES, TABLE_SUFFIXES, Record, field_text, read_records
 
 logger = logging.getLogger(__name__)
 
@@ -45,11 +45,28 @@ def plain_pieces(path: str, encoding: str | None, by_line: bool) -> Iterator[Pie
             pending = ""
 
 
+def plain_paragraphs(path: str, encoding: str | None, by_line: bool) -> Iterator[tuple[str, str]]:
+    """The same paragraphs whole, each after its place."""
+    lines: list[str] = []
+    place = path
+    for number, line in enumerate(itertools.chain(map(str.rstrip, read_lines(path, encoding)), [""]), 1):
+        if line:
+            place = place if lines else f"{path}: line {number}"
+            lines.append(line)
+        if lines and (by_line or not line):
+            yield place, "\n".join(lines)
+            lines = []
+
+
+def record_text(record: Record, field: str) -> str:
+    return field_text(record.values[0], field, record.place).rstrip().lstrip("\n")
+
+
 def record_pieces(path: str, field: str, encoding: str | None, by_line: bool) -> Iterator[Piece]:
     """Each record's text is one paragraph, blank lines and all, or with `by_line` each of its lines is."""
     with Oddities(path) as oddities:
         for record in read_records(path, [field], encoding):
-            text = field_text(record.values[0], field, record.place).rstrip().lstrip("\n")
+            text = record_text(record, field)
             if not text:  # published corpora have many, and there is nothing in them to lose
                 oddities.add("left out {} with an empty text", record.line)
             paragraphs = map(str.rstrip, text.split("\n")) if by_line else [text]

@@ -14,7 +14,7 @@ from typing import Any
 from accel.common.errors import DataError
 from accel.common.notices import counted
 from accel.common.text_files import MAX_LINE_CHARACTERS, format_suffix, read_lines
-from accel.data.sources.fields import find_column, matching_columns
+from accel.data.sources.fields import Column, find_column, matching_columns
 from accel.data.sources.oddities import Oddities
 
 LINES_TO_FIND_HEADER = 50
@@ -37,7 +37,7 @@ class _Header:
 
 
 def read_table(
-    path: str, fields: Sequence[str] | None, encoding: str | None, head: list[str]
+    path: str, fields: Sequence[str] | None, encoding: str | None, head: list[str], optional: Sequence[str] = ()
 ) -> Iterator[tuple[int, tuple[Any, ...]]]:
     """Each row's line, and its values of `fields`, or else one dict of all. `head` is the first lines of the file."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
@@ -46,6 +46,7 @@ def read_table(
     if fields is None:
         fields = [name for name in header.names if name.strip()]
     columns = [find_column(header.names, field, f"{path}: the header (line {header.line})") for field in fields]
+    further = [next(iter(matching_columns(header.names, field)), None) for field in optional]
     _warn_of_lines_above(path, header, head)
 
     names = [name.strip() for name in header.names]
@@ -74,7 +75,13 @@ def read_table(
             if is_whole:
                 yield number, ({column.name: cells[column.index] for column in columns},)
             else:
-                yield number, tuple(column.value(cells, place) for column in columns)
+                values = [column.value(cells, place) for column in columns]
+                yield number, (*values, *(_optional_value(column, cells, place) for column in further))
+
+
+def _optional_value(column: Column | None, cells: list[str], place: str) -> Any:
+    is_given = column is not None and any(cells[column.index : column.index + 1])
+    return column.value(cells, place) if column and is_given else None
 
 
 def _why_no_row(cells: list[str], names: list[str], width: int) -> str | None:
