@@ -70,8 +70,7 @@ class Entry:
 
     def build(self, task: Task) -> Rows:
         """Do all that is left to do, unless another job is doing it."""
-        with writing_cache(self._path.parent):
-            self._path.parent.mkdir(parents=True, exist_ok=True)
+        self._make_folder()
         with taking_turns(self._path.with_name("lock")):
             if rows := self.open():
                 return rows
@@ -90,6 +89,7 @@ class Entry:
 
     def make_pieces(self, task: Task, first: int = 0, stride: int = 1) -> Outline:
         """Of `stride` ranks that work on the file, each makes every `stride`-th piece."""
+        self._make_folder()  # which shows a read-only cache before any work is done for it
         pieces = []
         with collecting_remarks(self.source) as remarks:
             for number, run in enumerate(self._runs(task)):
@@ -108,6 +108,10 @@ class Entry:
             raise CacheError(
                 f"{cache_root()}: the cache loses what is written to it. Set ACCEL_CACHE_DIR to another folder."
             ) from None
+
+    def _make_folder(self) -> None:
+        with writing_cache(self._path.parent):
+            self._path.parent.mkdir(parents=True, exist_ok=True)
 
     def _runs(self, task: Task) -> Iterator[Run]:
         records = self._recipe.records(self.source)
@@ -135,7 +139,6 @@ class Entry:
         staged = staging_path(self._path)
         try:
             with writing_cache(self._path):
-                self._path.parent.mkdir(parents=True, exist_ok=True)
                 with open(staged, "wb") as file:
                     self._write(file, stored_pieces(), outline)
                 sync(staged)
