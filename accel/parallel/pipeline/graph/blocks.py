@@ -58,7 +58,7 @@ def _open(module: fx.GraphModule, block: fx.Node) -> None:
             elif node.op == "get_attr":
                 copies[node] = graph.get_attr(f"{body.target}.{node.target}")
             elif node.op != "placeholder":
-                copy = graph.node_copy(node, copies.__getitem__)  # type: ignore[arg-type]
+                copy = graph.node_copy(node, copies.__getitem__)
                 copy.meta["settings"] = (*_settings_of(block), setting)
                 copies[node] = copy
 
