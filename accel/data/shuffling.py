@@ -39,7 +39,7 @@ def numbers_through_buffer(count: int, capacity: int, seed: int | None, skip: in
     generator = random.Random(seed)
     version, words, _ = generator.getstate()
     twin = np.random.RandomState()
-    twin.set_state(("MT19937", np.array(words[:-1], dtype=np.uint32), words[-1]))
+    twin.set_state(("MT19937", np.array(words[:-1], dtype=np.uint32), words[-1], 0, 0.0))
     held = np.arange(size)
     for start in range(0, draws, _DRAWS_AT_ONCE):
         arrivals = size + np.arange(start, min(start + _DRAWS_AT_ONCE, draws))

@@ -35,7 +35,9 @@ class Tokenizer(Registrable):
 
     def encode_input(self, text: str, pair: str | None, max_length: int) -> dict[str, list[int]]:
         """One text or two as a classifier's input: `tokens`, special ones included, and whatever else it needs."""
-        parts = [list(map(int, ids)) for ids in self.encode([text] if pair is None else [text, pair])]
+        parts = [
+            np.asarray(ids, dtype=np.int64).tolist() for ids in self.encode([text] if pair is None else [text, pair])
+        ]
         while (excess := sum(len(part) + 1 for part in parts) - max_length) > 0 and any(parts):
             longest = max(parts, key=len)
             del longest[-max(1, min(excess, len(longest) // 8)) :]

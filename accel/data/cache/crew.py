@@ -100,13 +100,14 @@ class Crew:
                     return failed > 0
 
     def _common_error(self, error: BaseException | None) -> BaseException:
-        report = None
+        report: list[Any] | None = None
         if isinstance(error, AccelError):
             report = [isinstance(error, CacheError), error.exit_status, str(error)]
         elif error:
             report = [False, EXIT_FAILURE, f"{self._description} failed on rank {self.rank}: {error!r}"]
-        reports = [(rank, *fault) for rank, fault in enumerate(self.gather(report)) if fault]
-        rank, is_of_cache, status, message = reports[0]
+        faults = {rank: fault for rank, fault in enumerate(self.gather(report)) if fault}
+        rank = min(faults)
+        is_of_cache, status, message = faults[rank]
         # A fault in the code keeps its traceback, whichever rank it is on.
         if error and (rank == self.rank or not isinstance(error, AccelError)):
             return error

@@ -21,7 +21,7 @@ from accel.data.cache.recipe import Piece
 from accel.data.sources.records import Record
 
 # A small file must still have work for every rank, and a large one must not fill a disk with names.
-_PIECE_BYTES_BY_FILE_BYTES = {1 << 18: 1 << 13, 1 << 24: 1 << 17}
+_PIECE_BYTES_BY_FILE_BYTES = {1 << 18: 1 << 13, 1 << 24: 1 << 17, 1 << 30: 1 << 20}
 _PIECE_BYTES_OF_LARGE_FILE = 1 << 21
 _BYTES_FOR_BEING_A_RECORD = 64
 _CHECKSUM_BYTES = 4

@@ -22,7 +22,7 @@ _END = struct.Struct("<q8s")
 _MARK = b"accelrow"
 _BOUNDS = struct.Struct("=qq")
 _MOST_OPEN_MAPS = 256  # each holds a file descriptor, of which a process often has 1,024
-_READS_BETWEEN_RELEASES = 32
+_READS_BETWEEN_RELEASES = 8  # one read can map 2 MiB in each of two places
 
 
 def write_rows(file: BinaryIO, blocks: Iterable[Block], dtype: np.dtype, summary: dict[str, Any]) -> None:

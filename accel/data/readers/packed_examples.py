@@ -74,8 +74,10 @@ class Packer:
         self._lengths.append(length)
 
     def piece(self, **notes: Any) -> Piece:
+        values = np.array(self._values)
+        narrow = values.astype(np.int16)
         arrays = {
-            "values": np.array(self._values),
+            "values": narrow if np.array_equal(narrow, values) else values,
             "sizes": np.array(self._sizes),
             "lengths": np.array(self._lengths),
             "label_places": np.array(self._label_places, dtype=np.int64),
@@ -121,7 +123,7 @@ class Packer:
 
 def renumber(piece: Piece, forms: list[Form], number_of: Callable[[str, int], int]) -> Block:
     """A piece's rows with the file's `forms`, to which new ones are added, and the number of each label and line."""
-    values = piece.arrays["values"].copy()
+    values = piece.arrays["values"].astype(np.int32)
     sizes = piece.arrays["sizes"]
 
     forms += [form for form in piece.notes["forms"] if form not in forms]

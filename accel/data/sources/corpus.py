@@ -117,7 +117,7 @@ def files_in(folder: Path) -> list[Path]:
 
 
 def _files_at(location: str, takes_folder: Callable[[str], bool]) -> list[str]:
-    files = []
+    files: list[Path] = []
     for path in local_paths(location):
         if path.is_dir() and not takes_folder(str(path)):
             files += _walk(path, within=(), follows_datasets=True)
