@@ -49,7 +49,8 @@ def members(path, kind):
 
 def attributes_set_by(kind):
     constructor = vars(kind).get("__init__")
-    if not inspect.isfunction(constructor) or constructor.__code__.co_filename.startswith("<"):
+    # Those of dataclasses and protocols are not ours.
+    if not inspect.isfunction(constructor) or constructor.__code__.co_filename != inspect.getfile(kind):
         return
     for node in ast.walk(ast.parse("if True:\n" + inspect.getsource(constructor))):
         if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and ast.unparse(node.value) == "self":

@@ -88,7 +88,8 @@ class RunState:
         name = f"ranks/{ranks.rank if is_same_count else 0}"
         with checkpoint.decoding(name):
             own = checkpoint.value(name)
-            callbacks, generators = own["callbacks"], own["random"]
+            callbacks = own["callbacks"]
+            generators = own["random"]
         self.callbacks.load_state_dict(callbacks)
         seed_all(derive_seed(self.seed, ranks.rank, step))
         if is_same_count:
