@@ -17,19 +17,20 @@ import threading
 import time
 import types
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any
 
 from accel.cluster.layout import Layout
+from accel.cluster.notebooks import FromNotebook
 from accel.cluster.signals import SecondInterrupt, StopRequest, stop_requests
 from accel.common.errors import EXIT_FAILURE, EXIT_PREEMPTED, AccelError, ConfigurationError, error_for_status
 from accel.common.logs import configure_logging
 from accel.common.plugins import plugin_modules
 from accel.common.processes import STOP_SIGNALS, TERMINAL_SIGNALS, exit_at_once
-from accel.common.registrable import registering_modules
+from accel.common.registrable import is_main_interactive, registering_modules
 from accel.common.streams import tolerant_streams
 
 Tell = Callable[[int, str], None]
@@ -63,11 +64,17 @@ def run_workers(
             "Put that call under `if __name__ == '__main__':`."
         )
     warm_up()
+    needs_main = "__main__" in registering_modules() or _is_from_main(function)
+    is_sent_by_value = needs_main and is_main_interactive()
+    if is_sent_by_value:
+        function = FromNotebook(function)
+    runs_script_again = needs_main and not is_sent_by_value
+
     context = multiprocessing.get_context("forkserver")
     workers: dict[Connection, tuple[Layout, BaseProcess]] = {}
     with stop_requests() as request:
         try:
-            with _main_module_if_needed(function):
+            with nullcontext() if runs_script_again else _main_module_hidden():
                 for layout in layouts:
                     ours, theirs = context.Pipe(duplex=False)
                     arguments = (_HeldSignals(), _Surroundings(), function, layout, theirs)
@@ -141,11 +148,12 @@ class _Supervisor:
 
     def _cause(self, time_limit: float | None) -> tuple[int, str]:
         status, message = self._endings[0] if self._endings else (EXIT_FAILURE, "")
+        said_to_have_died = message.partition(" died ")[0] if " died " in message else ""
         for layout, process in self._workers.values():
             code = process.exitcode or 0
             if code == -signal.SIGABRT and not message and self._suspicions.get(layout.rank):
                 return EXIT_FAILURE, self._suspicions[layout.rank]
-            is_blamed = " died " in message and f"rank {layout.rank} " in message.partition(" died ")[0]
+            is_blamed = f"rank {layout.rank} " in said_to_have_died
             if code and (is_blamed or not message):  # only a parent can tell how a process died
                 how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
                 hint = " (out of memory?)" if code == -signal.SIGKILL else ""
@@ -199,12 +207,10 @@ class _Surroundings:
 
 
 @contextmanager
-def _main_module_if_needed(function: Callable[..., Any]) -> Iterator[None]:
-    """multiprocessing runs the user's script again in each worker. Hide it, unless it defines something of theirs."""
+def _main_module_hidden() -> Iterator[None]:
+    """multiprocessing runs the user's script again in each worker, if it finds one."""
     main = sys.modules["__main__"]
-    needed = "__main__" in registering_modules() or _is_from_main(function)
-    if not needed or not os.path.isfile(getattr(main, "__file__", "")):
-        sys.modules["__main__"] = types.ModuleType("__main__")
+    sys.modules["__main__"] = types.ModuleType("__main__")
     try:
         yield
     finally:
