@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from accel.checkpoint.regions import even_share
 from accel.common.errors import ConfigurationError
 from accel.common.randomness import seeded
 from accel.common.ranks import Ranks
@@ -39,37 +40,42 @@ def fit_prompt(prompt: Prompt, model: Any, max_new_tokens: int) -> Prompt:
 
 def answer_prompts(model: Any, reader: Any, prompts: Sequence[Prompt], max_new_tokens: int) -> list[str]:
     """One batch, of prompts that fit. The caller has set the mode and the precision."""
-    stop_tokens = sorted({int(token) for prompt in prompts for token in prompt.stop_tokens})
     rows = [[int(token) for token in prompt.tokens] for prompt in prompts]
-    answers = model.generate(rows, max_new_tokens, stop_tokens)
+    stop_tokens = sorted({int(token) for prompt in prompts for token in prompt.stop_tokens})
     to_text = getattr(reader, "answer_text", None) or reader.tokenizer.decode
-    return [to_text(answer) for answer in answers]
+    return [to_text(answer) for answer in model.generate(rows, max_new_tokens, stop_tokens)]
 
 
 def generate_during_training(
-    wrapped: DdpWrappedModel, reader: DatasetReader, prompts: Sequence[Any], max_new_tokens: int = DEFAULT_NEW_TOKENS
+    wrapped: DdpWrappedModel, reader: DatasetReader, prompts: Sequence[Any], max_new_tokens: int, keep_sharded: bool
 ) -> list[str]:
     """Collective. Every rank gets the answers to the first rank's prompts, and training goes on as it would have."""
     ranks = Ranks()
-    # A sharded model's ranks must make the very same passes, whatever each was asked.
-    prompts, max_new_tokens = ranks.broadcast([prompts, max_new_tokens])
+    prompts, max_new_tokens, keep_sharded = ranks.broadcast([prompts, max_new_tokens, keep_sharded])
     if not isinstance(prompts, list):
         raise ConfigurationError("generate takes a list of prompts. Put a single one in a list.")
     check_new_tokens(max_new_tokens)
 
-    whole = [reader.prompt(prompt) for prompt in prompts]
+    tokenized = [reader.prompt(prompt) for prompt in prompts]
+    batches = [tokenized[start : start + _PROMPTS_AT_ONCE] for start in range(0, len(tokenized), _PROMPTS_AT_ONCE)]
     with _leaving_training_unchanged(wrapped):
-        answers = wrapped.call_module(partial(_answer_all, reader, whole, max_new_tokens))
-    return ranks.broadcast(answers)
+        if keep_sharded:  # all ranks must make the very same passes
+            answers = ranks.broadcast(wrapped.call_module(partial(_answer_batches, reader, batches, max_new_tokens)))
+        else:
+            share = even_share(len(batches), ranks.rank, ranks.size)
+            with wrapped.whole_model() as model:
+                own = _answer_batches(reader, batches[share.start : share.stop], max_new_tokens, model)
+            answers = [answer for theirs in ranks.gather(own) for answer in theirs]
+    return answers
 
 
-def _answer_all(reader: DatasetReader, prompts: Sequence[Prompt], max_new_tokens: int, model: Any) -> list[str]:
-    fitted = [fit_prompt(prompt, model, max_new_tokens) for prompt in prompts]
-    if any(cut is not whole for cut, whole in zip(fitted, prompts, strict=True)):
-        logger.warning("A prompt fills the model's %d positions, so only its end is used.", model.longest_input)
+def _answer_batches(reader: DatasetReader, batches: list[list[Prompt]], max_new_tokens: int, model: Any) -> list[str]:
     answers = []
-    for start in range(0, len(fitted), _PROMPTS_AT_ONCE):
-        answers += answer_prompts(model, reader, fitted[start : start + _PROMPTS_AT_ONCE], max_new_tokens)
+    for prompts in batches:
+        fitted = [fit_prompt(prompt, model, max_new_tokens) for prompt in prompts]
+        if any(cut is not whole for cut, whole in zip(fitted, prompts, strict=True)):
+            logger.warning("A prompt fills the model's %d positions, so only its end is used.", model.longest_input)
+        answers += answer_prompts(model, reader, fitted, max_new_tokens)
     return answers
 
 

@@ -3,7 +3,7 @@
 import logging
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,6 +22,7 @@ from accel.parallel.accelerator import DdpAccelerator
 from accel.training.callback_list import CallbackList
 from accel.training.checkpointer import Checkpointer
 from accel.training.figures import flops_metrics, memory_metrics
+from accel.training.generation import DEFAULT_NEW_TOKENS, generate_during_training
 from accel.training.numerics import numerics
 from accel.training.optim.schedulers import Constant, LearningRateScheduler
 from accel.training.progress import Progress
@@ -155,6 +156,17 @@ class GradientDescentTrainer:
         if is_signalled:
             self._save_and_leave()
         return tally.metrics(self.model)
+
+    def generate(
+        self, prompts: Sequence[Any], max_new_tokens: int = DEFAULT_NEW_TOKENS, keep_sharded: bool = False
+    ) -> list[str]:
+        """Collective. The greedy answer to each of the first rank's prompts, which are texts or lists of messages.
+
+        Each rank gathers the whole model for it. `keep_sharded` is slower, and is for a model too large for that.
+        """
+        with self.clock("validation"), numerics(self.settings):
+            reader = self.data_loader.reader
+            return generate_during_training(self.wrapped, reader, prompts, max_new_tokens, keep_sharded)
 
     # Setting up.
 

@@ -1,5 +1,6 @@
 """The base class of callbacks, and what they see of the trainer."""
 
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
@@ -9,6 +10,7 @@ from accel.common.registrable import Registrable
 from accel.data.loader import DataLoader
 from accel.models.model import Model
 from accel.parallel.wrapped_model import DdpWrappedModel
+from accel.training.generation import DEFAULT_NEW_TOKENS
 from accel.training.progress import Progress
 
 
@@ -30,6 +32,14 @@ class TrainerView(Protocol):
 
     def evaluate(self, loader: DataLoader) -> dict[str, Any]:
         """Collective. The metrics of the current weights over all of the loader's examples."""
+
+    def generate(
+        self, prompts: Sequence[Any], max_new_tokens: int = DEFAULT_NEW_TOKENS, keep_sharded: bool = False
+    ) -> list[str]:
+        """Collective. The greedy answer to each of the first rank's prompts, which are texts or lists of messages.
+
+        Each rank gathers the whole model for it. `keep_sharded` is slower, and is for a model too large for that.
+        """
 
 
 class TrainerCallback(Registrable):
