@@ -16,10 +16,14 @@ from accel.common.errors import Preempted as Preempted
 from accel.common.errors import TrainingError as TrainingError
 from accel.common.registrable import Registrable as Registrable
 from accel.data.loader import DataLoader as DataLoader
+from accel.data.queries import Prompt as Prompt
+from accel.data.queries import Query as Query
 from accel.data.reader import DatasetReader as DatasetReader
 from accel.data.settings import LoaderSettings as LoaderSettings
 from accel.data.tokenizers import Tokenizer as Tokenizer
+from accel.experiment.predict.writing import predict as predict
 from accel.experiment.run import train as train
+from accel.experiment.trained import load as load
 from accel.models.model import Model as Model
 from accel.parallel.accelerator import DdpAccelerator as DdpAccelerator
 from accel.parallel.ddp.torch_ddp import TorchDdpAccelerator as TorchDdpAccelerator

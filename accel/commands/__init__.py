@@ -15,6 +15,8 @@ from accel.common.streams import say, tolerant_streams
 _COMMANDS = (
     "train",
     "evaluate",
+    "predict",
+    "compare",
     "consolidate",
     "inspect",
     "list",

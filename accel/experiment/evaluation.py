@@ -1,20 +1,17 @@
-"""`accel evaluate`: a finished run's best weights on other data, in one process."""
+"""`accel evaluate`: a finished run's best weights on other data."""
 
-import itertools
 import logging
 import os
 from contextlib import closing
-from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from accel.checkpoint.sources import open_saved
-from accel.cluster.placement import choose_device
-from accel.cluster.settings import ClusterSettings
 from accel.common.config import Overrides
-from accel.common.errors import ConfigurationError
-from accel.experiment.config import Config
-from accel.parallel.accelerator import DdpAccelerator
-from accel.parallel.wrapped_model import DdpWrappedModel
+from accel.common.ranks import Ranks
+from accel.data.loader import DataLoader
+from accel.experiment.predict.scores import generation_metrics, import_sacrebleu
+from accel.experiment.trained import TrainedModel, TrainedRun, leave_if_signalled
+from accel.training.generation import DEFAULT_NEW_TOKENS, check_new_tokens
 from accel.training.numerics import numerics
 from accel.training.run_folder import RunFolder
 from accel.training.steps import StepRunner, check_fields
@@ -25,33 +22,45 @@ logger = logging.getLogger("accel.training.evaluation")
 
 
 def evaluate(
-    serialization_dir: str | os.PathLike[str], data_path: str, overrides: Overrides = None, device: str = "auto"
+    serialization_dir: str | os.PathLike[str],
+    data_path: str,
+    overrides: Overrides = None,
+    device: str = "auto",
+    *,
+    generate: bool = False,
+    max_new_tokens: int = DEFAULT_NEW_TOKENS,
+    num_processes: int | None = None,
 ) -> dict[str, Any]:
-    folder = RunFolder(serialization_dir)
-    record = folder.read_record()
-    config = Config.load(folder.config, overrides)
-    if not folder.best.exists():
-        raise ConfigurationError(
-            f"{folder.path}: has no {folder.best.name} yet. Finish the run with `accel train --recover`."
-        )
-    # The backend that trained it need not be installed here.
-    config.data.pop("distributed", None)
-    experiment = config.parse()
-    with config.naming_errors():
-        reader = experiment.build_reader(record.reader_state or {})
-        loader = experiment.evaluation_loader(reader, data_path, 1, record.global_batch_size)
-        model = experiment.build_model(reader, DdpAccelerator())
-    for batch in itertools.islice(loader.samples(), 1):
-        check_fields(model, loader, batch)
-    wrapped = DdpWrappedModel(model.to(choose_device(ClusterSettings(device=device))).eval())
-    if experiment.trainer.use_amp:
-        wrapped.options = replace(wrapped.options, amp_dtype=experiment.trainer.half_dtype)
-    wrapped.load_weights(open_saved([folder.best]).weights)
-    logger.info("Evaluating the weights in %s.", folder.best)
-    runner = StepRunner(model, wrapped, {}, Stopwatch())
+    """With `generate`, the metrics also say how near the model's own answers are to the data's."""
+    if generate:
+        check_new_tokens(max_new_tokens)
+        import_sacrebleu()
+    run = TrainedRun.open(serialization_dir, overrides, device, num_processes)
+    return run.on_each_process(partial(_evaluate, run, data_path, max_new_tokens if generate else None))
+
+
+def _evaluate(run: TrainedRun, data_path: str, max_new_tokens: int | None, trained: TrainedModel) -> dict[str, Any]:
+    logger.info("Evaluating the weights in %s.", RunFolder(run.path).best)
+    with run.config.naming_errors():
+        # The steps are those of one process, however many share them.
+        step_size = run.record.global_batch_size
+        loader = trained.experiment.evaluation_loader(trained.reader, data_path, 1, step_size, Ranks())
+    with closing(loader):
+        scores = generation_metrics(trained, data_path, max_new_tokens) if max_new_tokens else {}
+        return _model_metrics(trained, loader) | scores
+
+
+def _model_metrics(trained: TrainedModel, loader: DataLoader) -> dict[str, Any]:
+    example = next(loader.samples(), {})
+    if example:
+        check_fields(trained.model, loader, example)
+    ranks = Ranks()
+    loader.distribute(ranks.rank, ranks.size)
+    runner = StepRunner(trained.model, trained.wrapped, example, Stopwatch())
     tally = Tally()
-    with numerics(experiment.trainer), closing(loader):
+    with numerics(trained.experiment.trainer):
         for step in loader.steps():
+            leave_if_signalled()
             outcome = runner.evaluate(step)
             tally.add(outcome.loss, outcome.weight, outcome.counts)
-    return tally.metrics(model)
+    return tally.metrics(trained.model)

@@ -1,0 +1,1 @@
+"""`accel compare`. It reads only JSON files, and imports no torch."""

@@ -1,0 +1,1 @@
+"""`accel predict`, and the generated answers that `accel evaluate --generate` scores."""
