@@ -98,7 +98,7 @@ def train_on(backend, job, recomputes=False):
     wrapped.prepare(example)
     optimizer = wrapped.build_optimizer(sgd)
     for step in range(3):
-        rows = batch_of(step)[job.rank :: 2].split(1)
+        rows = batch_of(step)[job.rank :: job.world_size].split(1)
         wrapped.forward_backward([accel.Microbatch({"tokens": row}, 1 / 4) for row in rows])
         optimizer.step()
         optimizer.zero_grad()
@@ -126,6 +126,14 @@ def gathered_under_fairscale(job):
     return is_gathered
 
 
+def gathers_in_backward_under_torch_fsdp(job):
+    _, wrapped = train_on("torch_fsdp", job)
+    loss = wrapped.model(batch_of(0).to(job.device))["loss"]
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        loss.backward()
+    return sum(event.name.startswith("FSDP::all_gather (") for event in profile.events())
+
+
 def train_on_each_backend(job):
     wanted = train_alone()
     start = Student().state_dict()
@@ -143,9 +151,12 @@ def train_on_each_backend(job):
         for name, got in wrapped.full_state_dict().items():
             # Some 16 roundings to bfloat16 lie on a gradient's way, each of up to 2**-8. Frozen weights stay exact.
             assert (got - wanted[name]).norm() <= 16 * 2**-8 * (wanted[name] - start[name]).norm(), (kind, name)
-    return gathered_under_fairscale(job)
+    if job.world_size > 1:
+        assert gathered_under_fairscale(job) == [True, False, False, False, False, False]
+        assert gathers_in_backward_under_torch_fsdp(job) == 3  # the policy's blocks, and none of the teacher's
 
 
 @pytest.mark.slow
-def test_each_backend_trains_as_one_process_and_keeps_the_types():
-    assert on_ranks(train_on_each_backend) == [[True, False, False, False, False, False]] * 2
+@pytest.mark.parametrize("count", [1, 2])
+def test_each_backend_trains_as_one_process_and_keeps_the_types(count):
+    on_ranks(train_on_each_backend, count)

@@ -19,7 +19,7 @@ from accel.costs.memory import ModelSize, rank_bytes
 from accel.parallel.accelerator import DdpAccelerator, M
 from accel.parallel.fsdp.route import RoutedWrappedModel
 from accel.parallel.fsdp.sharding import ShardingAccelerator, autocast_forward, keeps_float32
-from accel.parallel.microbatches import Microbatch, StepResult
+from accel.parallel.microbatches import Microbatch, StepResult, tensors_in
 from accel.parallel.options import TrainingOptions
 from accel.parallel.rank_mesh import Axis, RankMesh
 from accel.parallel.state.optimizer_trial import FLAT_RANGES, Holding
@@ -144,6 +144,9 @@ class TorchFsdpWrappedModel(RoutedWrappedModel):
         self._names = {shard.holder: shard.name for shard in self._shards}
         self._usage = Usage(self._parameters)
         self._is_filling = False
+        for unit in self._units:
+            for group in fsdp_parameter_groups(unit._get_fsdp_state()):
+                group.post_forward = partial(_post_forward, group, group.post_forward)
         if self.world_size > 1:
             self._watch_units()
 
@@ -246,6 +249,17 @@ class TorchFsdpWrappedModel(RoutedWrappedModel):
         else:  # no backward pass will free the gathered weights, and they would go stale
             for unit in self._units:
                 unit.reshard()
+
+
+def _post_forward(group: Any, post_forward: Callable[..., Any], *arguments: Any) -> Any:
+    """The backward pass gathers ahead, by the list of all calls. Leave out those it won't reach, as a teacher's."""
+    calls = group.comm_ctx.post_forward_order
+    count = len(calls)
+    output = post_forward(*arguments)
+    if len(calls) > count and not any(tensor.requires_grad for tensor in tensors_in(output)):
+        calls.pop()
+        group._post_forward_indices.pop()
+    return output
 
 
 def _can_pin() -> bool:
