@@ -70,6 +70,11 @@ class SimpleShardedModel(ShardedWrappedModel):
     def allreduce_grads(self):
         """Nothing is ever left to do: every backward pass reduces."""
 
+    def call_module(self, function):
+        """Every pass gathers the whole model anyway."""
+        with self.whole_model() as model:
+            return function(model)
+
 
 @DdpAccelerator.register("simple_sharding")
 class SimpleSharding(DdpAccelerator):

@@ -47,7 +47,12 @@ class ShardingAccelerator(DdpAccelerator):
         return module
 
     def estimate_memory(self, size: ModelSize, options: TrainingOptions) -> int:
-        return rank_bytes(size, options.optimizer_states, shards=self.world_size)
+        return rank_bytes(size, options.optimizer_states, shards=self.shard_count)
+
+    @property
+    def shard_count(self) -> int:
+        """How many ranks hold one copy of the model between them."""
+        return self.world_size
 
     @property
     def gather_dtype(self) -> torch.dtype | None:

@@ -60,6 +60,10 @@ class TorchFsdpAccelerator(ShardingAccelerator):
             )
 
     @property
+    def shard_count(self) -> int:
+        return self.shard_size
+
+    @property
     def is_offloading(self) -> bool:
         """On the CPU the shards are in main memory as it is."""
         return self.cpu_offload and not devices.is_host(self.device)
