@@ -17,9 +17,17 @@ from accel.common.errors import CheckpointError
 METADATA_NAME = ".metadata"
 
 _RECORDS = {
-    *("Metadata", "TensorStorageMetadata", "BytesStorageMetadata", "ChunkStorageMetadata", "TensorProperties"),
-    *("MetadataIndex", "StorageMeta", "_StorageInfo", "_MEM_FORMAT_ENCODING"),
+    "Metadata",
+    "TensorStorageMetadata",
+    "BytesStorageMetadata",
+    "ChunkStorageMetadata",
+    "TensorProperties",
+    "MetadataIndex",
+    "StorageMeta",
+    "_StorageInfo",
+    "_MEM_FORMAT_ENCODING",
 }
+_MODEL_KEYS = ("model", "model_state", "model_state_dict", "state_dict", "module")
 _IGNORED = {("torch.serialization", "_get_layout"), ("pathlib", "PosixPath"), ("pathlib._local", "PosixPath")}
 
 
@@ -30,14 +38,20 @@ class _Record:
         pass
 
     def __setstate__(self, state: Any) -> None:
-        vars(self).update(state if isinstance(state, dict) else {"dtype": state[0]})  # a tuple: TensorProperties
+        if isinstance(state, dict):
+            vars(self).update(state)
+        else:  # TensorProperties pickles itself as a tuple
+            self.dtype = state[0]
 
 
 class _MetadataUnpickler(pickle.Unpickler):
+    """Runs none of the code that the file names."""
+
     def find_class(self, module: str, name: str) -> Any:
         if module == "torch" and (name == "Size" or isinstance(vars(torch).get(name), torch.dtype)):
             return vars(torch)[name]
-        if (module.startswith("torch.distributed.checkpoint.") and name in _RECORDS) or (module, name) in _IGNORED:
+        is_record = module.startswith("torch.distributed.checkpoint.") and name in _RECORDS
+        if is_record or (module, name) in _IGNORED:
             return _Record
         raise pickle.UnpicklingError(f"it names {module}.{name}, which no checkpoint needs")
 
@@ -53,11 +67,10 @@ def open_dcp(folder: Path) -> TensorSource:
         raise CheckpointError(f"{folder / METADATA_NAME}: is corrupt or refused: {error}.") from None
 
 
-def _describe(folder: Path, metadata: Any) -> TensorSource:
-    places = {}
+def _check_files(folder: Path, metadata: Any) -> None:
+    """The format has no checksums of whole files, so only a file's size can show that it is the wrong one."""
     sizes: dict[Path, int] = {}  # of each file: where its last chunk ends
-    for index, place in metadata.storage_data.items():
-        places[index.fqn, tuple(getattr(index, "offset", None) or ())] = place
+    for place in metadata.storage_data.values():
         path = folder / Path(place.relative_path).name
         sizes[path] = max(sizes.get(path, 0), place.offset + place.length)
         if getattr(place, "transform_descriptors", None):
@@ -69,11 +82,20 @@ def _describe(folder: Path, metadata: Any) -> TensorSource:
             cause = "is truncated, or another" if actual < size else "is another"
             raise CheckpointError(f"{path}: {cause} rank's or checkpoint's: it has {actual:,} bytes, not {size:,}.")
 
+
+def _describe(folder: Path, metadata: Any) -> TensorSource:
+    _check_files(folder, metadata)
+    places = {}  # by a tensor's key and a chunk's offsets
+    for index, place in metadata.storage_data.items():
+        offsets = tuple(getattr(index, "offset", None) or ())
+        places[index.fqn, offsets] = place
+
     @lru_cache(maxsize=1)  # a chunk is read in several parts, one after another
     def load(key: str, box: Box) -> torch.Tensor:
         place = places[key, box.offsets]
         path = folder / Path(place.relative_path).name
-        chunk = load_bytes(read_bytes(path, place.offset, place.length).numpy().tobytes(), str(path))
+        data = read_bytes(path, place.offset, place.length)
+        chunk = load_bytes(data.numpy().tobytes(), str(path))
         if not isinstance(chunk, torch.Tensor) or chunk.shape != box.sizes:
             raise CheckpointError(
                 f"{path}: is another rank's or checkpoint's: its part of '{key}' has the wrong shape."
@@ -84,7 +106,8 @@ def _describe(folder: Path, metadata: Any) -> TensorSource:
         return load(key, box)[start:stop]
 
     entries = {key: entry for key, entry in metadata.state_dict_metadata.items() if hasattr(entry, "chunks")}
-    names = _names({key: tuple(map(str, (metadata.planner_data or {}).get(key, [key]))) for key in entries})
+    nesting = metadata.planner_data or {}
+    names = _names({key: tuple(map(str, nesting.get(key, [key]))) for key in entries})
     catalog = Catalog()
     pieces = {}
     for key, name in names.items():
@@ -101,8 +124,10 @@ def _names(paths: dict[str, tuple[str, ...]]) -> dict[str, str]:
     others = {}  # these are the weights, if a bare state dict was saved
     for key, path in paths.items():
         if any(part.startswith("optim") for part in path[:-1]):
-            moments[key] = OPTIMIZER + "/".join(path[-2:] if "state" in path[:-2] else path[-1:])
-        elif len(path) > 1 and path[-2] in ("model", "model_state", "model_state_dict", "state_dict", "module"):
+            # A parameter's state is at `state`, its name, and a key.
+            own_path = path[-2:] if "state" in path[:-2] else path[-1:]
+            moments[key] = OPTIMIZER + "/".join(own_path)
+        elif len(path) > 1 and path[-2] in _MODEL_KEYS:
             weights[key] = MODEL + path[-1]
         else:
             others[key] = MODEL + key

@@ -90,22 +90,30 @@ def boxes(region: Region, shape: Shape) -> Iterator[tuple[int, Box]]:
         return
     position = region.start
     steps = strides(shape)
-    if not shape and region.numel:
-        yield 0, Box((), ())
-    while shape and position < region.stop:
+    if not shape:  # a scalar
+        if region.numel:
+            yield 0, Box((), ())
+        return
+    while position < region.stop:
         index = tuple(position // step % size for step, size in zip(steps, shape, strict=True))
         # The outermost dimension along which whole slices still fit.
-        axis = next(d for d, step in enumerate(steps) if position % step == 0 and position + step <= region.stop)
+        fitting = [position % step == 0 and position + step <= region.stop for step in steps]
+        axis = fitting.index(True)
         count = min(shape[axis] - index[axis], (region.stop - position) // steps[axis])
-        yield position - region.start, Box(index, (1,) * axis + (count,) + shape[axis + 1 :])
+        sizes = (1,) * axis + (count,) + shape[axis + 1 :]
+        yield position - region.start, Box(index, sizes)
         position += count * steps[axis]
 
 
 def is_exact_cover(regions: Sequence[Region], shape: Shape) -> bool:
     """Whether the regions hold every element of the tensor once."""
     regions = [region for region in regions if region.numel]
-    if sum(region.numel for region in regions) != math.prod(shape) or not all(fits(r, shape) for r in regions):
+    if not all(fits(region, shape) for region in regions):
         return False
+    if sum(region.numel for region in regions) != math.prod(shape):
+        return False
+
+    # The count is right, so they are a cover unless two of them overlap.
     ranges = [flat for region in regions if (flat := as_flat_range(region, shape))]
     if len(ranges) == len(regions):
         ranges.sort(key=lambda flat: flat.start)

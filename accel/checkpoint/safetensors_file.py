@@ -64,6 +64,7 @@ def plan_file(tensors: Mapping[str, TensorInfo], metadata: Mapping[str, str]) ->
 def bytes_of(tensor: torch.Tensor) -> memoryview:
     """The elements in row-major order; a view if the tensor is contiguous and in main memory."""
     flat = tensor.detach().to(HOST).contiguous().view(-1)
+    # A tensor of one element counts as contiguous with any stride, but `view` to another type wants a stride of 1.
     return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).numpy().data
 
 
@@ -107,7 +108,9 @@ def open_safetensors(path: Path) -> TensorSource:
     for name, entry in header.items():
         if entry["dtype"] not in _DTYPES:
             raise CheckpointError(f"{path}: '{name}' has type {entry['dtype']}, which is not supported.")
-        info = catalog.tensors[name] = TensorInfo(tuple(entry["shape"]), _DTYPES[entry["dtype"]])
-        fetch = partial(read_elements, path, _LENGTH.size + length + entry["data_offsets"][0], info.dtype)
+        info = TensorInfo(tuple(entry["shape"]), _DTYPES[entry["dtype"]])
+        offset = _LENGTH.size + length + entry["data_offsets"][0]
+        fetch = partial(read_elements, path, offset, info.dtype)
+        catalog.tensors[name] = info
         pieces[name] = [StoredPiece(whole(info.shape), fetch)]
     return TensorSource(str(path), catalog, pieces)

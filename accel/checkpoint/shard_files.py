@@ -14,6 +14,8 @@ from accel.common.files import parse_record
 
 SHARD_KEY = "_accel_shard"
 FORMAT_VERSION = 1
+_MOST_RANKS = 1 << 20
+"""A damaged file may claim any number."""
 
 
 class ShardInfo(BaseModel):
@@ -38,9 +40,8 @@ class ShardInfo(BaseModel):
 
     @property
     def catalog(self) -> Catalog:
-        return Catalog(
-            {n: TensorInfo(shape, dtype_named(dtype)) for n, (shape, dtype) in self.tensors.items()}, self.ties
-        )
+        tensors = {name: TensorInfo(shape, dtype_named(dtype)) for name, (shape, dtype) in self.tensors.items()}
+        return Catalog(tensors, self.ties)
 
 
 def pack_shard(
@@ -79,7 +80,9 @@ def join_shards(files: Sequence[TorchFile]) -> TensorSource:
 
 def check_one_save(files: Sequence[TorchFile], marks: Sequence[Any], elsewhere: str) -> None:
     """Name a file whose mark is not the one that most files have."""
-    usual = marks[0] if marks.count(marks[0]) == len(marks) else max(marks, key=marks.count)
+    if marks.count(marks[0]) == len(marks):  # spares the usual case a comparison of every pair
+        return
+    usual = max(marks, key=marks.count)
     for file, mark in zip(files, marks, strict=True):
         if mark != usual:
             other = files[marks.index(usual)].path
@@ -92,7 +95,7 @@ def check_ranks(files: Sequence[TorchFile], ranks: Sequence[int], world_size: in
         if rank in seen:
             raise CheckpointError(f"{file.path}: rank {rank}'s shard is given twice; the other is {seen[rank]}.")
         seen[rank] = file.path
-    if missing := [rank for rank in range(min(world_size, 1 << 20)) if rank not in seen]:
+    if missing := [rank for rank in range(min(world_size, _MOST_RANKS)) if rank not in seen]:
         raise CheckpointError(
             f"{files[0].path.parent}: the shard of rank {some_of(missing)} is missing: "
             f"{len(files)} of {world_size} files were given."

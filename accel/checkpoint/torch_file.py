@@ -42,6 +42,7 @@ class TorchFile:
     def read(self, tensor: torch.Tensor) -> torch.Tensor:
         if not tensor.is_meta:
             return tensor
+        # Read from its first element to its last, whatever lies between them.
         span = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
         data = read_elements(self.path, _offset(tensor), tensor.dtype, 0, span if tensor.numel() else 0)
         return data.as_strided(tensor.shape, tensor.stride())
@@ -57,7 +58,8 @@ def stored_identity(tensor: torch.Tensor) -> object:
     """The same for tensors of one file that were views of the same elements when it was saved."""
     if not tensor.numel():
         return id(tensor)
-    return (_offset(tensor) if tensor.is_meta else tensor.data_ptr()), tensor.shape, tensor.stride()
+    place = _offset(tensor) if tensor.is_meta else tensor.data_ptr()
+    return place, tensor.shape, tensor.stride()
 
 
 def load_bytes(data: bytes, origin: str) -> Any:
@@ -67,7 +69,9 @@ def load_bytes(data: bytes, origin: str) -> Any:
 
 
 def _offset(tensor: torch.Tensor) -> int:
-    return int(tensor.untyped_storage()._checkpoint_offset + tensor.storage_offset() * tensor.dtype.itemsize)  # type: ignore[operator]
+    """Of the tensor's first element in the file, in bytes. torch notes it on a storage that it loads without data."""
+    storage: Any = tensor.untyped_storage()
+    return int(storage._checkpoint_offset + tensor.storage_offset() * tensor.dtype.itemsize)
 
 
 def _verify_archive(file: Path | IO[bytes], origin: str) -> tuple[int, ...]:

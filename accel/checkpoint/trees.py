@@ -30,6 +30,7 @@ def encode(value: Any, path: str, tensors: dict[str, torch.Tensor]) -> Any:
         return {"$": "bytes", "value": value.hex()}
     if isinstance(value, torch.Tensor):
         if value.numel() > _INLINE_ELEMENTS or value.is_complex():
+            # The keys 1 and "1" give the same path.
             name = path if path not in tensors else f"{path}~{len(tensors)}"
             tensors[name] = value.detach()
             return {"$": "stored", "value": name}
@@ -37,13 +38,17 @@ def encode(value: Any, path: str, tensors: dict[str, torch.Tensor]) -> Any:
         return {"$": "tensor", "value": numbers, "dtype": dtype_name(value.dtype), "shape": list(value.shape)}
     if isinstance(value, list | tuple | set):
         items = [encode(item, f"{path}/{index}", tensors) for index, item in enumerate(value)]
-        kind = next((name for name, sequence in _SEQUENCES.items() if isinstance(value, sequence)), None)
-        return {"$": kind, "value": items} if kind else items
+        for kind, sequence in _SEQUENCES.items():
+            if isinstance(value, sequence):
+                return {"$": kind, "value": items}
+        return items
     if isinstance(value, dict):
         pairs = [[encode(key, path, tensors), encode(item, f"{path}/{key}", tensors)] for key, item in value.items()]
-        if not isinstance(value, Counter) and all(isinstance(key, str) and key != "$" for key in value):
+        if isinstance(value, Counter):
+            return {"$": "counter", "value": pairs}
+        if all(isinstance(key, str) and key != "$" for key in value):  # JSON can hold it as it is
             return dict(map(tuple, pairs))
-        return {"$": "counter" if isinstance(value, Counter) else "dict", "value": pairs}
+        return {"$": "dict", "value": pairs}
     raise CheckpointError(
         f"{path}: a {type(value).__name__} can't be saved, since checkpoints hold no pickles. "
         "Use numbers, strings, lists, dicts, arrays and tensors."

@@ -47,7 +47,9 @@ class StepLog:
             kept = 0
             with suppress(ValueError, LookupError, TypeError):
                 for line in file:
-                    if not line.endswith(b"\n") or (line.strip() and json.loads(line)["step"] > last):
+                    if not line.endswith(b"\n"):
+                        break
+                    if line.strip() and json.loads(line)["step"] > last:
                         break
                     kept += len(line)
             file.truncate(kept)
@@ -56,6 +58,7 @@ class StepLog:
         descriptor = os.open(self.path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
         try:
             while self._waiting:
-                del self._waiting[: os.write(descriptor, self._waiting)]
+                written = os.write(descriptor, self._waiting)
+                del self._waiting[:written]
         finally:
             os.close(descriptor)

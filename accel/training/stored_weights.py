@@ -21,15 +21,16 @@ logger = logging.getLogger(__name__)
 
 def load_best_weights(folder: RunFolder, model: Model, wrapped: DdpWrappedModel) -> None:
     """Put a run's best weights into a model that was built from its config. Doesn't communicate."""
-    wrapped.load_weights(_open_checked(folder.find_best(), model).weights)
+    wrapped.load_weights(_open_checked(folder.find_best(), base_place(model)).weights)
 
 
 def open_initial_weights(location: str, model: Model) -> Saved:
     """For a model without an adapter, the weights of a run with one come merged."""
-    saved = _open_checked(location, model)
+    own = model.describe_adapter()
+    # Merged weights replace all of the model's, so it need not have been loaded from their base.
+    saved = _open_checked(location, base_place(model) if own else None)
     if saved.adapter is None:
         return saved
-    own = model.describe_adapter()
     if own is None:
         return replace(saved, weights=saved.adapter.merged(saved.weights))
     _warn_of_other_scale(saved.adapter, own, location)
@@ -58,9 +59,9 @@ def check_same_base(folder: RunFolder, model: Model) -> None:
         base.moved_to(base_place(model)).find_files(str(folder.path))
 
 
-def _open_checked(location: str | os.PathLike[str], model: Model) -> Saved:
+def _open_checked(location: str | os.PathLike[str], place: BasePlace | None) -> Saved:
     """Another base may well have other shapes, and the message should name the cause."""
-    saved = open_saved([location], base_place(model))
+    saved = open_saved([location], place)
     if saved.base and saved.adapter:
         saved.base.find_files(saved.weights.origin)
     return saved

@@ -37,6 +37,8 @@ class WeightSorter:
         """Collective."""
         self._wrapped = wrapped
         self._ranks = Ranks()
+        # A buffer that is made later may be known to some ranks only, and goes into a rank's file.
+        self._names: list[str] = self._ranks.broadcast(sorted(wrapped.catalog().tensors))
         self._adapter = model.describe_adapter()
         self._verdicts: dict[tuple[str, Region], tuple[int, bool]] = {}
         """For each piece that was compared with the base: its checksum then, and whether it was the same."""
@@ -51,12 +53,12 @@ class WeightSorter:
 
         Only an adapter's checkpoint leaves those out. Any other, such as one with a frozen reference, stands alone.
         """
-        names = sorted(self._wrapped.catalog().tensors)
+        names = self._names
         own_homes = self._own_homes(state)
         table = self._ranks.table([own_homes.get(name, _Home.BASE) for name in names])  # (ranks, tensors)
         homes = dict(zip(names, table.amax(0).tolist(), strict=True))
 
-        in_base = {name for name in self._base.tensors if homes[name] == _Home.BASE} if self._base else set()
+        in_base = {name for name in self._base.tensors if homes.get(name) == _Home.BASE} if self._base else set()
         base = self._base.only(in_base) if self._base and in_base else None
         frozen = {name for name in names if homes[name] == _Home.FROZEN_SET}
         if base and self._adapter:

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 
 from accel import Box, CheckpointError, CheckpointState, FlatRange
 from accel.checkpoint import tensor_files, writer
+from accel.checkpoint.base import BasePlace
 from accel.checkpoint.reader import Checkpoint
 from accel.checkpoint.regions import is_exact_cover, whole
 from accel.checkpoint.sources import open_saved
@@ -19,7 +20,7 @@ from accel.checkpoint.summary import verify
 from accel.checkpoint.tensors import TensorInfo
 from accel.checkpoint.writer import clean_up, write_checkpoint
 from accel.common.ranks import Ranks
-from tests.support import flip_bit
+from tests.support import ROOT, flip_bit
 
 
 @st.composite
@@ -131,3 +132,15 @@ def test_a_crash_while_replacing_a_checkpoint_loses_nothing(tmp_path, monkeypatc
     (tmp_path / ".step-1.abc.partial").mkdir()
     clean_up(tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["step-1"]
+
+
+@pytest.mark.parametrize("name", ["step-00000001", "best.safetensors"])
+def test_samples_with_a_base_an_adapter_and_frozen_weights_load(name):
+    """They are never regenerated: a later release must still open them."""
+    samples = ROOT / "tests" / "fixtures" / "v3"
+    saved = open_saved([samples / name], BasePlace(str(samples / "base")))
+    expected = {
+        "layer.weight": torch.tensor([[0.5, 1.0, 1.5], [4.0, 4.0, 4.0]]),
+        "teacher.weight": torch.tensor([7.0, 8.0]),
+    }
+    torch.testing.assert_close(saved.adapter.merged(saved.weights).state_dict(), expected)
