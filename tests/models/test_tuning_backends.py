@@ -26,9 +26,8 @@ def base(tmp_path_factory):
 
 def train_everywhere(base, folder, job):
     for backend in BACKENDS:
-        section = {"type": backend, "num_stages": 2} if backend == "pipeline" else backend
         for name, case in CASES.items():
-            trainer = case.train(base, folder / f"{backend}-{name}", section)
+            trainer = case.train(base, folder / f"{backend}-{name}", backend)
             state = trainer.wrapped.full_state_dict()
             if job.rank == 0:
                 save_file({key: value.clone() for key, value in state.items()}, folder / f"{backend}-{name}.weights")

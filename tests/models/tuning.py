@@ -10,7 +10,6 @@ import torch.nn.functional as F
 import transformers as hf
 
 import accel
-from accel.training.settings import TrainerSettings
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefghijklmnopqrs"]
 SIZES = {"vocab_size": len(WORDS), "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -84,17 +83,24 @@ class Case:
         return accel.Model.from_config(section | options, ddp_accelerator=accelerator)
 
     def train(self, base, folder, backend="torch", **settings):
-        """One epoch of three steps. Returns the trainer."""
-        accelerator = accel.DdpAccelerator.from_config(backend)
-        loading = accel.LoaderSettings(global_batch_size=STEP_ROWS, batch_size=2)
-        loader = accel.DataLoader(PairsReader(self.task), __file__, loading)
-        section = {"optimizer": {"type": "sgd", "lr": LEARNING_RATE}, "num_epochs": 1, **self.trainer, **settings}
-        model = self.build(base, accelerator)
-        trainer = accel.GradientDescentTrainer(
-            model, loader, folder, TrainerSettings.from_config(section), ddp_accelerator=accelerator
-        )
-        trainer.train()
-        return trainer
+        accelerator = accel.DdpAccelerator.from_config(two_stages_if_pipeline(backend))
+        return train(self.build(base, accelerator), self.task, folder, accelerator, **self.trainer, **settings)
+
+
+def two_stages_if_pipeline(backend):
+    return {"type": backend, "num_stages": 2} if backend == "pipeline" else backend
+
+
+def train(model, task, folder, accelerator=None, **settings):
+    """One epoch of three steps. Returns the trainer."""
+    loading = accel.LoaderSettings(global_batch_size=STEP_ROWS, batch_size=2)
+    loader = accel.DataLoader(PairsReader(task), __file__, loading)
+    section = {"optimizer": {"type": "sgd", "lr": LEARNING_RATE}, "num_epochs": 1, **settings}
+    trainer = accel.GradientDescentTrainer(
+        model, loader, folder, accel.TrainerSettings.from_config(section), ddp_accelerator=accelerator
+    )
+    trainer.train()
+    return trainer
 
 
 def losses_of(folder):
