@@ -49,17 +49,26 @@ class EntityCounter(nn.Module):
         # Words move together, from place 1. Place 0 stays outside, so rolling a row joins no entities.
         places = has_word.cumsum(1) * has_word
         tags = tags.masked_fill(~has_word, outside)
-        tags = F.pad(torch.full_like(tags, outside), (1, 0), value=outside).scatter(1, places, tags)  # (rows, words)
+        blank = F.pad(torch.full_like(tags, outside), (1, 0), value=outside)  # (rows, length + 1)
+        tags = blank.scatter(1, places, tags)
+
         kinds = self.kinds[tags]
-        is_first = self.opens[tags] | self.closes[tags].roll(1, 1) | (kinds != kinds.roll(1, 1))
+        follows_an_end = self.closes[tags].roll(1, 1)
+        changes_kind = kinds != kinds.roll(1, 1)
+        is_first = self.opens[tags] | follows_an_end | changes_kind
         is_last = is_first.roll(-1, 1) & (kinds > 0)
-        first = (torch.arange(tags.shape[1], device=tags.device) * is_first).cummax(1).values
+
+        # At each word, the place where its entity began.
+        positions = torch.arange(tags.shape[1], device=tags.device)
+        first = (positions * is_first).cummax(1).values
         return (first * self.kinds.shape[0] + kinds) * is_last
 
 
 def entity_metrics(counts: dict[str, Any]) -> dict[str, float]:
     """An entity is correct if its first word, its last word and its kind are."""
-    correct, predicted, actual = (counts[f"{name}_entities"] for name in ("correct", "predicted", "actual"))
+    correct = counts["correct_entities"]
+    predicted = counts["predicted_entities"]
+    actual = counts["actual_entities"]
     return {
         "entity_precision": correct / max(predicted, 1),
         "entity_recall": correct / max(actual, 1),

@@ -32,9 +32,10 @@ def regression_metrics(counts: dict[str, Any]) -> dict[str, float]:
     rows = max(counts["rows"], 1)
     covariation = counts["products"] - counts["scores"] * counts["labels"] / rows
     spread = math.sqrt(_variation(counts, "scores", rows) * _variation(counts, "labels", rows))
+    correlation = covariation / spread if spread else 0.0
     return {
         "mean_squared_error": counts["squared_errors"] / rows,
-        "pearson": max(-1.0, min(1.0, covariation / spread)) if spread else 0.0,
+        "pearson": max(-1.0, min(1.0, correlation)),  # rounding can take it past either end
     }
 
 

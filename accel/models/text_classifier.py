@@ -63,8 +63,10 @@ class TextClassifier(Model):
         hidden = self.embeddings(tokens)
         for block in self.blocks:
             hidden = block(hidden, real[:, None, None, :])
-        pooled = (self.norm(hidden) * real[..., None]).sum(1) / real.sum(1, keepdim=True)  # (rows, hidden)
-        logits = self.head(pooled)
+        total = (self.norm(hidden) * real[..., None]).sum(1)  # (rows, hidden)
+        pooled = total / real.sum(1, keepdim=True)
+        logits = self.head(pooled)  # (rows, classes)
+
         if labels is None:
             return {"logits": logits}
         if self._is_regression:

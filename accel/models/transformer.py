@@ -11,6 +11,9 @@ from accel.data.reader import DatasetReader
 from accel.parallel.accelerator import DdpAccelerator
 
 INIT_STD = 0.02
+# For a model whose reader says nothing of them.
+_DEFAULT_VOCAB_SIZE = 258
+_DEFAULT_MAX_LENGTH = 1024
 
 
 class Block(nn.Module):
@@ -20,22 +23,28 @@ class Block(nn.Module):
         super().__init__()
         self.num_heads = num_heads
         self.dropout = dropout
+        # Each of the 2 * depth branches adds to one stream, whose variance should not grow with the depth.
+        output_std = INIT_STD / math.sqrt(2 * depth)
+
         self.attention_norm = nn.LayerNorm(hidden_size)
         self.query_key_value = linear(hidden_size, 3 * hidden_size)
-        self.attention_output = linear(hidden_size, hidden_size, INIT_STD / math.sqrt(2 * depth))
+        self.attention_output = linear(hidden_size, hidden_size, output_std)
+
         self.feedforward_norm = nn.LayerNorm(hidden_size)
         self.up = linear(hidden_size, feedforward_size)
-        self.down = linear(feedforward_size, hidden_size, INIT_STD / math.sqrt(2 * depth))
+        self.down = linear(feedforward_size, hidden_size, output_std)
 
     def forward(self, hidden: torch.Tensor, mask: torch.Tensor | None = None) -> torch.Tensor:
         """Without a `mask` of the tokens to attend to, attention is causal."""
-        # (3, rows, heads, length, head_size)
-        heads = self.query_key_value(self.attention_norm(hidden)).unflatten(-1, (3, self.num_heads, -1))
-        query, key, value = heads.permute(2, 0, 3, 1, 4).unbind(0)
+        projected = self.query_key_value(self.attention_norm(hidden))  # (rows, length, 3 * hidden)
+        heads = projected.unflatten(-1, (3, self.num_heads, -1))  # (rows, length, 3, heads, head_size)
+        query, key, value = heads.permute(2, 0, 3, 1, 4).unbind(0)  # each (rows, heads, length, head_size)
         attended = F.scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None)
-        update = self.attention_output(attended.transpose(1, 2).flatten(2))
+        update = self.attention_output(attended.transpose(1, 2).flatten(2))  # (rows, length, hidden)
         hidden = hidden + F.dropout(update, self.dropout, self.training)
-        update = self.down(F.gelu(self.up(self.feedforward_norm(hidden))))
+
+        expanded = F.gelu(self.up(self.feedforward_norm(hidden)))  # (rows, length, feedforward)
+        update = self.down(expanded)
         return hidden + F.dropout(update, self.dropout, self.training)
 
 
@@ -52,8 +61,8 @@ class Embeddings(nn.Module):
             raise ConfigurationError(f"vocab_size is {vocab_size}, but the reader's tokenizer has {needed} tokens.")
         if max_length and longest and max_length < longest:
             raise ConfigurationError(f"max_length is {max_length}, but the reader's sequence_length is {longest}.")
-        self.tokens = nn.Embedding(vocab_size or needed or 258, hidden_size)
-        self.positions = nn.Embedding(max_length or longest or 1024, hidden_size)
+        self.tokens = nn.Embedding(vocab_size or needed or _DEFAULT_VOCAB_SIZE, hidden_size)
+        self.positions = nn.Embedding(max_length or longest or _DEFAULT_MAX_LENGTH, hidden_size)
         nn.init.normal_(self.tokens.weight, std=INIT_STD)
         nn.init.normal_(self.positions.weight, std=INIT_STD)
 
@@ -62,7 +71,8 @@ class Embeddings(nn.Module):
             raise DataError(
                 f"A row has {tokens.shape[1]} tokens, and the model's max_length is {self.positions.num_embeddings}."
             )
-        return self.tokens(tokens) + self.positions(torch.arange(tokens.shape[1], device=tokens.device))
+        embedded = self.tokens(tokens)  # (rows, length, hidden)
+        return embedded + self.positions(torch.arange(tokens.shape[1], device=tokens.device))
 
 
 def linear(inputs: int, outputs: int, std: float = INIT_STD) -> nn.Linear:

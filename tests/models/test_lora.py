@@ -1,6 +1,5 @@
 """What trains under LoRA, what is held in a half type, and what an export gives to peft and transformers."""
 
-
 import peft
 import pytest
 import torch

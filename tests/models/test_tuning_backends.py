@@ -17,6 +17,8 @@ CASES = {
     "dpo-narrow": Case("preference", frozen_dtype="bfloat16"),
     "dpo-lora-narrow-recomputed": Case("preference", LORA, "bfloat16", {"activation_checkpointing": True}),
 }
+# The pipeline takes seconds to capture each model, and a narrow copy is nothing new to it.
+PLACED = [(backend, name) for backend in BACKENDS for name in CASES if (backend, name) != ("pipeline", "dpo-narrow")]
 
 
 @pytest.fixture(scope="module")
@@ -25,12 +27,11 @@ def base(tmp_path_factory):
 
 
 def train_everywhere(base, folder, job):
-    for backend in BACKENDS:
-        for name, case in CASES.items():
-            trainer = case.train(base, folder / f"{backend}-{name}", backend)
-            state = trainer.wrapped.full_state_dict()
-            if job.rank == 0:
-                save_file({key: value.clone() for key, value in state.items()}, folder / f"{backend}-{name}.weights")
+    for backend, name in PLACED:
+        trainer = CASES[name].train(base, folder / f"{backend}-{name}", backend)
+        state = trainer.wrapped.full_state_dict()
+        if job.rank == 0:
+            save_file({key: value.clone() for key, value in state.items()}, folder / f"{backend}-{name}.weights")
 
 
 @pytest.fixture(scope="module")
@@ -53,8 +54,7 @@ def test_one_process_equals_a_plain_loop(base, tmp_path, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(("backend", "name"), PLACED)
 def test_backend_equals_a_plain_loop(base, runs, backend, name):
     state = load_file(runs / f"{backend}-{name}.weights")
     expected = tuning.plain_loop(CASES[name], base)

@@ -1,4 +1,8 @@
-"""What a run keeps, beside its weights, so that `accel consolidate` can write a folder for `from_pretrained`."""
+"""What a run keeps, beside its weights, so that `accel consolidate` can write a folder for `from_pretrained`.
+
+That is the config, the tokenizer, and a layout: how `save_pretrained` would rename, split and join the model's tensors.
+The layout is found by letting transformers rearrange tensors that have shapes and no data, and noting each copy.
+"""
 
 import copy
 import logging

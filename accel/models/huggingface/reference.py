@@ -11,12 +11,10 @@ from typing import Any
 
 from torch import nn
 
+from accel.checkpoint.pretrained_layout import REFERENCE_PREFIX
 from accel.checkpoint.sources import HUGGINGFACE_PREFIX
 from accel.checkpoint.tensors import TensorSource
 from accel.models.huggingface.lora import ADAPTER, REFERENCE_ADAPTER, is_adapter
-
-REFERENCE_PREFIX = "reference."
-"""Of the copy's tensors, in the `huggingface` model."""
 
 
 def frozen_copy(model: Any, shares_values: bool) -> Any:

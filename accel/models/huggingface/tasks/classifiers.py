@@ -141,7 +141,9 @@ def _name_labels(config: Any, reader: DatasetReader | None, pretrained: bool) ->
         return False
     if len(names) < 2:
         raise ConfigurationError(f"the data has only one label, '{names[0]}'.")
-    if pretrained and any("Classification" in name for name in config.architectures or ["Classification"]):
+    # A config that names no architecture may be a classifier's.
+    may_have_head = not config.architectures or any("Classification" in name for name in config.architectures)
+    if pretrained and may_have_head:
         _check_trained_head(_label_names(config), names)
     config.id2label = dict(enumerate(names))
     config.label2id = {name: number for number, name in enumerate(names)}
@@ -155,6 +157,7 @@ def _check_trained_head(trained: list[str], names: list[str]) -> None:
     own = {_fold(name): name for name in names}
     renamed = [(old, new) for old, new in zip(trained, names, strict=True) if _fold(old) != _fold(new)]
     if any(_fold(old) in own for old, _ in renamed):
+        # Labels that the head knows go to their old places, and the others fill the gaps.
         known = set(map(_fold, trained))
         others = iter(name for name in names if _fold(name) not in known)
         order = [own.get(_fold(old)) or next(others, old) for old in trained]
