@@ -2,7 +2,7 @@
 
 import inspect
 import logging
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -106,7 +106,7 @@ class CausalLm(_TokenPrediction):
     name = "causal_lm"
     auto_class = "AutoModelForCausalLM"
     peft_task = "CAUSAL_LM"
-    reader_names = ("text", "chat")
+    reader_names: ClassVar[tuple[str, ...]] = ("text", "chat")
     generates = True
 
     @classmethod
