@@ -56,6 +56,9 @@ class HuggingfaceTokenizer(Tokenizer):
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         return list(self.inner(list(texts), add_special_tokens=False, verbose=False)["input_ids"])
 
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self.inner.decode(list(ids), skip_special_tokens=True))
+
     def encode_input(self, text: str, pair: str | None, max_length: int) -> dict[str, list[int]]:
         encoded = self.inner(text, pair, truncation=True, max_length=max_length)
         return model_inputs(encoded, is_pair=pair is not None)
@@ -76,9 +79,11 @@ class HuggingfaceTokenizer(Tokenizer):
         if self._backend:
             description = self._backend.to_str()
         else:
-            description = repr([type(self.inner), sorted(self.inner.get_vocab().items())])
+            description = repr([type(self.inner), self.inner.name_or_path, sorted(self.inner.get_vocab().items())])
         options = sorted(self.options.items())
-        return hashlib.sha256(f"{self.start_of_text} {self.end_of_text} {options} {description}".encode()).hexdigest()
+        habits = [self.inner.truncation_side, self.inner.split_special_tokens, self.inner.model_input_names]
+        parts = [self.start_of_text, self.end_of_text, options, habits, description]
+        return hashlib.sha256(" ".join(map(str, parts)).encode()).hexdigest()
 
     def save(self, folder: Path) -> None:
         self._restore_limits()

@@ -37,6 +37,8 @@ class DatasetReader(Registrable):
         "accel.data.readers.text",
         "accel.data.readers.labelled_text",
         "accel.data.readers.huggingface",
+        "accel.data.readers.chat",
+        "accel.data.readers.preferences",
     )
     refused_keys = {
         "token_indexers": "there is no vocabulary; a `tokenizer` gives token ids directly.",
