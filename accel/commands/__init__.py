@@ -14,6 +14,7 @@ from accel.common.streams import say, tolerant_streams
 
 _COMMANDS = (
     "train",
+    "preview",
     "evaluate",
     "predict",
     "compare",
