@@ -57,7 +57,9 @@ def translator(tmp_path_factory):
     reader = {"type": "text_pairs", "source_prefix": "user ", "target_length": 32}
     model, tokenizer = train_and_export(folder, "bart", "seq2seq", reader, PAIRS)
     model.generation_config.forced_eos_token_id = None
-    return folder / "run", [greedy(model, tokenizer, tokenizer(f"user {text}")["input_ids"], 6) for text in TEXTS]
+    answers = [greedy(model, tokenizer, tokenizer(f"user {text}")["input_ids"], 6) for text in TEXTS]
+    assert len(set(answers)) > 2
+    return folder / "run", answers
 
 
 # Each task, against transformers.
@@ -138,7 +140,9 @@ def test_generated_answers_are_scored_as_sacrebleu_scores_those_of_transformers(
     run, answers = translator
     assert predictions(predict([{"source": text} for text in TEXTS], "--max-new-tokens", 6, run=run)) == answers
 
-    references = answers[:3] + [pair["target"] for pair in PAIRS[3:]]
+    references = [pair["target"] for pair in PAIRS]
+    for index in [index for index, answer in enumerate(answers) if answer][:3]:
+        references[index] = answers[index]
     records = [{"source": text, "target": target} for text, target in zip(TEXTS, references, strict=True)]
     data = write_records(tmp_path / "test.jsonl", records)
     metrics = json.loads(cli("evaluate", run, data, "--generate", "--max-new-tokens", 6, "--device", DEVICE)[1])

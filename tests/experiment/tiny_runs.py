@@ -47,7 +47,7 @@ def huggingface_config(folder, model_type, task, reader, records, **model):
     base = folder / "base"
     special = {"pad_token_id": 0, "bos_token_id": 2, "eos_token_id": END}
     if task == "seq2seq":
-        special["decoder_start_token_id"] = 0
+        special |= {"decoder_start_token_id": 0, "init_std": 0.7}  # or every source would get the same answer
     options = tiny_options(model_type, vocab_size=len(WORDS), **special)
     torch.manual_seed(0)
     auto_class = AUTO_CLASSES["masked_lm" if model_type == "bert" else task]
