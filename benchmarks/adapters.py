@@ -10,15 +10,15 @@ from accel.checkpoint.sources import open_saved
 from accel.common.logs import configure_logging
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CHATS = Path(__file__).parent.parent / "configs" / "data" / "chats.jsonl"
 RANKS = 2
 MB = 10**6
 
 
 def train(run, processes, model, trainer):
+    tokenizer = {"type": "huggingface", "model_name": MODEL}
     config = {
-        "dataset_reader": {"type": "chat", "tokenizer": {"type": "huggingface", "model_name": MODEL}},
-        "train_data_path": str(CHATS),
+        "dataset_reader": {"type": "text", "sequence_length": 32, "tokenizer": tokenizer},
+        "train_data_path": "pydoc:validation",
         "model": {"type": "huggingface", "model_name": MODEL, "task": "causal_lm", **model},
         "data_loader": {"global_batch_size": RANKS, "quiet": True},
         "trainer": {"optimizer": {"type": "adamw", "lr": 1e-3}, "enable_default_callbacks": False, **trainer},
@@ -45,7 +45,7 @@ def show(label, megabytes, remark=""):
 
 
 def lora(folder):
-    print(f"\nLoRA of rank 16 on all linear layers, AdamW, {RANKS} ranks of `torch`, one step and a save")
+    print(f"\nLoRA of rank 16 on all linear layers, AdamW, {RANKS} ranks of `torch`, one short step and a save")
     wide = train_lora(folder / "float32", "float32")
     narrow = train_lora(folder / "bfloat16", "bfloat16")
     show("a rank's peak memory, with torch's own", wide)

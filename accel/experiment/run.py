@@ -6,7 +6,7 @@ import logging
 import os
 import uuid
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -76,7 +76,10 @@ def train(
         experiment.check_paths(is_resumed=recover and folder.has_checkpoint())
     if detect_layout() is None and experiment.cluster.num_nodes == 1 and not folder.record.exists():
         folder.check(recover, force)  # the rest needs the folder's lock, which rank 0 takes
-    job_id = hashlib.sha256(json.dumps([request.config.data, folder.path.name]).encode()).hexdigest()[:16]
+
+    # Nodes that are started apart know each other by this, so it has only what is the same on all of them.
+    identity = json.dumps([request.config.data, folder.path.name])
+    job_id = hashlib.sha256(identity.encode()).hexdigest()[:16]
     return run_job(partial(_train_rank, request), experiment.cluster, node_rank, job_id)[0]
 
 
@@ -122,7 +125,8 @@ def _train(request: _Request, experiment: Experiment, job: Job, held: ExitStack)
     ranks.barrier()
     ranks.on_first(lambda: _begin(folder, request.config, record, opened["is_resumed"]))
     _check_shared(folder, record, job)
-    write_run_log(folder.path / (f"out_worker{job.rank}.log" if job.rank else "out.log"))
+    log_name = f"out_worker{job.rank}.log" if job.rank else "out.log"
+    write_run_log(folder.path / log_name)
     ranks.on_first(lambda: folder.add_model_files(record, model.save_files))
     trainer = GradientDescentTrainer(
         model,
@@ -155,12 +159,14 @@ def _open_folder(
     if not folder.record.exists():  # nothing is put into a folder that isn't ours, not even a lock
         folder.check(request.recover, request.force)
     # After a restart, the attempt before may still be dying.
-    held.enter_context(folder.locked(patience=min(job.timeout, 40) if job.restart_count else 2))
-    is_own_restart = False
-    with suppress(ConfigurationError):
-        is_own_restart = job.restart_count > 0 and folder.read_record().job_id == job.job_id
-    folder.check(request.recover or is_own_restart, request.force and not is_own_restart)
-    is_resumed = (request.recover or is_own_restart) and folder.config.exists()
+    patience = min(job.timeout, 40) if job.restart_count else 2
+    held.enter_context(folder.locked(patience))
+
+    is_own_restart = _is_own_restart(folder, job)
+    recover = request.recover or is_own_restart
+    force = request.force and not is_own_restart
+    folder.check(recover, force)
+    is_resumed = recover and folder.config.exists()
     if is_resumed:
         record = folder.read_record()
         check_same_run(read_json(folder.config), request.config.data, record.global_batch_size, folder)
@@ -170,13 +176,30 @@ def _open_folder(
         if folder.record.exists():
             with request.config.naming_errors():
                 check_inputs_survive(request.config.data, folder)
-    accelerator = experiment.accelerator
-    layout = json.dumps(
-        [accelerator.name, accelerator.arguments, job.world_size, experiment.data_loader.batch_size], default=str
-    )
-    changes = {"job_id": job.job_id, "visit": uuid.uuid4().hex, "layout": layout}
-    record = record.model_copy(update=changes | ({} if layout == record.layout else {"decisions": {}}))
+
+    _note_visit(record, experiment, job)
     return {"record": record.model_dump(mode="json"), "is_resumed": is_resumed}
+
+
+def _is_own_restart(folder: RunFolder, job: Job) -> bool:
+    """A job that its launcher starts again goes on with its run, whatever flags it was first given."""
+    if not job.restart_count:
+        return False
+    try:
+        return folder.read_record().job_id == job.job_id
+    except ConfigurationError:
+        return False
+
+
+def _note_visit(record: RunRecord, experiment: Experiment, job: Job) -> None:
+    accelerator = experiment.accelerator
+    parts = [accelerator.name, accelerator.arguments, job.world_size, experiment.data_loader.batch_size]
+    layout = json.dumps(parts, default=str)
+    if layout != record.layout:  # what was timed on another layout says nothing of this one
+        record.decisions = {}
+    record.layout = layout
+    record.job_id = job.job_id
+    record.visit = uuid.uuid4().hex
 
 
 def _forget_unused_data(record: RunRecord, folder: RunFolder, digests: dict[str, str]) -> None:
