@@ -47,7 +47,9 @@ class Standing:
             return None
 
 
-def offer_best(folder: RunFolder, weights: TensorSource, standing: Standing, adaptation: Adaptation) -> None:
+def offer_best(
+    folder: RunFolder, weights: TensorSource, standing: Standing, adaptation: Adaptation | None = None
+) -> None:
     """Write the weights as the run's best, unless it has better ones. Those that a base has are left out."""
     path = folder.best
     if path.exists():
@@ -67,6 +69,7 @@ def offer_best(folder: RunFolder, weights: TensorSource, standing: Standing, ada
             kept = outputs.set_aside(path)
             logger.warning("The weights in %s may be better than this step's. They are kept as %s.", path, kept.name)
 
+    adaptation = adaptation or Adaptation()
     if adaptation.base:
         weights = weights.only(set(weights.catalog.names()).difference(adaptation.base.catalog().names()))
     write_safetensors(path, weights, metadata=standing.to_metadata() | adaptation.to_metadata())
