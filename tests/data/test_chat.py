@@ -1,14 +1,17 @@
 import csv
 import datetime
 import json
+import string
 
 import numpy as np
 import pytest
+import tokenizers
+import transformers as hf
 from hypothesis import given
 from hypothesis import strategies as st
 
 import accel
-from tests.data.chat_styles import TARGETS, TEMPLATES, make_reader, save_tokenizer, turns, write_records
+from tests.data.chat_styles import PROSE, SPECIAL, TARGETS, TEMPLATES, make_reader, save_tokenizer, turns, write_records
 
 CHAT = turns("what is a kettle", "the kettle is green", "why", "a why")
 SYSTEM = {"role": "system", "content": "be green"}
@@ -76,6 +79,20 @@ def test_each_answer_is_trained_on_the_context_that_inference_gives_it(readers, 
     assert answers(reader, rows) == expected(reader, messages, TARGETS[style])
 
 
+@pytest.mark.parametrize("prepend_scheme", ["first", "always"])
+@pytest.mark.parametrize("style", ["llama2", "gemma", "spaced"])
+def test_a_tokenizer_that_puts_a_space_before_a_text_has_the_same_contexts(tmp_path, read, style, prepend_scheme):
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme=prepend_scheme)
+    backend.decoder = tokenizers.decoders.Metaspace(prepend_scheme="never")
+    alphabet = list(string.printable)
+    trainer = tokenizers.trainers.BpeTrainer(special_tokens=SPECIAL, initial_alphabet=alphabet, show_progress=False)
+    backend.train_from_iterator(PROSE, trainer)
+    hf.PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>").save_pretrained(tmp_path)
+    reader = make_reader(tmp_path, chat_template=TEMPLATES[style])
+    assert answers(reader, read(reader, {"messages": CHAT})) == expected(reader, CHAT, TARGETS[style])
+
+
 @pytest.mark.pretrained
 def test_smollm2_has_its_answers_for_targets(read):
     reader = make_reader("HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -129,11 +146,22 @@ def test_a_tool_call_is_a_target_and_its_result_is_not(readers, read, call):
         {"messages": {"role": ["user", "assistant"], "content": ["a\n\nb", "7"]}},
         {"messages": None, "prompt": "a\n\nb", "completion": "7"},
         {"instruction": "a", "input": "b", "output": "7"},
+        {"prompt": "a", "context": "b", "response": "7"},
+        {"prompt": "a\n\nb", "input": "b", "output": "7"},
         {"instruction": "a\n\nb", "input": "", "output": 7},
     ],
 )
 def test_every_form_gives_the_same_row(readers, read, record):
     assert read(readers["qwen3"], record) == read(readers["qwen3"], {"messages": turns("a\n\nb", "7")})
+
+
+def test_parquet_gives_the_rows_of_json_though_it_fills_in_nulls(tmp_path, readers, read):
+    parquet = pytest.importorskip("pyarrow.parquet")
+    call = {"role": "assistant", "tool_calls": [{"function": CALL}]}
+    records = [{"messages": CHAT}, {"messages": [CHAT[0], call]}]
+    parquet.write_table(pytest.importorskip("pyarrow").Table.from_pylist(records), tmp_path / "chats.parquet")
+    reader = readers["llama3"]
+    assert answers(reader, reader.read(str(tmp_path / "chats.parquet"))) == answers(reader, read(reader, *records))
 
 
 @pytest.mark.parametrize("write", [json.dumps, repr, lambda messages: str(np.array(messages))])

@@ -99,8 +99,12 @@ def _prompt(fields: dict[str, Any], place: str) -> list[Message]:
     if value is None:
         name = input_name
         value = extra
-    elif extra is not None and name != "prompt":  # beside a whole prompt, it is one of that prompt's ingredients
-        value = f"{field_text(value, name, place)}\n\n{field_text(extra, input_name, place)}"
+    elif extra is not None and not holds_messages(value):
+        task = field_text(value, name, place)
+        material = field_text(extra, input_name, place)
+        # Some sets keep the input beside a finished prompt that already has it.
+        is_included = name == "prompt" and material.strip() in task
+        value = task if is_included else f"{task}\n\n{material}"
     if value is None:
         return []
     return _history(fields, place) + _messages_or_text("user", value, name, place)
