@@ -19,7 +19,7 @@ def runnable_pages():
     for page in PAGES:
         text = page.read_text()
         if "```console" in text and page != RECIPES:
-            downloads = "model_name" in text or "configs/recipes" in text
+            downloads = "model_name" in text and page.stem != "README"  # whose recipe is run with the others
             yield pytest.param(page, id=page.stem, marks=pytest.mark.pretrained if downloads else pytest.mark.slow)
 
 

@@ -13,6 +13,11 @@ def lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
+def test_the_readme_shows_the_recipe_as_it_is():
+    body = (ROOT / "configs" / "recipes" / "chat_lora.jsonnet").read_text().partition("\n")[2]
+    assert body in (ROOT / "README.md").read_text()
+
+
 @pytest.mark.pretrained
 @pytest.mark.timeout(1800)
 def test_recipes(tmp_path, monkeypatch, cli):

@@ -13,7 +13,7 @@ class ZstandardReader(io.RawIOBase):
         try:
             import zstandard
         except ImportError:
-            raise OSError("Zstandard needs a package: pip install 'accel[corpora]'") from None
+            raise OSError("Zstandard needs a package: install accel's extra 'corpora'") from None
         self._error = zstandard.ZstdError
         self._decompressor = zstandard.ZstdDecompressor(max_window_size=_LARGEST_WINDOW)
         self._frame = self._decompressor.decompressobj()

@@ -29,7 +29,7 @@ def read_columnar(
     try:
         import pyarrow
     except ImportError:
-        raise DataError(f"{path}: Parquet and Arrow need pyarrow: pip install 'accel[corpora]'.") from None
+        raise DataError(f"{path}: Parquet and Arrow need pyarrow: install accel's extra 'corpora'.") from None
 
     def choose_columns(names: list[str]) -> list[str]:
         if fields is None:

@@ -39,7 +39,7 @@ def write_figure(runs: Sequence[RunSummary], path: str | os.PathLike[str]) -> No
     try:
         import matplotlib.style
     except ImportError:
-        raise ConfigurationError("--plot needs matplotlib: pip install 'accel[results]'.") from None
+        raise ConfigurationError("--plot needs matplotlib: install accel's extra 'results'.") from None
 
     # The default style comes first, since the user's own settings may send all text through TeX.
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings(record=True) as caught:

@@ -17,7 +17,7 @@ def import_sacrebleu() -> Any:
     try:
         import sacrebleu
     except ImportError:
-        raise ConfigurationError("--generate needs sacrebleu: pip install 'accel[results]'.") from None
+        raise ConfigurationError("--generate needs sacrebleu: install accel's extra 'results'.") from None
     return sacrebleu
 
 

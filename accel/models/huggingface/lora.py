@@ -55,7 +55,7 @@ class Adapters:
         try:
             import peft
         except ImportError:
-            raise SectionError(("lora",), "needs the peft package: pip install 'accel[lora]'.") from None
+            raise SectionError(("lora",), "needs the peft package: install accel's extra 'lora'.") from None
 
         self.settings = settings
         self.heads = sorted(heads)
