@@ -27,7 +27,7 @@ test-all: .venv/.dev
 # can come in ./wheels, which `make gpu-wheels` fills on a machine that has a network.
 gpu:
 	for wheel in $(wildcard wheels/*.whl); do $(PYTHON) -m zipfile --extract $$wheel build/gpu || exit; done
-	PYTHONPATH=$(CURDIR):$(CURDIR)/build/gpu$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m benchmarks.gpu --device $(GPU)
+	PYTHONPATH=$(CURDIR):$(CURDIR)/build/gpu$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m benchmarks.gpu --device $(GPU) $(ARGS)
 
 GPU_PYTHON_VERSION ?= 3.12
 gpu-wheels:

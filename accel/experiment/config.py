@@ -67,7 +67,7 @@ class Experiment(Configurable):
     trainer: TrainerSettings
     """See its own table."""
     validation_data_path: DataPath | None = None
-    """Evaluated after each epoch."""
+    """Evaluated after each epoch, or by `trainer.validate_every_num_batches`."""
     validation_dataset_reader: Blueprint[DatasetReader] | None = None
     """Unset: the training one."""
     validation_data_loader: LoaderSettings | None = None
@@ -97,6 +97,8 @@ class Experiment(Configurable):
             )
         if not self.validation_data_path and trainer.patience:
             raise SectionError(("trainer", "patience"), "needs a validation_data_path to judge by.")
+        if not self.validation_data_path and trainer.validate_every_num_batches:
+            raise SectionError(("trainer", "validate_every_num_batches"), "needs a validation_data_path.")
         if self.evaluate_on_test and not self.test_data_path:
             raise SectionError(("evaluate_on_test",), "needs a test_data_path.")
         cluster = self.distributed or DistributedSettings()
@@ -184,10 +186,16 @@ class Experiment(Configurable):
         world_size: int,
         global_batch_size: int,
         ranks: Ranks | None = None,
+        whole: bool = False,
     ) -> DataLoader:
-        """`reader` is the training one."""
+        """`reader` is the training one. With `whole`, all examples count, though validations take only some."""
         inherited = replace(self.data_loader.for_evaluation(), global_batch_size=global_batch_size)
         settings = (self.validation_data_loader or inherited).resolved(world_size)
+        if whole:
+            settings = settings.for_evaluation()
+        sources = sources_of(path)
+        if sources[0].weight:  # a mix would count some examples many times, and others never
+            path = [location for source in sources for location in source.locations]
         return DataLoader(self.evaluation_reader(reader), path, settings, self.random_seed, ranks=ranks)
 
     def build_model(self, reader: DatasetReader, accelerator: DdpAccelerator) -> Model:

@@ -44,7 +44,7 @@ def _evaluate(run: TrainedRun, data_path: str, max_new_tokens: int | None, train
     with run.config.naming_errors():
         # The steps are those of one process, however many share them.
         step_size = run.record.global_batch_size
-        loader = trained.experiment.evaluation_loader(trained.reader, data_path, 1, step_size, Ranks())
+        loader = trained.experiment.evaluation_loader(trained.reader, data_path, 1, step_size, Ranks(), whole=True)
     with closing(loader):
         scores = generation_metrics(trained, data_path, max_new_tokens) if max_new_tokens else {}
         return _model_metrics(trained, loader) | scores

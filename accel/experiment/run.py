@@ -114,7 +114,7 @@ def _train(request: _Request, experiment: Experiment, job: Job, held: ExitStack)
     )
     validation = evaluation_loader(experiment.validation_data_path) if experiment.validation_data_path else None
     test_path = experiment.test_data_path if experiment.evaluate_on_test else None
-    test = evaluation_loader(test_path) if test_path else None
+    test = evaluation_loader(test_path, whole=True) if test_path else None
     model = experiment.build_model(reader, accelerator)
     if opened["is_resumed"]:  # before the run's config and the model's files are written over
         ranks.on_first(lambda: check_same_base(folder, model))

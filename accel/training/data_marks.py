@@ -12,7 +12,7 @@ from accel.cluster.job import Job
 from accel.common.errors import ConfigurationError, DataError, some_of
 from accel.common.files import sample_digest
 from accel.common.ranks import Ranks
-from accel.data.sources.corpus import AnyDataPath, describe, files_in, local_paths, sources_of
+from accel.data.sources.corpus import AnyDataPath, describe, files_in, local_paths, sources_of, without_bystanders
 
 logger = logging.getLogger(__name__)
 
@@ -69,7 +69,8 @@ def check_unchanged(path: AnyDataPath, before: DataMark | None, now: DataMark, i
 
 def _digest(data_path: AnyDataPath, run_folder: Path) -> str:
     """Of the files' contents in their order. The config, which can't change, has the weights."""
-    groups = [local_paths(location) for source in sources_of(data_path) for location in source.locations]
+    locations = [location for source in sources_of(data_path) for location in source.locations]
+    groups = [without_bystanders(local_paths(location)) for location in locations]
     try:
         if len(groups) == 1 and len(groups[0]) == 1 and not groups[0][0].is_dir():
             return sample_digest(groups[0][0], MOST_DIGESTED_BYTES) if groups[0][0].is_file() else ""
@@ -85,7 +86,7 @@ def _data_files(path: Path, run_folder: Path) -> list[tuple[str, Path]]:
     """Each after its name within `path`, which to some readers is its label. The run's own files are left out."""
     if not path.is_dir():
         return [("", path)] if path.is_file() else []
-    files = [file for file in files_in(path) if file.is_file()]
+    files = without_bystanders([file for file in files_in(path) if file.is_file()])
     if run_folder.resolve().is_relative_to(path.resolve()):
         files = [file for file in files if not file.resolve().is_relative_to(run_folder.resolve())]
     return [(file.relative_to(path).as_posix(), file) for file in files]

@@ -52,6 +52,8 @@ class _StopState:
 class _SaveState:
     is_current: bool = False
     """Whether the newest checkpoint holds all that has happened."""
+    has_ended: bool = False
+    """From then on the model may be given other weights, such as the best, which must not pass for the last."""
     exported_step: int | None = None
     """The step whose weights were last offered as the best, along with a checkpoint."""
 
@@ -132,6 +134,7 @@ class GradientDescentTrainer:
                     if self.progress.epoch_is_read:
                         self._end_epoch()
                 self._finish()
+                self._saves.has_ended = True
             finally:
                 self._profiler.close()
                 for loader in self._loaders():
@@ -153,6 +156,8 @@ class GradientDescentTrainer:
                 is_signalled = self.ranks.any(bool(self._stop.signal.signal_number))
                 if is_signalled:
                     break
+        if is_signalled and self._saves.has_ended:
+            raise Preempted("Stopped by a signal in an evaluation, after training had ended.")
         if is_signalled:
             self._save_and_leave()
         return tally.metrics(self.model)
@@ -419,6 +424,7 @@ class GradientDescentTrainer:
         if path:
             logger.info("Resumed from %s.", path)
         self._saves.is_current = path is not None
+        self._saves.has_ended = False
         if self.ranks.rank == 0:
             self.folder.cut_steps(self.progress.step)
             self.folder.cut_validations(self.progress.validated_step)

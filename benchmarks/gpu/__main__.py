@@ -9,18 +9,25 @@ import torch
 from accel.common import devices
 from benchmarks.gpu import checks, speed
 
+HALVES = {"checks": checks, "speed": speed}
 COLUMNS = ("part", "what", "result")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda")
-    device = torch.device(parser.parse_args().device)
+    parser.add_argument("--only", choices=HALVES)
+    arguments = parser.parse_args()
+    device = torch.device(arguments.device)
     if not devices.is_host(device) and devices.accelerator_type() != device.type:
         sys.exit(f"torch {torch.__version__} sees no {device.type} device here. To try the target, pass DEVICE=cpu.")
     start = time.monotonic()
     # The checks run side by side, and the benchmark alone.
-    lines = [*checks.run_all(device), *speed.run_all(device)]
+    lines = []
+    for half in [arguments.only] if arguments.only else HALVES:
+        for line in HALVES[half].run_all(device):
+            print(f"{line.part}: {line.what}: {line.result}", file=sys.stderr, flush=True)
+            lines.append(line)
     print(f"\n{devices.device_name(device)}, torch {torch.__version__}, {time.monotonic() - start:.0f} s\n")
     print_table([(line.part, line.what, line.result) for line in lines])
     return 0 if all(line.has_passed for line in lines) else 1

@@ -30,7 +30,7 @@ def run_all(device):
     for backend in reversed(DdpAccelerator.list_available()):  # the pipeline, which takes longest, starts first
         jobs += [partial(conformance, backend, device, *layout) for layout in layouts(device)]
     with ThreadPoolExecutor(max(1, len(usable_cores()) * 2 // 3)) as pool:
-        return list(pool.map(lambda job: job(), jobs))
+        yield from pool.map(lambda job: job(), jobs)
 
 
 def layouts(device):
@@ -71,7 +71,8 @@ def accel(*words):
     command = [sys.executable, "-m", "accel", *map(str, words)]
     try:
         done = subprocess.run(command, capture_output=True, text=True, timeout=SECONDS_FOR_A_COMMAND, check=False)
-    except subprocess.TimeoutExpired:
+    except subprocess.TimeoutExpired as error:
+        print(f"$ {' '.join(command)}\n{(error.stderr or b'')[-4000:].decode(errors='replace')}", file=sys.stderr)
         return 1, f"not done in {SECONDS_FOR_A_COMMAND} s"
     if done.returncode:
         print(f"$ {' '.join(command)}\n{done.stderr[-4000:]}{done.stdout}", file=sys.stderr)

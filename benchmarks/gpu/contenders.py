@@ -123,7 +123,7 @@ def transformers_trainer(work, rebalance=False):
             per_device_train_batch_size=work.batch_size,
             gradient_accumulation_steps=work.step_rows // work.batch_size,
             max_steps=work.warm_up_steps + work.timed_steps,
-            train_sampling_strategy="batch_rebalance" if rebalance else "random",
+            **{"train_sampling_strategy": "batch_rebalance"} if rebalance else {},
             learning_rate=RATE,
             max_grad_norm=MAX_NORM,
             optim="adamw_torch_fused",

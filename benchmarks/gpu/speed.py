@@ -11,6 +11,7 @@ from functools import partial
 import numpy as np
 import torch
 import transformers
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from accel.common import devices
 from accel.costs.flops import Arithmetic, peak_flops
@@ -88,23 +89,22 @@ def run_all(device):
         "plain loop, each step sorted by length": partial(contenders.plain_loop, sort=True),
         "transformers' Trainer, batch_rebalance": partial(contenders.transformers_trainer, rebalance=True),
     }
-    return [
-        *race(fixed, eager | on_fixed),
-        *race(ragged, eager | on_ragged),
-        *race(replace(fixed, name="fixed rows, compiled"), compiled),
-    ]
+    yield from race(fixed, eager | on_fixed)
+    # cuDNN plans anew for each shape, which would slow the others far more than accel. So nobody gets it here.
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        yield from race(ragged, eager | on_ragged)
+    yield from race(replace(fixed, name="fixed rows, compiled"), compiled)
 
 
 def race(work, entrants):
     """The first entrant is accel. Each gives the real tokens that it trained on in a second."""
-    lines = []
     ours = None
     for name, entrant in entrants.items():
         try:
             speed = entrant(work)
         except Exception as error:  # the rest of the table is still worth having
             traceback.print_exc()
-            lines.append(Line(work.name, name, f"FAILED with {type(error).__name__}", has_passed=False))
+            yield Line(work.name, name, f"FAILED with {type(error).__name__}", has_passed=False)
             continue
         finally:
             free_memory(work.device)
@@ -115,8 +115,7 @@ def race(work, entrants):
             parts.append(f"{speed * flops_per_token(work) / peak:.0%} of the peak")
         if ours and name != "accel":
             parts.append(f"accel is {ours / speed:.2f}x")
-        lines.append(Line(work.name, name, ", ".join(parts)))
-    return lines
+        yield Line(work.name, name, ", ".join(parts))
 
 
 def flops_per_token(work):

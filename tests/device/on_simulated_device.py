@@ -6,6 +6,8 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
+import transformers
+
 import accel
 from accel.testing import run_distributed
 from accel.testing.bench import Bench
@@ -46,7 +48,21 @@ def watch(folder, job):
             bench.expect_trained_as(trainer, reference)
         # The first step's reads are mixed with those of starting up.
         seen[name] = {"reads": watcher.reads_by_step[1:], "shapes": watcher.shapes, "faults": bench.faults}
+    seen["llama"] = watch_llama(Bench("torch_fsdp", job, Path(folder, "llama")), rows)
     return seen
+
+
+def watch_llama(bench, rows):
+    """The main job: a Hugging Face decoder, in mixed precision, on ragged rows."""
+    folder = bench.folder / f"model-{bench.job.rank}"
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    transformers.LlamaConfig(vocab_size=19, **sizes).save_pretrained(folder)
+    section = {"type": "huggingface", "model_name": str(folder), "task": "causal_lm", "pretrained": False}
+    with counting_reads() as reads:
+        watcher = Watcher(reads)
+        model = accel.Model.from_config(section)
+        bench.trainer(rows, model=model, loader={"global_batch_size": 8}, use_amp=True, callbacks=[watcher]).train()
+    return {"reads": watcher.reads_by_step[1:]}
 
 
 def main():

@@ -20,7 +20,7 @@ def ranks():
     return json.loads(done.stdout)
 
 
-@pytest.mark.parametrize("run", [*BACKENDS, "float16"])
+@pytest.mark.parametrize("run", [*BACKENDS, "float16", "llama"])
 def test_a_step_reads_the_device_once(ranks, run):
     for rank in ranks:
         assert [len(places) for places in rank[run]["reads"]] == [1, 1, 1], rank[run]["reads"]

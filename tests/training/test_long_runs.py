@@ -69,6 +69,7 @@ def test_patience_and_plateaus_go_by_those_validations(tmp_path):
 def test_validating_by_step_needs_data(tmp_path):
     with pytest.raises(accel.ConfigurationError, match="validate_every_num_batches: needs a validation_data_path"):
         accel.train(make_config(tmp_path, validate_every_num_batches=2), tmp_path / "run")
+    assert not (tmp_path / "run").exists()  # so --force has deleted nothing either
 
 
 def test_warmup_stable_decay_is_that_of_transformers():
@@ -146,3 +147,29 @@ def test_wandb_goes_on_in_the_same_run(tmp_path, offline):
     curve = [(row["step"], row["train/loss"]) for row in rows if "train/loss" in row]
     assert curve == list(enumerate(logged(run, "loss"), 1))
     assert [row["step"] for row in rows if "validation/loss" in row] == [3, 6]
+
+
+def test_validations_may_take_a_part_but_the_test_takes_all(tmp_path, cli):
+    config = validated_config(tmp_path, num_epochs=1)
+    halves = [write_rows(tmp_path / f"{name}.jsonl", rows) for name, rows in (("a", HELD_OUT[:1]), ("b", HELD_OUT[1:]))]
+    config["validation_data_loader"] = {"global_batch_size": 2, "batches_per_epoch": 1}
+    config |= {"test_data_path": [{"path": path, "weight": 1} for path in halves], "evaluate_on_test": True}
+    metrics = accel.train(config, tmp_path / "run")
+    wanted = list(plain_loop())[2][0]
+    assert (metrics["validation_rows"], metrics["test_rows"]) == (2, 7)
+    assert metrics["test_loss"] == pytest.approx(wanted["loss"], abs=1e-5)
+    assert json.loads(cli("evaluate", tmp_path / "run", config["validation_data_path"])[1])["rows"] == 7
+
+
+@accel.TrainerCallback.register("signal_at_the_end")
+class SignalAtTheEnd(accel.TrainerCallback):
+    def on_end(self, *args, **kwargs):
+        os.kill(os.getpid(), signal.SIGUSR1)
+
+
+def test_a_signal_in_the_test_does_not_save_the_best_weights_as_the_last(tmp_path):
+    config = validated_config(tmp_path, checkpointer=None, callbacks=["signal_at_the_end"])
+    config |= {"test_data_path": config["validation_data_path"], "evaluate_on_test": True}
+    with pytest.raises(accel.Preempted, match="after training had ended"):
+        accel.train(config, tmp_path / "run")
+    assert list(tmp_path.glob("run/checkpoints/step-*")) == []

@@ -204,6 +204,16 @@ def test_validation_data_may_change_until_it_has_judged_an_epoch(tmp_path):
     assert_as_one_process(tmp_path / "run")
 
 
+def test_a_readme_beside_the_data_is_no_change_of_it(tmp_path):
+    (tmp_path / "data").mkdir()
+    write_rows(tmp_path / "data" / "rows.jsonl", ROWS)
+    config = make_config(tmp_path) | {"train_data_path": str(tmp_path / "data")}
+    accel.train(config, tmp_path / "run", {"trainer.max_steps": 2})
+    (tmp_path / "data" / "README.md").write_text("Rows of tokens.")
+    accel.train(config, tmp_path / "run", recover=True)
+    assert_as_one_process(tmp_path / "run")
+
+
 def test_a_sampled_digest_sees_both_ends_and_the_size(tmp_path):
     digests = set()
     for content in (b"a" * 99, b"b" + b"a" * 98, b"a" * 98 + b"b", b"a" * 100):

@@ -1,6 +1,7 @@
 """A tokenizer's chat template: choosing it, rendering with it, and finding the text that it makes of an answer."""
 
 import datetime
+import hashlib
 import inspect
 import json
 import os
@@ -52,6 +53,9 @@ class ChatTemplate:
     def fingerprint(self) -> object:
         texts = {name: self._dated(text) for name, text in self._templates().items()}
         return texts, self._inner.special_tokens_map
+
+    def digest(self) -> str:
+        return hashlib.sha256(json.dumps(self._templates()).encode()).hexdigest()
 
     def render(self, chat: Conversation, count: int | None = None, for_answer: bool = False) -> str:
         """The first `count` messages, or all. `for_answer` adds the generation prompt."""

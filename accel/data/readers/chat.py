@@ -43,6 +43,7 @@ class ConversationReader(RecordReader):
         self.sequence_length = sequence_length
         self.train_on = train_on
         self.encoding = encoding
+        self._template_source = chat_template
         self._maker = RowMaker(tokenizer, chat_template)
         self.stop_tokens = self._maker.stop_tokens
         """The ids at which generating stops. The first ends a turn."""
@@ -56,11 +57,21 @@ class ConversationReader(RecordReader):
 
     def state_dict(self) -> dict[str, Any]:
         template = self._maker.template
-        return {"template_date": template.today.isoformat()} if template.writes_date else {}
+        state: dict[str, Any] = {"template_date": template.today.isoformat()} if template.writes_date else {}
+        if self._template_source:
+            state["template"] = {"source": self._template_source, "digest": template.digest()}
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if "template_date" in state:
             self._maker.template.today = datetime.date.fromisoformat(state["template_date"])
+        # A validation reader is given the training reader's state, and may name another template.
+        stored = state.get("template")
+        if stored and stored["source"] == self._template_source and stored["digest"] != self._maker.template.digest():
+            raise ConfigurationError(
+                f"{self._template_source}: this chat template has changed since the run began, so its tokens would "
+                "differ. Put it back, or train on in a new folder with trainer.initial_weights."
+            )
 
     def queries(self, path: str) -> Iterator[Prompt]:
         """A chat is answered after its last user turn. A record needs no answer, and a pair's is the chosen one."""

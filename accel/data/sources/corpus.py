@@ -116,6 +116,11 @@ def files_in(folder: Path) -> list[Path]:
     return list(_walk(folder, within=(), follows_datasets=False))
 
 
+def without_bystanders(files: list[Path]) -> list[Path]:
+    """Leaves out a README, checksums and the like, unless there is nothing else."""
+    return [file for file in files if not _NO_DATA.fullmatch(file.name)] or files
+
+
 def _files_at(location: str, takes_folder: Callable[[str], bool]) -> list[str]:
     files: list[Path] = []
     for path in local_paths(location):
@@ -127,11 +132,11 @@ def _files_at(location: str, takes_folder: Callable[[str], bool]) -> list[str]:
         raise DataError(f"{location}: holds no files.")
 
     files = list(dict.fromkeys(files))  # `**` matches a folder, and also what is in it
-    others = [file.name for file in files if _NO_DATA.fullmatch(file.name)]
-    if 0 < len(others) < len(files):
-        tell_once(logger, location, f"taking {some_of(dict.fromkeys(others))} for no part of the data.", logging.INFO)
-        files = [file for file in files if not _NO_DATA.fullmatch(file.name)]
-    return list(map(str, files))
+    data = without_bystanders(files)
+    if len(data) < len(files):
+        others = dict.fromkeys(file.name for file in files if _NO_DATA.fullmatch(file.name))
+        tell_once(logger, location, f"taking {some_of(others)} for no part of the data.", logging.INFO)
+    return list(map(str, data))
 
 
 def _walk(folder: Path, within: tuple[Path, ...], follows_datasets: bool) -> Iterator[Path]:

@@ -13,6 +13,7 @@ from accel.data.reader import DatasetReader
 from accel.models.huggingface import configuration
 from accel.models.huggingface.generation import decoder_start
 from accel.models.huggingface.tasks.objective import Objective
+from accel.models.huggingface.waits import one_text_a_row
 from accel.models.transformer_lm import perplexity
 
 logger = logging.getLogger(__name__)
@@ -153,7 +154,8 @@ class CausalLm(_TokenPrediction):
             # Padding must not count in the balance of the experts. It is what follows a row's last target.
             targets_to_come = (labels != IGNORED_LABEL).flip(1).cumsum(1).flip(1)  # (rows, length)
             inputs = {"attention_mask": (targets_to_come > 0).long(), **inputs, "labels": labels}
-        output = model(**inputs)
+        with one_text_a_row(labels.device):
+            output = model(**inputs)
         surprisal = _cross_entropy(output.logits, labels)
         loss = surprisal + output.loss if self._has_auxiliary_loss else surprisal
         return {"loss": loss, "counts": _counts(surprisal, labels)}

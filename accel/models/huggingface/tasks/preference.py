@@ -10,6 +10,7 @@ from accel.common.errors import ConfigurationError, DataError
 from accel.data.collation import IGNORED_LABEL
 from accel.data.reader import DatasetReader
 from accel.models.huggingface.tasks.language_models import CausalLm, check_shifted
+from accel.models.huggingface.waits import one_text_a_row
 
 DEFAULT_BETA = 0.1
 
@@ -52,8 +53,9 @@ class Preference(CausalLm):
 
         # Nothing in the reference requires a gradient, so it keeps no activations. It goes first, so that its logits
         # are freed before the policy's are made.
-        reference_scores = _log_probabilities(reference(**inputs).logits, labels)
-        policy_scores = _log_probabilities(policy(**inputs).logits, labels)
+        with one_text_a_row(tokens.device):
+            reference_scores = _log_probabilities(reference(**inputs).logits, labels)
+            policy_scores = _log_probabilities(policy(**inputs).logits, labels)
 
         # Taking the difference token by token spares float32 the difference of two long sums.
         rewards = beta * (policy_scores - reference_scores).sum(-1)  # (2 * pairs,)
