@@ -1,3 +1,4 @@
+import logging
 import os
 
 import pytest
@@ -46,6 +47,12 @@ def _own_cache(tmp_path_factory):
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of the many processes compiles the package again
     for name in [name for name in os.environ if name.startswith(("SLURM_", "PBS_"))]:  # the suite may itself be a job
         del os.environ[name]
+
+
+@pytest.fixture(autouse=True)
+def _own_log_level():
+    """A command raises the level for good, and what a test sees in the log would depend on those before it."""
+    logging.getLogger("accel").setLevel(logging.NOTSET)
 
 
 @pytest.fixture

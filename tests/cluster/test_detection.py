@@ -202,6 +202,7 @@ def test_two_jobs_that_want_the_same_port_each_find_their_own_ranks(monkeypatch)
             rendezvous.serve_store("127.0.0.1", ports[0], 1)
 
 
+@pytest.mark.slow
 def test_mpi4py_is_never_imported_outside_mpi(tmp_path):
     (tmp_path / "mpi4py.py").write_text("raise SystemExit('mpi4py was imported')")
     code = (

@@ -44,6 +44,7 @@ def pids(run):
         ("torch", "SIGSTOP", 0, "rank 0 .* stopped responding"),
     ],
 )
+@pytest.mark.slow
 def test_a_fault_on_one_rank_ends_all_with_its_cause(tmp_path, capfd, backend, what, rank, message):
     timeout = 60 if what in ("raise", "SIGKILL") else 4
     with pytest.raises(accel.TrainingError, match=message):
@@ -61,6 +62,7 @@ def test_a_fault_on_one_rank_ends_all_with_its_cause(tmp_path, capfd, backend, w
 @pytest.mark.parametrize(
     ("backend", "what", "step"), list(zip(BACKENDS, ["SIGTERM", "SIGUSR1"] * 2, [2, 4, 5, 3], strict=True))
 )
+@pytest.mark.slow
 def test_a_signal_to_one_rank_saves_once_and_resumes_exactly(tmp_path, cli, backend, what, step):
     if backend == "pipeline":  # the undisturbed run must not plan for itself
         backend = {"type": backend, "deployment_file": str(tmp_path / "plan.json")}
@@ -99,6 +101,7 @@ def test_a_signal_cuts_validation_short_and_the_resumed_run_repeats_it(tmp_path)
     ("target", "number", "status"),
     [("group", signal.SIGTERM, 75), ("command", signal.SIGUSR1, 75), ("command", signal.SIGKILL, -9)],
 )
+@pytest.mark.slow
 def test_signals_from_outside_and_the_folders_lock(tmp_path, cli, target, number, status):
     config, run = (
         write_config(tmp_path, "torch", 2, loader={"num_workers": 1}, callbacks=mishap("wait")),

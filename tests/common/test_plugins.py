@@ -34,6 +34,7 @@ def test_plugin_is_found_in_workers(tmp_path, monkeypatch, cli, way):
     assert_as_one_process(tmp_path / "run", world_size=2)
 
 
+@pytest.mark.slow
 def test_backend_registered_in_the_users_script_is_found_in_workers(tmp_path):
     call = f"if __name__ == '__main__':\n    accel.train('{write_config(tmp_path, 'mine', 2)}', 'run')\n"
     (tmp_path / "script.py").write_text("import accel, tests.support\n" + BACKEND.format(name="mine") + call)

@@ -38,6 +38,7 @@ def test_a_dead_worker_costs_no_example(tmp_path, caplog, capfd, persistent):
     assert "Traceback" not in capfd.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_step_that_kills_every_worker_is_an_error():
     with pytest.raises(TrainingError, match="num_workers to 0"):
         numbers(Fatal(None))

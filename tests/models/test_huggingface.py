@@ -84,6 +84,7 @@ def train(run, task, model_name, data, backend="torch", processes=1, **overrides
     ("task", "backend"),
     list(zip(TASKS, ["pipeline", "fairscale_fsdp", "torch_fsdp", "torch", "pipeline", "pipeline"], strict=True)),
 )
+@pytest.mark.slow
 def test_task_trains_as_one_process_and_exports(tmp_path, cli, hub, task, backend):
     name, auto, text = TASKS[task]
     (tmp_path / "data").write_text(text)
@@ -143,6 +144,7 @@ class Reads:
     ["fairscale_fsdp", "torch_fsdp", {"type": "pipeline", "split_points": ["pretrained.transformer.h.1"]}],
     ids=BACKENDS[1:],
 )
+@pytest.mark.slow
 def test_a_rank_reads_only_its_part_of_the_pretrained_weights(hub, backend):
     results = on_ranks(Reads(hub / "gpt2", backend))
     assert all(allocated < 0.01 for allocated, _ in results) and 1 <= sum(read for _, read in results) < 1.05

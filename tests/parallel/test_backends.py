@@ -189,6 +189,7 @@ def train_compiled(config, folder, job):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.slow
 def test_compiled_model_trains_the_same_under_plain_names(tmp_path, backend):
     rows = make_rows(0, lengths=[6] * 16)
     backend = {"type": backend, "num_microbatches": 4} if backend == "pipeline" else backend
@@ -204,6 +205,7 @@ def test_compiled_model_trains_the_same_under_plain_names(tmp_path, backend):
     )
 
 
+@pytest.mark.slow
 def test_powersgd_is_lossy_yet_resumes_exactly(tmp_path):
     backend = {"type": "powersgd", "matrix_rank": 1, "start_step": 2}
     accel.train(make_config(tmp_path, backend, 2), tmp_path / "whole")

@@ -3,7 +3,6 @@
 import copy
 import functools
 import json
-import sys
 
 import pytest
 import torch
@@ -12,10 +11,8 @@ from torch.nn.parallel import DistributedDataParallel
 from accel import DdpAccelerator, DdpWrappedModel
 from accel.testing import check_accelerator
 from accel.testing.bench import CHECKS
-from tests.support import BACKENDS, DEVICE, ROOT, need_devices, placement
-
-sys.path.append(str(ROOT / "examples"))
-from simple_sharding import SimpleShardedModel, SimpleSharding
+from examples.simple_sharding import SimpleShardedModel, SimpleSharding
+from tests.support import BACKENDS, DEVICE, need_devices, placement
 
 LOOP = [name for name, check in CHECKS.items() if check.__module__.endswith("loop_checks")]
 SOME = ["global_norm", "accumulation", "local_state_dict", "optimizer_state", "uneven_data", "portable_checkpoints"]
@@ -24,6 +21,7 @@ LAYOUTS = {
     "fairscale_fsdp": ("fairscale_fsdp", 3, None),
     "torch_fsdp": ("torch_fsdp", 3, None),
     "pipeline": ({"type": "pipeline", "num_microbatches": 1}, 2, None),
+    "pipeline_briefly": ({"type": "pipeline", "num_microbatches": 1}, 2, ["global_norm", "portable_checkpoints"]),
     "only_wrap_model": ("only_wrap_model", 3, None),
     "simple_sharding": ("simple_sharding", 2, None),
     "zero": (
@@ -43,6 +41,7 @@ LAYOUTS = {
     "torch_fsdp_alone": ("torch_fsdp", 1, SOME),
     "pipeline_alone": ("pipeline", 1, ["accumulation", "uneven_data"]),
 }
+QUICK = ["torch", "fairscale_fsdp", "torch_fsdp", "pipeline_briefly"]
 
 
 @DdpAccelerator.register("only_wrap_model")
@@ -58,9 +57,10 @@ def report(layout):
 
 
 def cases():
-    """The built-in backends always run; their options, and the other backends, with --slow."""
+    """Without --slow: the built-in backends, and of the pipeline, which captures each model anew, a few checks."""
     for name, (_, _, only) in LAYOUTS.items():
-        marks = [pytest.mark.built_in] if name in BACKENDS else [pytest.mark.slow]
+        marks = [pytest.mark.built_in] if name in BACKENDS else []
+        marks += [] if name in QUICK else [pytest.mark.slow]
         yield from (pytest.param(name, check, marks=marks) for check in only or CHECKS)
 
 

@@ -63,6 +63,7 @@ def lose_a_peer(number, folder, job):
 @pytest.mark.parametrize(
     ("number", "message"), [(signal.SIGKILL, "rank 1 was killed"), (signal.SIGSTOP, "rank 1 .* froze")]
 )
+@pytest.mark.slow
 def test_lost_peer_ends_the_wait_and_leaves_nothing_behind(number, message, tmp_path):
     with pytest.raises(accel.TrainingError, match=message):
         run_distributed(partial(lose_a_peer, number, tmp_path), 3, device="cpu", timeout=3)

@@ -29,6 +29,7 @@ def test_partition_plans_alone_and_shows_the_plan(tmp_path, cli, flag):
     assert all("embed.weight" in stage["parameters"] and stage["memory_bytes"] > 0 for stage in shown["stages"])
 
 
+@pytest.mark.slow
 def test_deployment_is_saved_then_loaded_without_a_search_and_refused_where_it_does_not_fit(tmp_path, cli, capfd):
     backend = {"type": "pipeline", "deployment_file": str(tmp_path / "plan.json")}
     config = write_config(tmp_path, backend, 2, max_steps=1)

@@ -161,6 +161,7 @@ def all_huggingface(job):
     return [huggingface(name, job) for name in ("gpt2", "bert", "t5", "llama")]
 
 
+@pytest.mark.slow
 def test_gpt2_bert_t5_and_llama_match_one_process():
     assert on_ranks(all_huggingface, time_limit=220) == [[1] * 4] * 2
 

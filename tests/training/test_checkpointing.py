@@ -43,6 +43,7 @@ class FailingDisk(accel.TrainerCallback):
         ("fairscale_fsdp", False, True, "killed by SIGKILL"),
     ],
 )
+@pytest.mark.slow
 def test_failed_save_is_reported_and_prunes_nothing(tmp_path, backend, asynchronous, kill, message):
     checkpointer = EVERY_STEP | {"keep_most_recent_by_count": 1, "asynchronous": asynchronous}
     with pytest.raises(accel.TrainingError, match=f"rank 1 .*{message}"):
@@ -67,6 +68,7 @@ def test_failed_save_is_reported_and_prunes_nothing(tmp_path, backend, asynchron
         ("fairscale_fsdp", flip_bit),
     ],
 )
+@pytest.mark.slow
 def test_recover_skips_a_damaged_checkpoint_and_says_so(tmp_path, cli, backend, damage):
     run = tmp_path / "run"
     accel.train(make_config(tmp_path, backend, 2, checkpointer=EVERY_STEP, max_steps=3), run)

@@ -34,8 +34,8 @@ def plain_loop():
         yield reference.metrics(HELD_OUT), {name: t.clone() for name, t in reference.model.state_dict().items()}
 
 
-@accel.TrainerCallback.register("signal_in_validation")
-class SignalInValidation(accel.TrainerCallback):
+@accel.TrainerCallback.register("signal_after_step_3")
+class SignalAfterStep3(accel.TrainerCallback):
     only_reports = True
 
     def on_batch(self, trainer, is_training, **kwargs):
@@ -46,7 +46,7 @@ class SignalInValidation(accel.TrainerCallback):
 def test_validations_by_step_are_one_processs_across_a_signal_and_a_change_of_backend(tmp_path):
     run, wanted = tmp_path / "run", dict(enumerate(plain_loop(), 1))
     with pytest.raises(accel.Preempted, match="step 3"):
-        accel.train(validated_config(tmp_path, callbacks=["signal_in_validation"]), run)
+        accel.train(validated_config(tmp_path, callbacks=["signal_after_step_3"]), run)
     metrics = accel.train(validated_config(tmp_path, "torch_fsdp", 2), run, recover=True)
     assert_as_one_process(run)
     assert validations(run) == [pytest.approx({"step": step, **wanted[step][0]}, abs=1e-5) for step in (3, 6)]

@@ -73,6 +73,7 @@ def test_splits_are_ddps_real_buckets():
     assert on_ranks(real_buckets)[0] == [order[:1], order[1:8], order[8:9], order[9:21], order[21:]]
 
 
+@pytest.mark.slow
 def test_training_finds_what_tuning_banked(tmp_path, cli, bank_folder):
     config = write_config(tmp_path, "torch", 2)
     status, out, _ = cli("tune", config, "--world-size", 2, "--bandwidth", "10mbit", "--latency", "1us")
