@@ -34,7 +34,7 @@ def run_page(page, tmp_path, monkeypatch, cli):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("TUNE_BANK_PATH", str(tmp_path / "bank"))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    for name in ("configs", "tests"):
+    for name in ("configs", "tests", "examples"):
         (tmp_path / name).symlink_to(ROOT / name)
     text = page.read_text()
     for name, content in re.findall(r"```\w+\n(?:#|//) file: (\S+)\n(.*?)```", text, re.DOTALL):
@@ -43,7 +43,8 @@ def run_page(page, tmp_path, monkeypatch, cli):
     for line in re.findall(r"^\$ (.*)", "".join(re.findall(r"```console\n(.*?)```", text, re.DOTALL)), re.MULTILINE):
         words = shlex.split(line.partition(" > ")[0])
         program, *words = [name for word in words for name in ("*" in word and glob.glob(word)) or [word]]
-        if program == "accel" and "examples.simple_sharding" not in words:  # other tests register that name here
+        # The simulated device would stay installed for the tests that follow.
+        if program == "accel" and "accel.testing.simulated_device" not in words:
             status, out, err = cli(*words)
             assert status == 0, f"{line}\n{out}\n{err}"
         else:
