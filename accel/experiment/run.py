@@ -172,7 +172,8 @@ def _open_folder(
         check_same_run(read_json(folder.config), request.config.data, record.global_batch_size, folder)
         _forget_unused_data(record, folder, digests)
     else:
-        record = RunRecord(global_batch_size=experiment.global_batch_size(job.world_size), model_files=[])
+        rows = experiment.global_batch_size(job.world_size)
+        record = RunRecord(global_batch_size=rows, model_files=[], keeps_first_defaults=False)
         if folder.record.exists():
             with request.config.naming_errors():
                 check_inputs_survive(request.config.data, folder)

@@ -1,4 +1,6 @@
-"""What `metrics.json` says of the machine: memory, and arithmetic."""
+"""What `metrics.json` says: the progress of the run, and its use of memory and arithmetic."""
+
+from typing import Any
 
 import torch
 
@@ -7,6 +9,17 @@ from accel.common.ranks import Ranks
 from accel.costs.flops import Arithmetic, peak_flops
 from accel.parallel.wrapped_model import DdpWrappedModel
 from accel.training.progress import Progress
+
+
+def run_metrics(progress: Progress, arithmetic: Arithmetic, wrapped: DdpWrappedModel, backend: str) -> dict[str, Any]:
+    """Collective. All of `metrics.json`."""
+    return {
+        **progress.metrics(),
+        **flops_metrics(progress, arithmetic, wrapped),
+        "world_size": Ranks().size,
+        "accelerator": backend,
+        **memory_metrics(wrapped.device),
+    }
 
 
 def memory_metrics(device: torch.device) -> dict[str, float]:

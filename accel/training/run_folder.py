@@ -22,7 +22,7 @@ from accel.training.step_log import StepLog
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _LOCK_NAME = ".lock"
 _MOST_LOCK_BYTES = 300
 
@@ -43,6 +43,8 @@ class RunRecord(BaseModel):
     """By the config's key. Version 1 has none."""
     model_files: list[str] | None = None
     """What `Model.save_files` made. Version 1 doesn't say."""
+    keeps_first_defaults: bool = True
+    """Whether the run began before version 3, and so goes on without what has become a default since."""
 
 
 class RunFolder:

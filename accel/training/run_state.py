@@ -72,6 +72,10 @@ class RunState:
         self._restore_own(checkpoint, progress.step)
         return progress, tally
 
+    def seed_generators(self, *when: int) -> None:
+        """Ranks that have different rows, or different layers, draw different numbers."""
+        seed_all(derive_seed(self.seed, self._drawing_rank(), *when))
+
     def _check_examples(self, saved: int | None) -> None:
         size = self.loader.order.size
         if None not in (size, saved) and size != saved:
@@ -87,11 +91,15 @@ class RunState:
         is_same_count = checkpoint.manifest.world_size == ranks.size
         name = f"ranks/{ranks.rank if is_same_count else 0}"
         with checkpoint.decoding(name):
-            own = checkpoint.value(name)
-            callbacks = own["callbacks"]
-            generators = own["random"]
+            callbacks = checkpoint.value(name)["callbacks"]
         self.callbacks.load_state_dict(callbacks)
-        seed_all(derive_seed(self.seed, ranks.rank, step))
+
+        self.seed_generators(step)
         if is_same_count:
+            name = f"ranks/{self._drawing_rank()}"
             with checkpoint.decoding(name):
-                set_random_state(self.wrapped.device, generators)
+                set_random_state(self.wrapped.device, checkpoint.value(name)["random"])
+
+    def _drawing_rank(self) -> int:
+        """Ranks that each compute a part of the same layers must draw the same numbers, or the parts would not fit."""
+        return Ranks().rank - self.wrapped.arrange_ranks().index("context", "tensor")

@@ -6,11 +6,11 @@ from typing import Annotated, Literal
 import torch
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from accel.common.blueprint import Blueprint
+from accel.common.blueprint import Blueprint, located
 from accel.common.registrable import Configurable
 from accel.training.callbacks.base import TrainerCallback
 from accel.training.optim.optimizers import Adam, Optimizer, Pattern
-from accel.training.optim.schedulers import LearningRateScheduler
+from accel.training.optim.schedulers import Constant, LearningRateScheduler
 
 
 def _check_sign(metric: str) -> str:
@@ -138,3 +138,11 @@ class TrainerSettings(Configurable):
     def total_steps(self, steps_per_epoch: int | None) -> int | None:
         by_epochs = steps_per_epoch and self.epoch_limit and steps_per_epoch * self.epoch_limit
         return min(filter(None, [by_epochs, self.max_steps]), default=None)
+
+    def build_scheduler(self, optimizer: torch.optim.Optimizer, total_steps: int | None) -> LearningRateScheduler:
+        blueprint = self.learning_rate_scheduler
+        is_higher_better = any(metric.startswith("+") for metric in self.signed_metrics)
+        with located("trainer", "learning_rate_scheduler"):
+            scheduler = blueprint.build() if blueprint else Constant()
+            scheduler.attach(optimizer, total_steps, is_higher_better)
+        return scheduler

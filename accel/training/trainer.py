@@ -10,24 +10,23 @@ from typing import Any
 
 import torch
 
-from accel.checkpoint.reader import Checkpoint
 from accel.cluster.signals import StopRequest, stop_requests
-from accel.common.blueprint import SectionError, located
+from accel.common.blueprint import SectionError
 from accel.common.errors import ConfigurationError, Preempted, TrainingError
-from accel.common.randomness import derive_seed, preserved_randomness, seed_all
+from accel.common.randomness import preserved_randomness
 from accel.common.ranks import Ranks
 from accel.data.loader import DataLoader, Step
 from accel.models.model import Model
 from accel.parallel.accelerator import DdpAccelerator
 from accel.training.callback_list import CallbackList
 from accel.training.checkpointer import Checkpointer
-from accel.training.figures import flops_metrics, memory_metrics
+from accel.training.figures import run_metrics
 from accel.training.generation import DEFAULT_NEW_TOKENS, generate_during_training
 from accel.training.numerics import numerics
-from accel.training.optim.schedulers import Constant, LearningRateScheduler
 from accel.training.progress import Progress
 from accel.training.run_folder import RunFolder
 from accel.training.run_state import RunState
+from accel.training.saving import Saver
 from accel.training.settings import TrainerSettings
 from accel.training.steps import Outcome, StepRunner, find_example
 from accel.training.tally import Tally
@@ -46,16 +45,6 @@ class _StopState:
     """By a callback on this rank."""
     is_agreed: bool = False
     """Among all ranks."""
-
-
-@dataclass
-class _SaveState:
-    is_current: bool = False
-    """Whether the newest checkpoint holds all that has happened."""
-    has_ended: bool = False
-    """From then on the model may be given other weights, such as the best, which must not pass for the last."""
-    exported_step: int | None = None
-    """The step whose weights were last offered as the best, along with a checkpoint."""
 
 
 class GradientDescentTrainer:
@@ -98,7 +87,7 @@ class GradientDescentTrainer:
         is_scaled = self.wrapped.options.amp_dtype == torch.float16 and settings.grad_scaling
         self.scaler = self.wrapped.init_grad_scaler() if is_scaled else None
         self.total_steps = settings.total_steps(data_loader.steps_per_epoch)
-        self.scheduler = self._build_scheduler()
+        self.scheduler = settings.build_scheduler(self.optimizer, self.total_steps)
         self.callbacks = CallbackList(self, settings, self.folder.path)
         self.checkpointer = Checkpointer(self.folder, settings.checkpointer, self.model, self.wrapped)
         self.progress = Progress()
@@ -112,7 +101,7 @@ class GradientDescentTrainer:
             self._runner.distribute(loader, self._arithmetic)
         self._profiler = StepProfiler(settings.profile, self.folder.path / "profile" / f"rank-{self.ranks.rank}.json")
         self._stop = _StopState()
-        self._saves = _SaveState()
+        self._saves = Saver(self.checkpointer, self._state, self.clock)
         self._metrics: dict[str, Any] = {}
 
     def request_stop(self) -> None:
@@ -177,14 +166,6 @@ class GradientDescentTrainer:
 
     def _loaders(self) -> list[DataLoader]:
         return [loader for loader in (self.data_loader, self.validation_data_loader) if loader]
-
-    def _build_scheduler(self) -> LearningRateScheduler:
-        blueprint = self.settings.learning_rate_scheduler
-        is_higher_better = any(metric.startswith("+") for metric in self.settings.signed_metrics)
-        with located("trainer", "learning_rate_scheduler"):
-            scheduler = blueprint.build() if blueprint else Constant()
-            scheduler.attach(self.optimizer, self.total_steps, is_higher_better)
-        return scheduler
 
     def _check_validation_metric(self) -> None:
         """A misspelt name shouldn't wait for the end of an epoch to show."""
@@ -302,7 +283,7 @@ class GradientDescentTrainer:
             if self.ranks.rank == 0:
                 self.folder.append_validation({"step": progress.step, **validation.metrics})
             if validation.is_best:
-                self._export_best()
+                self._saves.export_best(progress)
             self.clock.lap()  # the next step's time starts here
         progress.validated_step = progress.step
         self._saves.is_current = False
@@ -332,17 +313,13 @@ class GradientDescentTrainer:
             ends_unvalidated = self._is_finished() and progress.best_epoch is None
             self._save(export_best=is_best or ends_unvalidated)
         elif is_best:
-            self._export_best()
+            self._saves.export_best(progress)
         self._agree_on_next()
 
     def _finish(self) -> None:
         """Stopping in mid-epoch is no end of epoch: the checkpoint is saved first, and validation changes nothing."""
         progress = self.progress
-        needs_best = progress.best_epoch is None and self._saves.exported_step != progress.step
-        if self.checkpointer.is_enabled and not self._saves.is_current:
-            self._save(export_best=needs_best)
-        elif needs_best:
-            self._export_best()
+        self._saves.save_last(progress, self.tally)
         self._measure_last_weights()
         if self._is_out_of_patience():
             is_by_steps = self.settings.validate_every_num_batches
@@ -366,13 +343,7 @@ class GradientDescentTrainer:
             progress.latest["validation"] = self.evaluate(self.validation_data_loader)
 
     def _write_metrics(self, epoch: int | None = None) -> None:
-        metrics = {
-            **self.progress.metrics(),
-            **flops_metrics(self.progress, self._arithmetic, self.wrapped),
-            "world_size": self.ranks.size,
-            "accelerator": self.accelerator.registered_name(),
-            **memory_metrics(self.wrapped.device),
-        }
+        metrics = run_metrics(self.progress, self._arithmetic, self.wrapped, self.accelerator.registered_name())
         self._metrics = self.ranks.broadcast(metrics)
         if self.ranks.rank == 0:
             self.folder.write_metrics(metrics, epoch)
@@ -393,18 +364,7 @@ class GradientDescentTrainer:
         )
 
     def _save(self, export_best: bool = False) -> None:
-        with self.clock("checkpoint"):
-            state = self._state().capture(self.progress, self.tally)
-            self.checkpointer.save(self.progress.step, state, export_best, score=self.progress.best_score)
-        self._saves.is_current = True
-        if export_best:
-            self._saves.exported_step = self.progress.step
-
-    def _export_best(self) -> None:
-        with self.clock("checkpoint"):
-            weights = self.wrapped.checkpoint_state()
-            score = self.progress.best_score
-            self.checkpointer.save(self.progress.step, weights, export_best=True, keep=False, score=score)
+        self._saves.save(self.progress, self.tally, export_best)
 
     def _save_and_leave(self) -> None:
         if not self._saves.is_current:
@@ -416,15 +376,8 @@ class GradientDescentTrainer:
         )
 
     def _resume(self) -> None:
-        def load(checkpoint: Checkpoint) -> None:
-            self.progress, self.tally = self._state().restore(checkpoint)
-
-        seed_all(derive_seed(self.seed, self.ranks.rank))  # dropout differs from rank to rank
-        path = self.checkpointer.restore(load)
-        if path:
-            logger.info("Resumed from %s.", path)
-        self._saves.is_current = path is not None
-        self._saves.has_ended = False
+        if restored := self._saves.restore():
+            self.progress, self.tally = restored
         if self.ranks.rank == 0:
             self.folder.cut_steps(self.progress.step)
             self.folder.cut_validations(self.progress.validated_step)
