@@ -2,6 +2,8 @@
 
 import socket
 from collections import Counter
+from contextlib import suppress
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -20,9 +22,41 @@ def usable_memory(device: torch.device, sharing_ranks: int) -> float:
 
 def least_usable_memory(device: torch.device) -> float:
     """Collective. Of the rank that has least: devices differ, and ranks may share one."""
-    everyone = Ranks().gather([f"{socket.gethostname()}/{_identity(device)}", usable_memory(device, 1)])
+    return _least_share(device, usable_memory(device, 1))
+
+
+def free_memory(device: torch.device, sharing_ranks: int) -> float:
+    """As `usable_memory`, of what no process has taken yet."""
+    free = devices.total_memory(device)
+    if devices.is_host(device):
+        free = min(free, _free_on_host(free))
+    else:
+        with suppress(AttributeError):  # not every type of device can tell
+            free = torch.get_device_module(device).mem_get_info(device)[0]
+    return free * _USABLE_SHARE / sharing_ranks
+
+
+def least_free_memory(device: torch.device) -> float:
+    """Collective. As `least_usable_memory`, of what no process has taken yet."""
+    return _least_share(device, free_memory(device, 1))
+
+
+def _free_on_host(total: int) -> int:
+    """Cached files count as free, since they give way. `total` may be a control group's limit."""
+    free = total
+    with suppress(OSError, IndexError):
+        free = int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]) * 1024
+    with suppress(OSError, IndexError):
+        group = Path("/proc/self/cgroup").read_text().rpartition("::/")[2].strip()
+        taken = Path("/sys/fs/cgroup", group, "memory.stat").read_text().split("anon ")[1].split()[0]
+        free = min(free, total - int(taken))
+    return max(free, 0)
+
+
+def _least_share(device: torch.device, memory: float) -> float:
+    everyone = Ranks().gather([f"{socket.gethostname()}/{_identity(device)}", memory])
     sharing = Counter(place for place, _ in everyone)
-    return min(memory / sharing[place] for place, memory in everyone)
+    return min(whole / sharing[place] for place, whole in everyone)
 
 
 def _identity(device: torch.device) -> str:

@@ -1,0 +1,53 @@
+"""How a backend tells `auto` what it can do."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from accel.costs.layouts import Layout, Price
+from accel.parallel.options import TrainingOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prospect:
+    """A job that has no backend yet. Its ranks may not exist, so nothing collective may be done for it."""
+
+    model: nn.Module
+    """Whole and adapted, but as a rule on the meta device. It must not be run or changed."""
+    world_size: int
+    ranks_per_host: int
+    is_on_host: bool
+    """Whether the ranks compute on CPUs."""
+    options: TrainingOptions
+
+    @property
+    def divisors(self) -> list[int]:
+        """Of the number of ranks, rising from 1."""
+        return [count for count in range(1, self.world_size + 1) if self.world_size % count == 0]
+
+
+@dataclass(frozen=True)
+class Offer:
+    """A layout, and the keys of the backend's config section that give it.
+
+    `auto` prices it for each size of microbatch, with and without recomputation.
+    """
+
+    layout: Layout
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+    def options_at(self, price: Price, recompute: bool, memory_limit: float) -> dict[str, Any]:
+        """The section's keys once the offer is taken, as JSON. The limit is in bytes."""
+        return dict(self.options)
+
+
+@dataclass(frozen=True)
+class Unfit:
+    """Why the backend, or some of its layouts, can't take the job: a clause for the log."""
+
+    reason: str
+
+
+Offered = Offer | Unfit
