@@ -1,0 +1,187 @@
+"""Running a transformers model's head only at the targets, and in chunks.
+
+The model is called as ever, but its output layer scores the targets in place of making logits. That happens inside the
+layer's own call, where a sharded model has the weight.
+
+What the model does to its logits afterwards must be done in the chunks too. No entry of a config says so reliably, so
+it is found by trial: the model runs once with its body left out and known numbers for the output layer's. That reads
+no weight.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from accel.common import devices
+from accel.parallel.head.surprisal import score_targets
+
+# The smallest shows the scale, the largest the cap, and those between that there is nothing else.
+_TRIAL_LOGITS = (1e-6, -300.0, -20.0, -1.0, 0.0, 3.0, 50.0, 1e9)
+
+
+class UnknownHead(Exception):
+    """The message says why this model's head can't run in chunks."""
+
+
+@dataclass
+class Scored:
+    """Filled in when the model has run."""
+
+    surprisal: Tensor
+    """(targets,), or their sum; 0 where the label is -100."""
+    likeliest: Tensor
+    """(targets,), if it was asked for."""
+
+
+@dataclass(frozen=True)
+class Head:
+    """It names layers, so it serves a model's copies too, and the model once it has adapters."""
+
+    layer: str
+    """The output layer."""
+    entry: str
+    """The first layer after the body. From there on, only the targets are computed."""
+    scale: float
+    cap: float | None
+
+    @staticmethod
+    def find(model: Any) -> "Head":
+        """Raises `UnknownHead`. Call it before the model has adapters, and before a backend has wrapped it."""
+        layer = model.get_output_embeddings()
+        names = {module: name for name, module in model.named_modules()}
+        if layer not in names or type(layer).forward is not nn.Linear.forward:
+            raise UnknownHead("its output layer is not a plain linear one")
+        called, logits = _trial(model, layer)
+        if called.count(layer) != 1 or called[-1] is not layer:
+            raise UnknownHead("its logits don't come from one call of its output layer")
+        return Head(names[layer], names[called[0]], *_scale_and_cap(logits))
+
+    @contextmanager
+    def scoring(
+        self, model: Any, labels: Tensor, places: Tensor | None = None, summed: bool = False, with_argmax: bool = False
+    ) -> Iterator[Scored]:
+        """Call the model once in this context. Its `logits` then mean nothing, so it must not take a loss of them.
+
+        `places` (targets,) says where each of `labels` is predicted, counting through all rows; a place may repeat.
+        Without it, `labels` has an entry for each token. `summed` is faster, where all targets count alike.
+        """
+        layer = model.get_submodule(self.layer)
+        scored = Scored(labels.new_empty(0), labels.new_empty(0))
+        outputs: list[Tensor] = []
+
+        def keep_targets(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+            hidden = args[0].flatten(0, -2)  # (tokens, width)
+            return (hidden if places is None else hidden.index_select(0, places))[None], *args[1:]
+
+        def score(hidden: Tensor) -> Tensor:
+            hidden = hidden.flatten(0, -2)  # (targets, width)
+            base = getattr(layer, "base_layer", layer)
+            surprisal, scored.likeliest = score_targets(
+                hidden,
+                base.weight,
+                base.bias,
+                labels.flatten(),
+                scale=self.scale,
+                cap=self.cap,
+                summed=summed,
+                with_argmax=with_argmax,
+                update=_low_rank_update(layer, hidden),
+            )
+            # A backend hooks a layer's output to gather for the backward pass, so the gradient must come through it.
+            outputs.append(surprisal.reshape(1, -1, 1))
+            return outputs[-1]
+
+        with model.get_submodule(self.entry).register_forward_pre_hook(keep_targets), _running(layer, score):
+            yield scored
+        (output,) = outputs
+        scored.surprisal = output.reshape(()) if summed else output.flatten()
+
+
+def _low_rank_update(layer: Any, hidden: Tensor) -> tuple[Tensor, Tensor] | None:
+    """The two factors of what peft's adapter adds to the logits."""
+    if not hasattr(layer, "lora_A") or not layer.active_adapters:
+        return None
+    (name,) = layer.active_adapters
+    reduced = layer.lora_A[name](layer.lora_dropout[name](hidden))  # (targets, rank)
+    return reduced * layer.scaling[name], layer.lora_B[name].weight
+
+
+@contextmanager
+def _running(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    """The module's hooks still run around the stand-in."""
+    attributes = vars(module)
+    replaced = attributes.get("forward")
+    attributes["forward"] = forward
+    try:
+        yield
+    finally:
+        del attributes["forward"]
+        if replaced is not None:
+            attributes["forward"] = replaced
+
+
+class _BodyOutput:
+    """Hidden states, and None for all else that a head may ask of its body."""
+
+    def __init__(self) -> None:
+        self.last_hidden_state = torch.zeros(1, 1, 1)
+
+    def __getitem__(self, index: int | slice) -> Any:
+        return (self.last_hidden_state, None, None, None)[index]
+
+    def __getattr__(self, name: str) -> None:
+        return None
+
+
+def _trial(model: Any, layer: nn.Module) -> tuple[list[nn.Module], Tensor]:
+    """The layers that are called after the body, and what the model makes of `_TRIAL_LOGITS`."""
+    from transformers import PreTrainedModel
+
+    called: list[nn.Module] = []
+    trial = torch.tensor(_TRIAL_LOGITS, device=devices.HOST).view(1, 1, -1)
+    given = trial.clone()
+
+    def body(*args: Any, **kwargs: Any) -> _BodyOutput:
+        called.clear()
+        return _BodyOutput()
+
+    def passing(module: nn.Module, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        called.append(module)
+        return given if module is layer else hidden
+
+    with ExitStack() as stack, torch.no_grad(), devices.HOST:
+        for module in model.modules():
+            holds_layer = any(part is layer for part in module.modules())
+            if isinstance(module, PreTrainedModel) and not holds_layer:
+                stack.enter_context(_running(module, body))
+            elif module is layer or (not holds_layer and list(module.parameters())):
+                stack.enter_context(_running(module, partial(passing, module)))
+        tokens = torch.zeros(1, 1, dtype=torch.long)
+        answers = {"decoder_input_ids": tokens} if getattr(model.config, "is_encoder_decoder", False) else {}
+        try:
+            logits = model(input_ids=tokens, return_dict=True, **answers).logits
+        except Exception as error:  # the model's own code, on stand-ins that it never expected
+            raise UnknownHead("it does more after its body than call its head, and scale or cap the logits") from error
+    if not torch.equal(given, trial):
+        raise UnknownHead("it changes its logits in place")
+    return called, logits
+
+
+def _scale_and_cap(logits: Tensor) -> tuple[float, float | None]:
+    trial = torch.tensor(_TRIAL_LOGITS, dtype=torch.float64, device=devices.HOST)
+    if logits.numel() == len(trial) and not logits.is_meta:
+        found = logits.flatten().double()
+        # Seven digits are float32's, and give back a round number as it stands in the config.
+        scale = float(f"{found[0] / trial[0]:.7g}")
+        scale = 1.0 if math.isclose(scale, 1, rel_tol=1e-6) else scale
+        cap = None if math.isclose(found[-1], scale * trial[-1], rel_tol=1e-5) else float(found[-1])
+        expected = scale * trial if cap is None else cap * torch.tanh(scale * trial / cap)
+        if torch.allclose(found, expected, rtol=1e-5, atol=0):
+            return scale, cap
+    raise UnknownHead("it does more to its logits than scale or cap them")
