@@ -62,6 +62,18 @@ class Model(torch.nn.Module, Registrable):
         ends = [*self.stop_tokens, *stop_tokens]
         return continue_greedily(self, prompts, max_new_tokens, ends, self.longest_input)
 
+    def tensor_parallel_plan(self) -> dict[str, str]:
+        """For the `mesh` backend: patterns of module names to `'colwise'` or `'rowwise'`. Empty, it has no plan."""
+        return {}
+
+    def tensor_parallel_counts(self) -> dict[str, int]:
+        """What the plan shares out and can't cut, such as attention heads. `tensor_parallel` must divide each."""
+        return {}
+
+    def trial_batch(self, batch: dict[str, Any]) -> dict[str, Any]:
+        """A small batch like this one, for comparisons at start-up."""
+        return batch
+
     def expect_initial_weights(self) -> None:
         """Called before the model is wrapped if its run has `trainer.initial_weights`, also when the run resumes."""
 
