@@ -33,7 +33,7 @@ GPU_PYTHON_VERSION ?= 3.12
 gpu-wheels:
 	$(PYTHON) -m pip download --quiet --dest wheels --only-binary :all: --python-version $(GPU_PYTHON_VERSION) \
 		pydantic rjsonnet rich charset-normalizer
-	$(PYTHON) -m pip wheel --quiet --wheel-dir wheels --no-deps fairscale==0.4.13
+	$(PYTHON) -m pip wheel --quiet --wheel-dir wheels --no-deps fairscale==0.4.13 peft
 
 coverage: .venv/.dev
 	$(BIN)/coverage erase
@@ -55,6 +55,7 @@ benchmarks: .venv/.dev
 	$(BIN)/python -m benchmarks.manifest
 	$(BIN)/python -m benchmarks.corpora
 	$(BIN)/python -m benchmarks.adapters
+	$(BIN)/python -m benchmarks.packing
 
 reference: .venv/.installed
 	$(BIN)/accel list --markdown > docs/config-reference.md

@@ -1,6 +1,7 @@
 """Timing several training loops in turns, in one run, so that the machine's drift hits all alike."""
 
 import argparse
+import json
 import os
 import statistics
 import subprocess
@@ -97,6 +98,10 @@ class Accel:
         self.trainer._train_epoch()
         return self.trainer.progress.tokens - before
 
+    def losses(self):
+        """Of each step so far. Only the first rank has them."""
+        return [json.loads(line)["loss"] for line in self.trainer.folder.steps.read_text().splitlines()]
+
     def describe_step(self, *parts):
         """Where an average step's time went."""
         seconds = self.trainer.clock.seconds
@@ -166,9 +171,13 @@ def parse_command(description, cases=()):
     return command
 
 
+def is_a_rank():
+    return "RANK" in os.environ
+
+
 def on_two_ranks(module):
     """Start `module` again under torchrun, unless it already is; then join the group, with one thread a rank."""
-    if "RANK" not in os.environ:
+    if not is_a_rank():
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
         environment = os.environ | {"OMP_NUM_THREADS": "1"}
         done = subprocess.run([*torchrun, "-m", module, *sys.argv[1:]], env=environment, check=False)

@@ -7,25 +7,25 @@ import time
 import torch
 
 from accel.common import devices
-from benchmarks.gpu import checks, speed
+from benchmarks.gpu import checks, speed, tuning
 
-HALVES = {"checks": checks, "speed": speed}
+PARTS = {"checks": checks, "speed": speed, "tuning": tuning}
 COLUMNS = ("part", "what", "result")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda")
-    parser.add_argument("--only", choices=HALVES)
+    parser.add_argument("--only", choices=PARTS)
     arguments = parser.parse_args()
     device = torch.device(arguments.device)
     if not devices.is_host(device) and devices.accelerator_type() != device.type:
         sys.exit(f"torch {torch.__version__} sees no {device.type} device here. To try the target, pass DEVICE=cpu.")
     start = time.monotonic()
-    # The checks run side by side, and the benchmark alone.
+    # The checks run side by side, and each benchmark alone.
     lines = []
-    for half in [arguments.only] if arguments.only else HALVES:
-        for line in HALVES[half].run_all(device):
+    for part in [arguments.only] if arguments.only else PARTS:
+        for line in PARTS[part].run_all(device):
             print(f"{line.part}: {line.what}: {line.result}", file=sys.stderr, flush=True)
             lines.append(line)
     print(f"\n{devices.device_name(device)}, torch {torch.__version__}, {time.monotonic() - start:.0f} s\n")

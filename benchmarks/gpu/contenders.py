@@ -44,8 +44,14 @@ class Rows(accel.DatasetReader):
             yield {"tokens": row, "labels": torch.cat([row[1:], torch.tensor([-100])])}
 
 
-def accel_trainer(work, compile=False):
-    """The real trainer, with its loader and its log, on the `huggingface` model."""
+def accel_trainer(work, compile=False, packing="auto"):
+    reader = Rows(work.rows())
+    seconds = time_accel(work, reader, {"task": "causal_lm", "packing": packing}, work.batch_size, compile)
+    return timed_tokens(work) / seconds
+
+
+def time_accel(work, reader, model_options, batch_size, compile=False):
+    """The seconds of the timed steps of the real trainer, with its loader and its log, on the `huggingface` model."""
     accel.init_distributed(device=work.device.type)
     settings = {
         "optimizer": {"type": "adamw", "lr": RATE},
@@ -54,20 +60,20 @@ def accel_trainer(work, compile=False):
         "compile": compile,
         "max_steps": work.warm_up_steps,
     }
-    batches = accel.LoaderSettings(global_batch_size=work.step_rows, batch_size=work.batch_size, quiet=True)
+    batches = accel.LoaderSettings(global_batch_size=work.step_rows, batch_size=batch_size, quiet=True)
     with tempfile.TemporaryDirectory() as folder:
         work.config().save_pretrained(folder)
         with work.device:
-            section = {"type": "huggingface", "model_name": folder, "task": "causal_lm", "pretrained": False}
-            model = accel.Model.from_config(section)
-        loader = accel.DataLoader(Rows(work.rows()), folder, batches)
+            section = {"type": "huggingface", "model_name": folder, "pretrained": False}
+            model = accel.Model.from_config(section | model_options)
+        loader = accel.DataLoader(reader, folder, batches)
         trainer = accel.GradientDescentTrainer(model, loader, folder, accel.TrainerSettings.from_config(settings))
         # `train` would end by writing the weights, as no other contender does.
         trainer._train_epoch()
         start = now(work.device)
         trainer.settings = replace(trainer.settings, max_steps=work.warm_up_steps + work.timed_steps)
         trainer._train_epoch()
-        return timed_tokens(work) / (now(work.device) - start)
+        return now(work.device) - start
 
 
 def plain_loop(work, compile=False, sort=False):
@@ -113,28 +119,34 @@ class Stopwatch(transformers.TrainerCallback):
             self.speed = int(self.tokens) / (now(self.work.device) - self.start)
 
 
+def trainer_arguments(work, folder, **options):
+    arguments = transformers.TrainingArguments(
+        folder,
+        per_device_train_batch_size=work.batch_size,
+        gradient_accumulation_steps=work.step_rows // work.batch_size,
+        max_steps=work.warm_up_steps + work.timed_steps,
+        learning_rate=RATE,
+        max_grad_norm=MAX_NORM,
+        optim="adamw_torch_fused",
+        bf16=True,
+        use_cpu=devices.is_host(work.device),
+        logging_nan_inf_filter=False,  # which reads the device after every microbatch
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+        **options,
+    )
+    arguments._n_gpu = min(arguments.n_gpu, 1)  # or it would spread over all of the machine's GPUs
+    return arguments
+
+
 def transformers_trainer(work, rebalance=False):
     model = build_llama(work)
     stopwatch = Stopwatch(work)
     model.register_forward_pre_hook(stopwatch.count, with_kwargs=True)
     with tempfile.TemporaryDirectory() as folder:
-        arguments = transformers.TrainingArguments(
-            folder,
-            per_device_train_batch_size=work.batch_size,
-            gradient_accumulation_steps=work.step_rows // work.batch_size,
-            max_steps=work.warm_up_steps + work.timed_steps,
-            **{"train_sampling_strategy": "batch_rebalance"} if rebalance else {},
-            learning_rate=RATE,
-            max_grad_norm=MAX_NORM,
-            optim="adamw_torch_fused",
-            bf16=True,
-            use_cpu=devices.is_host(work.device),
-            logging_nan_inf_filter=False,  # which reads the device after every microbatch
-            save_strategy="no",
-            report_to="none",
-            disable_tqdm=True,
-        )
-        arguments._n_gpu = min(arguments.n_gpu, 1)  # or it would spread over all of the machine's GPUs
+        options = {"train_sampling_strategy": "batch_rebalance"} if rebalance else {}
+        arguments = trainer_arguments(work, folder, **options)
         trainer = transformers.Trainer(
             model,
             arguments,

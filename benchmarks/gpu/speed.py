@@ -84,7 +84,10 @@ def run_all(device):
     fixed, ragged = workloads(device)
     eager = {"accel": contenders.accel_trainer, "plain loop": contenders.plain_loop}
     compiled = {name: partial(contender, compile=True) for name, contender in eager.items()}
-    on_fixed = {"transformers' Trainer": contenders.transformers_trainer}
+    on_fixed = {
+        "accel, packing: false": partial(contenders.accel_trainer, packing=False),
+        "transformers' Trainer": contenders.transformers_trainer,
+    }
     on_ragged = {
         "plain loop, each step sorted by length": partial(contenders.plain_loop, sort=True),
         "transformers' Trainer, batch_rebalance": partial(contenders.transformers_trainer, rebalance=True),
@@ -96,7 +99,7 @@ def run_all(device):
     yield from race(replace(fixed, name="fixed rows, compiled"), compiled)
 
 
-def race(work, entrants):
+def race(work, entrants, shows_peak=True):
     """The first entrant is accel. Each gives the real tokens that it trained on in a second."""
     ours = None
     for name, entrant in entrants.items():
@@ -111,7 +114,7 @@ def race(work, entrants):
         if name == "accel":
             ours = speed
         parts = [f"{speed:,.0f} tokens/s"]
-        if peak := peak_flops(devices.device_name(work.device)):
+        if shows_peak and (peak := peak_flops(devices.device_name(work.device))):
             parts.append(f"{speed * flops_per_token(work) / peak:.0%} of the peak")
         if ours and name != "accel":
             parts.append(f"accel is {ours / speed:.2f}x")

@@ -1,0 +1,1 @@
+"""Fine-tuning with `model.packing`, against TRL and against `packing: false`."""
