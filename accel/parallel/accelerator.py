@@ -1,5 +1,6 @@
 """The base class of backends."""
 
+from collections.abc import Iterable
 from typing import TypeVar
 
 import torch
@@ -13,6 +14,7 @@ from accel.costs.memory import ModelSize, rank_bytes
 from accel.parallel.blocks import transform_blocks
 from accel.parallel.habits.refusals import refuse_on_several_ranks
 from accel.parallel.habits.watch import find_habits
+from accel.parallel.offers import Offered, Prospect
 from accel.parallel.options import TrainingOptions, with_dense_gradients
 from accel.parallel.wrapped_model import DdpWrappedModel
 
@@ -91,3 +93,11 @@ class DdpAccelerator(Registrable):
     def estimate_memory(self, size: ModelSize, options: TrainingOptions) -> int:
         """Bytes on each rank, for `--dry-run`."""
         return rank_bytes(size, options.optimizer_states)
+
+    @classmethod
+    def offer_layouts(cls, prospect: Prospect) -> Iterable[Offered]:
+        """The layouts among which `auto` may choose, each of which must train as one process does.
+
+        A subclass may compute something else, so `auto` asks only a class that defines this itself.
+        """
+        return ()
