@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from accel.common import devices
-from accel.parallel.head.surprisal import score_targets
+from accel.parallel.head.surprisal import is_split_by_words, score_targets
 
 # The smallest shows the scale, the largest the cap, and those between that there is nothing else.
 _TRIAL_LOGITS = (1e-6, -300.0, -20.0, -1.0, 0.0, 3.0, 50.0, 1e9)
@@ -61,6 +61,10 @@ class Head:
         if called.count(layer) != 1 or called[-1] is not layer:
             raise UnknownHead("its logits don't come from one call of its output layer")
         return Head(names[layer], names[called[0]], *_scale_and_cap(logits))
+
+    def is_split(self, model: Any) -> bool:
+        """During a pass: whether ranks split the vocabulary, so that calling the layer would gather the logits."""
+        return is_split_by_words(model.get_submodule(self.layer).weight)
 
     @contextmanager
     def scoring(

@@ -1,6 +1,6 @@
 """From hidden states and a head's weights to the surprisal of each target."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Shard
@@ -44,7 +44,7 @@ def score_targets(
     words = weight.shape[0]
     first_word = 0
     group = None
-    if isinstance(weight, DTensor) and weight.placements == (Shard(0),):
+    if is_split_by_words(weight):
         ranks = weight.device_mesh
         first_word = ranks.get_local_rank() * ceil_div(words, ranks.size())
         group = ranks.get_group().group_name
@@ -52,3 +52,7 @@ def score_targets(
     hiddens = [states for states, _ in terms]
     weights = [matrix.to_local() if isinstance(matrix, DTensor) else matrix for _, matrix in terms]
     return Scores(*head(hiddens, weights, labels, scale, cap, words, first_word, group, summed, with_argmax))
+
+
+def is_split_by_words(weight: Tensor) -> TypeGuard[DTensor]:
+    return isinstance(weight, DTensor) and weight.placements == (Shard(0),)
