@@ -28,6 +28,14 @@ def row_cost(length: int) -> float:
     return max(length, 1) * (1 + length / _LENGTH_THAT_DOUBLES_COST)
 
 
+def packed_cost(length: int, targets: int = 0, head_share: float = 0.0) -> float:
+    """Of a text whose head, which is `head_share` of a token's arithmetic, runs only at its targets.
+
+    What a text costs beyond a shared prefix is the difference of the two, so it pays for attending to that prefix.
+    """
+    return row_cost(length) - head_share * (length - targets)
+
+
 def overhead_on(
     device: torch.device, backend_overhead: float, arithmetic: Arithmetic, amp_dtype: torch.dtype | None
 ) -> float:

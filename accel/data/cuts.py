@@ -10,7 +10,7 @@ beats a farther one it does for good. The stops that can still win are kept in a
 takes over from the one before. Every stop enters and leaves once, so the time is that of sorting the rows.
 """
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,8 +23,11 @@ class Cuts:
     """The least cost from each row on, with a last entry of 0."""
 
 
-def cheapest_cuts(prices: Sequence[float], overhead: float, most_rows: int) -> Cuts:
+def cheapest_cuts(prices: Sequence[float], overhead: float, most_rows: int | Sequence[int]) -> Cuts:
+    """`most_rows` may be given for each row that a run starts with, and must then not fall."""
     count = len(prices)
+    sizes = [most_rows] * count if isinstance(most_rows, int) else most_rows
+    reach = [start + size for start, size in enumerate(sizes)]
     negated = [-price for price in prices]  # bisect needs them rising
     remaining = [0.0] * (count + 1)
     best_stop = [count] * count
@@ -42,7 +45,7 @@ def cheapest_cuts(prices: Sequence[float], overhead: float, most_rows: int) -> C
             rival, rival_takes_over = candidates[-1]
             break_even_price = (cost - remaining[rival]) / (rival - start)
             last_dearer_row = bisect_right(negated, -break_even_price, 0, start) - 1
-            last_row_out_of_reach = rival - most_rows - 1
+            last_row_out_of_reach = bisect_left(reach, rival) - 1
             takes_over = last_dearer_row if last_dearer_row > last_row_out_of_reach else last_row_out_of_reach
             if takes_over < rival_takes_over:
                 break

@@ -8,7 +8,7 @@ import heapq
 import itertools
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from accel.common.arithmetic import ceil_div
 from accel.costs.microbatches import PLAIN_OVERHEAD, rounded_length, row_cost
@@ -34,16 +34,21 @@ class Dealer:
     balance: bool = True
     repeat_shapes: bool = False
     """Whether lengths are rounded up, and rows dealt in bundles, so that a run sees few shapes."""
+    max_tokens: int | None = None
+    """In a microbatch, with its padding. A longer row goes alone."""
 
     def deal(self, lengths: Sequence[int]) -> Deal:
-        if not self.balance or min(lengths) == max(lengths):
+        is_uniform = min(lengths) == max(lengths)  # then nothing is rounded
+        if not self.balance or is_uniform:
+            most = self._most_rows(lengths[0]) if is_uniform else self.batch_size
             shares = _even_runs(list(range(len(lengths))), self.ranks)
-            return [_even_runs(share, ceil_div(len(share), self.batch_size)) for share in shares]
+            return [_even_runs(share, ceil_div(len(share), most)) for share in shares]
         order = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)
-        bundle = self._bundle_size(len(lengths))
+        most_of = {length: self._most_rows(self._padded(length)) for length in set(lengths)}
+        bundle = self._bundle_size(len(lengths), min(most_of.values()))
         price_of = {length: bundle * self._row_cost(length) for length in set(lengths)}
         prices = [price_of[lengths[row]] for row in order[::bundle]]
-        hands = replace(self, batch_size=self.batch_size // bundle)._best_hands(prices)
+        hands = self._best_hands(prices, [most_of[lengths[row]] // bundle for row in order[::bundle]])
         return [[order[run.start * bundle : run.stop * bundle] for run in hand] for hand in hands]
 
     def predicted_cost(self, deal: Deal, lengths: Sequence[int]) -> float:
@@ -54,22 +59,33 @@ class Dealer:
 
         return self._time([[cost(rows) for rows in hand] for hand in deal])
 
-    def _row_cost(self, length: int) -> float:
-        return row_cost(rounded_length(length) if self.repeat_shapes else length)
+    def _padded(self, length: int) -> int:
+        return rounded_length(length) if self.repeat_shapes else length
 
-    def _bundle_size(self, rows: int) -> int:
+    def _row_cost(self, length: int) -> float:
+        return row_cost(self._padded(length))
+
+    def _most_rows(self, length: int) -> int:
+        if self.max_tokens is None:
+            return self.batch_size
+        return min(self.batch_size, max(self.max_tokens // max(length, 1), 1))
+
+    def _bundle_size(self, rows: int, most_of_longest: int) -> int:
         """A power of two that leaves each rank enough bundles to even out with, and wastes none of `batch_size`."""
         size = 1
         while self.repeat_shapes and 2 * size * _BUNDLES_PER_RANK * self.ranks <= rows:
             if self.batch_size % (2 * size) and self.batch_size < rows:
                 break
+            if 2 * size > most_of_longest:
+                break
             size *= 2
         return size
 
-    def _best_hands(self, prices: list[float]) -> _Hands:
+    def _best_hands(self, prices: list[float], most: list[int]) -> _Hands:
+        """`most` is the size of the largest microbatch that may start at each row."""
         if self.lockstep:
-            return self._in_rounds(prices)
-        cuts = cheapest_cuts(prices, self.overhead, self.batch_size)
+            return self._in_rounds(prices, most)
+        cuts = cheapest_cuts(prices, self.overhead, most)
         if self.ranks == 1:
             return [cuts.runs]
 
@@ -77,7 +93,7 @@ class Dealer:
             return self._time([[self._cost(prices, run) for run in hand] for hand in hands])
 
         # Handing out the cheapest runs suits a few long rows, and a stretch for each rank suits similar lengths.
-        return min(self._hand_out(prices, cuts.runs), self._in_stretches(prices, cuts.remaining), key=time)
+        return min(self._hand_out(prices, cuts.runs), self._in_stretches(prices, most, cuts.remaining), key=time)
 
     def _time(self, costs: list[list[float]]) -> float:
         if self.lockstep:
@@ -108,7 +124,7 @@ class Dealer:
             heapq.heappush(loads, (load + self._cost(prices, run), rank))
         return hands
 
-    def _in_stretches(self, prices: list[float], remaining: list[float]) -> _Hands:
+    def _in_stretches(self, prices: list[float], most: list[int], remaining: list[float]) -> _Hands:
         """Each rank gets a stretch of the sorted rows that costs an equal part of what is left, and cuts it alone."""
         spent = [remaining[0] - rest for rest in remaining]
         hands: _Hands = []
@@ -116,15 +132,15 @@ class Dealer:
         for ranks_left in range(self.ranks, 0, -1):
             goal = spent[start] + (spent[-1] - spent[start]) / ranks_left
             stop = _nearest(spent, goal, after=start) if ranks_left > 1 else len(prices)
-            runs = cheapest_cuts(prices[start:stop], self.overhead, self.batch_size).runs
+            runs = cheapest_cuts(prices[start:stop], self.overhead, most[start:stop]).runs
             hands.append([range(start + run.start, start + run.stop) for run in runs])
             start = stop
         return hands
 
-    def _in_rounds(self, prices: list[float]) -> _Hands:
+    def _in_rounds(self, prices: list[float], most: list[int]) -> _Hands:
         """Rounds of one microbatch for each rank. In each, shorter rows fill up to the time that the longest take."""
         # A round is planned as a run of layers, each of one row for every rank.
-        rounds = cheapest_cuts(prices[:: self.ranks], self.overhead, self.batch_size).runs
+        rounds = cheapest_cuts(prices[:: self.ranks], self.overhead, most[:: self.ranks]).runs
         hands: _Hands = [[] for _ in range(self.ranks)]
         start = 0
         for layers in rounds:
@@ -135,7 +151,7 @@ class Dealer:
             for hand in hands:
                 if start < len(prices):
                     affordable = int(budget / prices[start] + 1e-9)
-                    size = min(self.batch_size, affordable, len(prices) - start)
+                    size = min(most[start], affordable, len(prices) - start)
                     hand.append(range(start, start + size))
                     start += size
         return hands

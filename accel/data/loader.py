@@ -10,9 +10,11 @@ from accel.common.arithmetic import ceil_div
 from accel.common.errors import TrainingError
 from accel.common.randomness import seeded
 from accel.common.ranks import Ranks
+from accel.costs.packing import Packing
 from accel.data.collation import Batch
 from accel.data.corpus_reading import corpus_for
 from accel.data.dealing import Dealer
+from accel.data.hands import Hands
 from accel.data.mixing import MixedOrder
 from accel.data.order import Position
 from accel.data.ordering import make_order
@@ -41,7 +43,7 @@ class DataLoader:
         *,
         ranks: Ranks | None = None,
     ) -> None:
-        """`settings` should be `resolved`; if not, a step is one batch.
+        """`settings` should be `in_steps` or `resolved`; if not, a step is one batch.
 
         If all of `ranks` make the same loader at once, they divide the tokenising among them.
         """
@@ -49,6 +51,10 @@ class DataLoader:
         self.reader = reader
         self.path = corpus.files[0] if len(corpus.files) == 1 else corpus.name
         self.settings = settings.resolved(1)
+        self.goes_by_memory = settings.batch_size is None and settings.max_tokens is None
+        """Whether the settings leave the size of a pass open, so that a trainer sets `max_tokens`."""
+        self.max_tokens = settings.max_tokens
+        """The limit in force. A change holds for `samples` at once, and for `steps` from the next `distribute` on."""
         self.order = make_order(reader, corpus, self.settings, seed, ranks)
         self._seed = seed
         self._workers: Workers | None = None
@@ -62,29 +68,51 @@ class DataLoader:
         return self.settings.batches_per_epoch or self.order.steps
 
     def distribute(
-        self, rank: int, ranks: int, pin_by_default: bool = False, repeat_shapes: bool = False, **costs: Any
+        self,
+        rank: int,
+        ranks: int,
+        pin_by_default: bool = False,
+        repeat_shapes: bool = False,
+        *,
+        packing: Packing | None = None,
+        head_share: float = 0.0,
+        least_microbatches: int = 1,
+        **costs: Any,
     ) -> None:
-        """From now on give the rows of one of several ranks. `costs` are the `Dealer`'s `overhead` and `lockstep`."""
+        """From now on give the rows of one of several ranks. `costs` are the `Dealer`'s `overhead` and `lockstep`.
+
+        `packing` is what the model leaves out of a padded batch, and `head_share` its head's part of a token's
+        arithmetic. If it joins rows, each rank gets `least_microbatches`, as far as the rows go.
+        """
+        packing = packing or Packing()
         self.close()
         batch_size = self.settings.batch_size or 1
         balance = self.settings.balance
         # Whoever asks for one row at a time may have a model that can't take padding.
         repeat_shapes = repeat_shapes and balance and batch_size > 1 and can_round(self.reader)
-        dealer = Dealer(ranks, batch_size, balance=balance, repeat_shapes=repeat_shapes, **costs)
-        self._source = StepSource(self.order, self.reader, dealer, rank, self._seed, self.settings)
+        rounds_rows = repeat_shapes and not packing.joins_rows  # of joined rows, the model rounds the total
+        dealer = Dealer(
+            ranks, batch_size, balance=balance, repeat_shapes=rounds_rows, max_tokens=self.max_tokens, **costs
+        )
+        hands = Hands(dealer, self.reader, packing, head_share, least_microbatches)
+        self._source = StepSource(self.order, hands, rank, self._seed, self.settings)
         wants_pinning = pin_by_default if self.settings.pin_memory is None else self.settings.pin_memory
         self._pins = wants_pinning and torch.accelerator.is_available()
 
     def samples(self, ranks: int = 1) -> Iterator[Batch]:
         """Microbatches from the start of the data, the same on every rank, and no larger than one of `ranks` runs."""
+        # They are counted as padded, since they are also run before it is settled what the model packs.
+        hands = Hands(Dealer(ranks, self.settings.batch_size or 1, max_tokens=self.max_tokens), self.reader)
         for instances in self.order.samples(self.sample_size(ranks)):
             with seeded(self._seed):
                 rows = [self.reader.randomize(row, (self._seed, number)) for number, row in enumerate(instances)]
-                batch = self.reader.collate(rows)
-            yield batch
+            for run in hands.within_limit(rows):
+                with seeded(self._seed):
+                    batch = self.reader.collate(rows[run.start : run.stop])
+                yield batch
 
     def sample_size(self, ranks: int = 1) -> int:
-        """The rows of a microbatch from `samples`."""
+        """The most rows of a microbatch from `samples`."""
         step_size = self.settings.global_batch_size or 1
         batch_size = self.settings.batch_size or 1
         rows = ceil_div(step_size, ranks)
@@ -93,7 +121,15 @@ class DataLoader:
             # many rows as then make up a rank's usual tokens.
             rows = int(rows * self.order.mean_share_of_longest())
         rows = max(rows, 2)  # batch norm refuses one row
+        if self.max_tokens:
+            rows = min(rows, max(self.max_tokens // self.longest_length(), 1))
         return min(rows, batch_size, step_size, self.order.size or rows)
+
+    def longest_length(self) -> int:
+        """The tokens of the longest example; for a stream, of those in its first step."""
+        longest = self.order.longest()
+        candidates = [longest] if longest else next(self.order.samples(self.settings.global_batch_size or 1), [])
+        return max([1, *(self.reader.padded_length([instance]) for instance in candidates)])
 
     def steps(self, start: Position = Position(), done_in_epoch: int = 0) -> Iterator[Step]:  # noqa: B008
         """The rest of an epoch."""

@@ -77,6 +77,10 @@ class DatasetReader(Registrable):
         """What the instance costs, in tokens. Instances of like length are put in one microbatch."""
         return instance_length(instance)
 
+    def padded_length(self, instances: Sequence[Instance]) -> int:
+        """The tokens in each row of their batch. It is more than the longest has if fields are padded apart."""
+        return max(map(self.length, instances))
+
     def load(self, path: str) -> Dataset:
         """By default, everything that `read` yields, in memory."""
         instances = list(self.instances(path))

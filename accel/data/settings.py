@@ -25,7 +25,9 @@ class LoaderSettings(Configurable):
     type: Literal["multiprocess", "simple"] = "multiprocess"
     """AllenNLP's names; both mean this loader."""
     batch_size: PositiveInt | None = None
-    """The most rows in one forward pass. Unset: a rank's whole share of a step."""
+    """The most rows in one forward pass. Unset: as many as `max_tokens` allows."""
+    max_tokens: PositiveInt | None = None
+    """The most tokens that a pass computes; a longer row goes alone. Unset, without `batch_size`: as many as fit."""
     global_batch_size: PositiveInt | None = None
     """Rows in an optimizer step, over all ranks. Unset: `batch_size` x processes x accumulation steps."""
     shuffle: bool = False
@@ -59,10 +61,15 @@ class LoaderSettings(Configurable):
 
     def resolved(self, world_size: int, accumulation_steps: int = 1) -> "LoaderSettings":
         """With both batch sizes filled in, and `batches_per_epoch` counted in steps."""
+        settings = self.in_steps(world_size, accumulation_steps)
+        share = ceil_div(settings.global_batch_size or 1, accumulation_steps)
+        return replace(settings, batch_size=self.batch_size or share)
+
+    def in_steps(self, world_size: int, accumulation_steps: int = 1) -> "LoaderSettings":
+        """As `resolved`, but an unset `batch_size` stays so, which leaves the size of a pass to the memory."""
         rows = self.global_batch_size or (self.batch_size or 1) * world_size * accumulation_steps
         steps = self.batches_per_epoch and ceil_div(self.batches_per_epoch, accumulation_steps)
-        share = ceil_div(rows, accumulation_steps)
-        return replace(self, global_batch_size=rows, batch_size=self.batch_size or share, batches_per_epoch=steps)
+        return replace(self, global_batch_size=rows, batches_per_epoch=steps)
 
     def for_evaluation(self) -> "LoaderSettings":
         """The same, but for what would change which examples are counted."""

@@ -22,8 +22,12 @@ def can_round(reader: DatasetReader) -> bool:
 
 
 def collate_rounded(reader: DatasetReader, rows: Sequence[Instance], longest: Instance) -> Batch:
-    batch: Batch = _without_last_row(reader.collate([*rows, _cut_to_fit(longest, rows)]))
+    batch: Batch = _without_last_row(reader.collate(with_rounding_row(rows, longest)))
     return batch
+
+
+def with_rounding_row(rows: Sequence[Instance], longest: Instance) -> list[Instance]:
+    return [*rows, _cut_to_fit(longest, rows)]
 
 
 def _cut_to_fit(value: Any, others: Sequence[Any]) -> Any:

@@ -4,17 +4,16 @@ import itertools
 import multiprocessing
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_map_only
 
 from accel.common.randomness import seeded
-from accel.costs.microbatches import rounded_length
 from accel.data.collation import Batch, Instance
-from accel.data.dealing import Dealer
+from accel.data.hands import Hands, Work
 from accel.data.order import ExampleKey, Order, Position, Rows
-from accel.data.reader import DatasetReader
 from accel.data.settings import LoaderSettings
 from accel.data.shapes import collate_rounded
 
@@ -25,7 +24,7 @@ class Step:
 
     batches: list[Batch]
     spare: Batch | None
-    """The step's shortest rows, to run as a filler, if another rank has more microbatches."""
+    """The step's shortest rows, to run as a filler, if another rank may have more microbatches."""
     rows: int
     tokens: int
     padded_tokens: int
@@ -33,6 +32,8 @@ class Step:
     ends_epoch: bool
     keys: list[tuple[ExampleKey, ...]] = field(default_factory=list)
     """For each of `batches`, which examples its rows are."""
+    work: Work = field(default_factory=Work)
+    """Of `batches` alone: a rank may not have read the other rows."""
 
     def pin_memory(self) -> "Step":
         return replace(self, batches=tree_map_only(torch.Tensor, torch.Tensor.pin_memory, self.batches))
@@ -41,18 +42,11 @@ class Step:
 class StepSource:
     """Makes the steps of an epoch. Each depends on its position alone, so any process can make any of them."""
 
-    def __init__(
-        self,
-        order: Order,
-        reader: DatasetReader,
-        dealer: Dealer,
-        rank: int,
-        seed: int,
-        settings: LoaderSettings,
-    ) -> None:
+    def __init__(self, order: Order, hands: Hands, rank: int, seed: int, settings: LoaderSettings) -> None:
         self._order = order
-        self._reader = reader
-        self._dealer = dealer
+        self._hands = hands
+        self._reader = hands.reader
+        self._dealer = hands.dealer
         self._rank = rank
         self._seed = seed
         self._settings = settings
@@ -89,31 +83,40 @@ class StepSource:
 
     def _make(self, rows: Rows, ends_epoch: bool) -> Step:
         lengths = rows.lengths
-        deal = self._dealer.deal(lengths)
-        hand = deal[self._rank]
+        position = rows.position
+        rows = replace(rows, instance=cache(rows.instance))
         longest = self._row_to_round_by(rows)
+        with seeded(self._seed, position.cycle, position.step):  # the ranks must read alike to deal alike
+            hand = self._hands.deal(self._rank, lengths, rows.instance, self._reader.length(longest) if longest else 0)
 
         def collate(instances: list[Instance]) -> Batch:
             return collate_rounded(self._reader, instances, longest) if longest else self._reader.collate(instances)
 
-        def padded_tokens(batch: list[int]) -> int:
-            length = max(lengths[row] for row in batch)
-            return len(batch) * (min(rounded_length(length), self._reader.length(longest)) if longest else length)
-
         spare = None
-        passes_needed = max(map(len, deal)) if self._dealer.lockstep else 1
-        if len(hand) < passes_needed:
-            shortest = self._instance(rows, lengths.index(min(lengths)))
-            spare = collate([shortest] * min(2, self._dealer.batch_size))  # batch norm refuses one row
+        if len(hand.batches) < hand.passes_needed:
+            pair = [self._instance(rows, lengths.index(min(lengths)))] * min(2, self._dealer.batch_size)
+            spare = collate(pair[: self._hands.rows_that_fit(pair, longest)])  # batch norm refuses one row
+
+        batches = []
+        keys = []
+        work = Work()
+        for dealt in hand.batches:
+            instances = [self._instance(rows, row) for row in dealt]
+            runs = self._hands.within_limit(instances, longest)
+            passes = [instances[run.start : run.stop] for run in runs]
+            work += self._hands.work(passes, [lengths[row] for row in dealt], longest)
+            batches += map(collate, passes)
+            keys += [tuple(self._key(rows, dealt[index]) for index in run) for run in runs]
         return Step(
-            batches=[collate([self._instance(rows, row) for row in batch]) for batch in hand],
+            batches=batches,
             spare=spare,
             rows=len(lengths),
             tokens=sum(lengths),
-            padded_tokens=sum(map(padded_tokens, itertools.chain(*deal))),
+            padded_tokens=hand.padded_tokens,
             following=rows.following,
             ends_epoch=ends_epoch,
-            keys=[tuple(self._key(rows, row) for row in batch) for batch in hand],
+            keys=keys,
+            work=work,
         )
 
     def _row_to_round_by(self, rows: Rows) -> Instance | None:

@@ -177,6 +177,9 @@ class TextPairsReader(RecordReader):
     def length(self, instance: Instance) -> int:
         return len(instance["tokens"]) + len(instance["labels"])
 
+    def padded_length(self, instances: Sequence[Instance]) -> int:
+        return sum(max(len(instance[key]) for instance in instances) for key in ("tokens", "labels"))
+
     def _encode_source(self, record: Record) -> tuple[list[int], int]:
         source = as_text(record.values[0], self.fields[0], record.place)
         return self._encode(self.sequence_length, text=self._prefix + source)

@@ -1,6 +1,6 @@
 """Pairs of a better and a worse answer to one prompt."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -50,6 +50,10 @@ class PreferencesReader(ConversationReader):
 
     def length(self, instance: Instance) -> int:
         return len(instance["chosen_tokens"]) + len(instance["rejected_tokens"])
+
+    def padded_length(self, instances: Sequence[Instance]) -> int:
+        """Both sides go through the model as one batch."""
+        return 2 * max(len(instance[key]) for instance in instances for key in ("chosen_tokens", "rejected_tokens"))
 
     def _row(self, chat: Conversation) -> Row | None:
         rows = self._maker.rows(chat, self.train_on)
