@@ -13,6 +13,7 @@ from accel.parallel.accelerator import DdpAccelerator
 
 def adopt(model: Any, accelerator: DdpAccelerator, frozen_dtype: torch.dtype | None) -> Any:
     """For a model whose weights are still its file's."""
+    _drop_input_hooks(model)
     if frozen_dtype is None:
         return accelerator.adopt_pretrained(model)
     # Adopting makes a tensor float32. One at a time, the frozen ones are never all that wide.
@@ -34,6 +35,18 @@ def can_be_narrow(model: Any, name: str) -> bool:
     kept = [*(model._keep_in_fp32_modules or ()), *(model._keep_in_fp32_modules_strict or ())]
     is_kept = any(re.search(rf"(^|\.){part}(\.|$)", name) for part in kept)
     return not (is_kept or is_adapter(name) or name in (model._keys_to_ignore_on_save or ()))
+
+
+def _drop_input_hooks(model: Any) -> None:
+    """A config with `gradient_checkpointing` has transformers ask for the gradient of the embeddings' output.
+
+    The backward pass would then go through every frozen layer. Only reentrant recomputation needs that.
+    """
+    recomputers = [getattr(module, "_gradient_checkpointing_func", None) for module in model.modules()]
+    if any(getattr(recomputer, "keywords", {}).get("use_reentrant") is False for recomputer in recomputers):
+        for module in model.modules():
+            if hasattr(module, "disable_input_require_grads"):
+                module.disable_input_require_grads()
 
 
 def _frozen_parameters(model: Any) -> list[nn.Parameter]:

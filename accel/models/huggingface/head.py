@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from accel.common import devices
+from accel.models.huggingface.lora import reduced_inputs
 from accel.parallel.head.surprisal import is_split_by_words, score_targets
 
 # The smallest shows the scale, the largest the cap, and those between that there is nothing else.
@@ -109,11 +110,10 @@ class Head:
 
 def _low_rank_update(layer: Any, hidden: Tensor) -> tuple[Tensor, Tensor] | None:
     """The two factors of what peft's adapter adds to the logits."""
-    if not hasattr(layer, "lora_A") or not layer.active_adapters:
+    if not hasattr(layer, "lora_A") or layer.disable_adapters or layer.merged or not layer.active_adapters:
         return None
     (name,) = layer.active_adapters
-    reduced = layer.lora_A[name](layer.lora_dropout[name](hidden))  # (targets, rank)
-    return reduced * layer.scaling[name], layer.lora_B[name].weight
+    return reduced_inputs(layer, name, hidden), layer.lora_B[name].weight
 
 
 @contextmanager

@@ -12,8 +12,10 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated, Any
 
+import torch
 from pydantic import Field, PositiveFloat, PositiveInt
 from torch import nn
 
@@ -89,6 +91,7 @@ class Adapters:
             layer.lora_A.float()
             layer.lora_B.float()
             layer.reset_lora_parameters(ADAPTER, True)
+            layer.forward = partial(_adapted, layer)
         for parameter in whole:
             parameter.requires_grad_(True)
 
@@ -130,6 +133,24 @@ class Adapters:
         finally:
             for layer, active in zip(self._layers, before, strict=True):
                 layer._active_adapter = active
+
+
+def _adapted(layer: Any, inputs: torch.Tensor) -> torch.Tensor:
+    """What peft's layer computes, with less work on the wide tensors."""
+    if layer.disable_adapters or layer.merged or not layer.active_adapters:
+        return type(layer).forward(layer, inputs)
+    (name,) = layer.active_adapters
+    if torch.is_autocast_enabled(inputs.device.type):
+        # Autocast would make, and keep, a copy for each of the two products.
+        inputs = inputs.to(torch.get_autocast_dtype(inputs.device.type))
+    update = layer.lora_B[name](reduced_inputs(layer, name, inputs))
+    # Recomputation stops at the last tensor that the gradient needs, which spares a block's last frozen product.
+    return layer.base_layer(inputs) + update
+
+
+def reduced_inputs(layer: Any, name: str, inputs: torch.Tensor) -> torch.Tensor:
+    """What the adapter's `lora_B` multiplies: (..., rank). It is scaled here, where it is narrow."""
+    return layer.lora_A[name](layer.lora_dropout[name](inputs)) * layer.scaling[name]
 
 
 def is_adapter(name: str) -> bool:

@@ -19,6 +19,7 @@ from accel.costs.bank import bank_key, look_up
 from accel.costs.memory import ModelSize, rank_bytes
 from accel.costs.readiness import Gradient, trace_gradients
 from accel.parallel.accelerator import DdpAccelerator, M
+from accel.parallel.ddp.frozen import leave_out_equal
 from accel.parallel.ddp.shared_memory import SharedMemoryReducer
 from accel.parallel.ddp.splits import bucket_sizes, check_split_indices
 from accel.parallel.microbatches import Microbatch, StepResult, to_device
@@ -61,6 +62,7 @@ class TorchDdpAccelerator(DdpAccelerator):
         self.bucket_cap_mb = bucket_cap_mb
         self.split_indices: list[int] | None = None
         self._is_settled = False
+        self._pretrained: set[int] = set()
         if bucket_cap_mb is not None and bucket_cap_mb <= 0:
             raise ConfigurationError(f"bucket_cap_mb must be above 0, not {bucket_cap_mb}.")
         if split_indices is not None:
@@ -74,6 +76,10 @@ class TorchDdpAccelerator(DdpAccelerator):
         if self._is_settled:
             raise ConfigurationError("The gradient splits must be set before the model's first forward pass.")
         self.split_indices = check_split_indices(indices)
+
+    def adopt_pretrained(self, module: M) -> M:
+        self._pretrained.update(map(id, module.parameters()))
+        return super().adopt_pretrained(module)
 
     def wrap_model(self, model: M) -> tuple[M, "TorchDdpWrappedModel"]:
         self._is_settled = False
@@ -144,6 +150,7 @@ class TorchDdpWrappedModel(DdpWrappedModel):
         self._has_own_backward = False
         if torch.distributed.is_initialized() and any(parameter.requires_grad for parameter in model.parameters()):
             gradients.broadcast_from_first(model.buffers())  # not every release of DDP does
+            leave_out_equal(model, accelerator._pretrained)
             self.model = LateBucketsDataParallel(
                 model,
                 self._settle,
