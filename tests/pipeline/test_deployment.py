@@ -46,7 +46,7 @@ def test_deployment_is_saved_then_loaded_without_a_search_and_refused_where_it_d
     (tmp_path / "plan.json").write_text(json.dumps(plan))
     status, _, err = cli("train", config, "-s", tmp_path / "bad", "-o", '{"distributed.num_processes": 1}')
     assert status == 2 and "for 2 processes, not 1; the model lacks other; head.bias is [3] there and [19] here" in err
-    (tmp_path / "plan.json").write_text(json.dumps(plan | {"format_version": 2}))
+    (tmp_path / "plan.json").write_text(json.dumps(plan | {"format_version": 3}))
     assert "Upgrade accel" in cli("show-deployment", tmp_path / "plan.json", 4)[2]
 
 

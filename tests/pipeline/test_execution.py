@@ -52,7 +52,7 @@ def changing_shapes(options, job):
         (3, {"num_microbatches": 4, "split_points": ["blocks.1", "blocks.2.up"]}),
         (2, {"num_microbatches": 3, "schedule": "gpipe", "recompute": True}),
         (2, {"num_microbatches": 5, "schedule": "interleaved_1f1b"}),
-        (2, {"num_microbatches": 2, "schedule": "interleaved_1f1b", "forward_backward": False}),
+        (2, {"num_microbatches": 2, "schedule": "interleaved_zero_bubble", "forward_backward": False}),
     ],
 )
 def test_new_shapes_one_row_few_microbatches_ties_and_skips(stages, options):
@@ -154,7 +154,8 @@ def huggingface(name, job):
         tokens, mask = torch.randint(1, 30, (4, length)), torch.ones(4, length, dtype=torch.long)
         mask[::2, -2:] = 0
         batches.append({"input_ids": tokens, "attention_mask": mask, "labels": tokens.masked_fill(mask == 0, -100)})
-    return assert_gradients_match(job, model, batches, num_microbatches=2).program.captures
+    options = {"num_microbatches": 2, "schedule": "interleaved_zero_bubble"}
+    return assert_gradients_match(job, model, batches, **options).program.captures
 
 
 def all_huggingface(job):

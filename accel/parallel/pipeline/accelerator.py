@@ -1,8 +1,7 @@
 """The `pipeline` backend: its options, and how a deployment is arrived at."""
 
 import logging
-import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -19,12 +18,15 @@ from accel.costs.capacity import least_usable_memory, usable_memory
 from accel.costs.link import DEFAULT_LINK, Link, calibrate
 from accel.costs.memory import ModelSize, rank_bytes
 from accel.parallel.accelerator import DdpAccelerator, M
+from accel.parallel.offers import Offered, Prospect
 from accel.parallel.options import TrainingOptions, with_dense_gradients
 from accel.parallel.pipeline.graph.batches import FlatBatch, count_rows
 from accel.parallel.pipeline.plan.deployment import Deployment
-from accel.parallel.pipeline.plan.planner import Example, Hardware, parameter_shapes, plan_deployment
-from accel.parallel.pipeline.plan.schedules import Schedule
+from accel.parallel.pipeline.plan.offers import offer_pipelines
+from accel.parallel.pipeline.plan.planner import Example, Hardware, plan_deployment
+from accel.parallel.pipeline.plan.schedules import Schedule, is_zero_bubble
 from accel.parallel.pipeline.plan.search import Problem
+from accel.parallel.pipeline.plan.storage import deployment_paths, load_deployment_for
 from accel.parallel.pipeline.program import Program
 from accel.parallel.pipeline.wrapped_model import PipelineWrappedModel
 from accel.parallel.state.stash import Stash
@@ -36,8 +38,9 @@ logger = logging.getLogger("accel.pipeline")
 class PipelineAccelerator(DdpAccelerator):
     """Cuts the model into stages by itself, and runs replicas of that pipeline side by side.
 
-    The search decides whatever is unset. `save_deployment` and `load_deployment` are true, for `deployment_file`, or
-    a path; with `deployment_file` alone, it is loaded if it exists and saved if not.
+    The search decides whatever is unset, but for `shard_optimizer`, which divides each stage's optimizer state among
+    its replicas (ZeRO-1). `save_deployment` and `load_deployment` are true, for `deployment_file`, or a path; with
+    `deployment_file` alone, it is loaded if it exists and saved if not.
     """
 
     allows_skipped_layers = False  # a graph can't branch on a random draw
@@ -49,6 +52,7 @@ class PipelineAccelerator(DdpAccelerator):
         num_microbatches: PositiveInt | None = None,
         schedule: Schedule | None = None,
         recompute: bool | None = None,
+        shard_optimizer: bool | None = None,
         memory_limit_gb: PositiveFloat | None = None,
         split_points: list[str] | None = None,
         deployment_file: str | None = None,
@@ -65,6 +69,7 @@ class PipelineAccelerator(DdpAccelerator):
             "num_microbatches": num_microbatches,
             "schedule": schedule,
             "recompute": recompute,
+            "shard_optimizer": shard_optimizer,
         }
         self.fixed = check_arguments(PipelineAccelerator, fixed)
         if num_stages and self.world_size % num_stages:
@@ -76,12 +81,11 @@ class PipelineAccelerator(DdpAccelerator):
         self.split_points = split_points
         self.example_batch = example_batch
         self.stash = Stash(self.device)
+        self.save_to, self.load_from = deployment_paths(deployment_file, save_deployment, load_deployment)
 
-        if deployment_file and save_deployment is None and load_deployment is None:
-            load_deployment = os.path.exists(deployment_file) or "://" in str(deployment_file)
-            save_deployment = not load_deployment
-        self.save_to = _deployment_path(save_deployment, deployment_file)
-        self.load_from = _deployment_path(load_deployment, deployment_file)
+    @classmethod
+    def offer_layouts(cls, prospect: Prospect) -> Iterator[Offered]:
+        return offer_pipelines(prospect)
 
     def wrap_module(self, module: M) -> M:
         self.stash.add(module)
@@ -93,6 +97,12 @@ class PipelineAccelerator(DdpAccelerator):
 
     def configure(self, model: nn.Module, options: TrainingOptions) -> None:
         """Stages, and not blocks, are what is recomputed and compiled here."""
+        schedule = self.fixed["schedule"]
+        if options.compile and schedule and is_zero_bubble(schedule):
+            raise ConfigurationError(
+                f"The schedule '{schedule}' splits each backward pass, which trainer.compile makes one piece. "
+                "Turn compile off, or leave the schedule to the search."
+            )
         self.options = with_dense_gradients(model, options)
 
     def wrap_model(self, model: M) -> tuple[M, PipelineWrappedModel]:
@@ -104,7 +114,9 @@ class PipelineAccelerator(DdpAccelerator):
         return model, wrapped
 
     def estimate_memory(self, size: ModelSize, options: TrainingOptions) -> int:
-        return rank_bytes(size, options.optimizer_states, stages=self.fixed["num_stages"] or self.world_size)
+        stages = self.fixed["num_stages"] or self.world_size
+        optimizer_shards = self.world_size // stages if self.fixed["shard_optimizer"] else 1
+        return rank_bytes(size, options.optimizer_states, stages=stages, optimizer_shards=optimizer_shards)
 
     def plan(
         self,
@@ -129,13 +141,15 @@ class PipelineAccelerator(DdpAccelerator):
 
         problem = Problem(
             world_size=self.world_size,
-            schedule=self.fixed["schedule"] or "1f1b",
+            schedule=self.fixed["schedule"],
             memory_limit=self._memory_limit(rank_memory or usable_memory(self.device, sharing_ranks=1)),
             batch_size=options.batch_size or count_rows(example) or 1,
             global_batch_size=options.global_batch_size,
             num_stages=self.fixed["num_stages"],
             num_microbatches=self.fixed["num_microbatches"],
             recompute=recompute,
+            can_defer=not options.compile,
+            shard_optimizer=bool(self.fixed["shard_optimizer"]),
         )
         hardware = Hardware(
             device=self.device,
@@ -168,6 +182,14 @@ class PipelineAccelerator(DdpAccelerator):
             decisions["deployment"] = record
 
         deployment = Deployment.model_validate(record)
+        if self.fixed["shard_optimizer"] is not None:  # the cuts hold either way
+            deployment = deployment.model_copy(update={"shard_optimizer": self.fixed["shard_optimizer"]})
+        if self.options.compile and is_zero_bubble(deployment.schedule):
+            logger.warning(
+                "The deployment has the schedule '%s', but a compiled backward pass can't be split, so the stages "
+                "will wait as long as under 1F1B.",
+                deployment.schedule,
+            )
         if save_to:
             ranks.on_first(lambda: deployment.write(save_to))
         return deployment
@@ -177,38 +199,9 @@ class PipelineAccelerator(DdpAccelerator):
         ranks = Ranks()
         memory = least_usable_memory(self.device)
         if self.load_from:
-            return ranks.on_first(lambda: self._load(model, memory).model_dump(mode="json"))
+            limit = self._memory_limit(memory)
+            load = partial(load_deployment_for, str(self.load_from), model, self.world_size, self.fixed, limit)
+            return ranks.on_first(lambda: load().model_dump(mode="json"))
         link = calibrate(self.device, quick=True) if ranks.size > 1 else DEFAULT_LINK
         plan = partial(self.plan, model, example, program, link, rank_memory=memory)
         return ranks.on_first(lambda: plan().model_dump(mode="json"))
-
-    def _load(self, model: nn.Module, rank_memory: float) -> Deployment:
-        path = str(self.load_from)
-        deployment = Deployment.read(path)
-        deployment.check_fits(parameter_shapes(model), self.world_size, path)
-        for key, asked in self.fixed.items():
-            planned = getattr(deployment, key)
-            if asked is not None and asked != planned:
-                raise ConfigurationError(f"{path}: has {key} {planned}, but the config asks for {asked}.")
-
-        logger.info("Loaded the deployment %s.", path)
-        limit = self._memory_limit(rank_memory)
-        if deployment.memory > limit:
-            logger.warning(
-                "%s: plans on %.3g GB for a rank, which has %.3g GB here. If it runs out, plan a new deployment.",
-                path,
-                deployment.memory / 2**30,
-                limit / 2**30,
-            )
-        return deployment
-
-
-def _deployment_path(choice: bool | str | None, deployment_file: str | None) -> str | None:
-    """The file that `save_deployment` or `load_deployment` stands for, if any."""
-    if choice is not True:
-        return choice or None
-    if not deployment_file:
-        raise ConfigurationError(
-            "save_deployment and load_deployment need a deployment_file, or must be paths themselves."
-        )
-    return deployment_file

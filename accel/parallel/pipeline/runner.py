@@ -6,6 +6,7 @@ each message here has its own size, and nothing is built for a shape.
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,10 +15,11 @@ from torch.utils.checkpoint import checkpoint
 from accel.data.order import ExampleKey
 from accel.parallel.microbatches import running
 from accel.parallel.pipeline.graph.batches import FlatBatch
-from accel.parallel.pipeline.graph.subgraphs import Slot
+from accel.parallel.pipeline.graph.deferral import WeightProducts
+from accel.parallel.pipeline.graph.subgraphs import Function, Slot, Subgraph
 from accel.parallel.pipeline.messages import Incoming, Messenger
 from accel.parallel.pipeline.plan.deployment import Deployment
-from accel.parallel.pipeline.plan.schedules import Task, actions_of
+from accel.parallel.pipeline.plan.schedules import Task, actions_of, defers_weights
 from accel.parallel.pipeline.program import Bound
 
 Tensors = Sequence[torch.Tensor]
@@ -69,6 +71,8 @@ class Step:
         self._incoming: dict[Task, Incoming] = {}
         self._ends: dict[tuple[int, int], tuple[Tensors, Tensors]] = {}
         """By chunk and microbatch, the inputs and outputs of each forward pass whose backward pass is yet to come."""
+        self._products: dict[tuple[int, int], WeightProducts] = {}
+        """By the same, what the backward pass leaves to the weights' task."""
 
     def train(self, scales: Tensors) -> None:
         """Forward and backward passes, in the deployment's schedule."""
@@ -88,6 +92,8 @@ class Step:
                 continue
             if is_receive:
                 self._post_receive(task)
+            elif task.is_for_weights:
+                self._weights_pass(task)
             elif task.is_backward:
                 self._backward_pass(task, scales[task.microbatch])
             else:
@@ -101,7 +107,7 @@ class Step:
         for tensor, slot in zip(inputs, work.bound.slots(task.chunk), strict=True):
             tensor.requires_grad_(slot.has_gradient and torch.is_grad_enabled())
 
-        outputs = self._call(work, task.chunk, inputs)
+        outputs = self._call(task, inputs)
 
         if task.chunk < self._last_chunk:
             self._send(task, outputs)
@@ -132,6 +138,10 @@ class Step:
         if task.chunk:
             self._send(task, [torch.zeros_like(x) if x.grad is None else x.grad.to_dense() for x in inputs])
 
+    def _weights_pass(self, task: Task) -> None:
+        if products := self._products.pop((task.chunk, task.microbatch), None):
+            products.finish()
+
     def _post_receive(self, task: Task) -> None:
         sender = task.source.chunk % self._stage.deployment.num_stages
         self._incoming[task] = self._stage.messenger.receive(self._slots_into(task), sender)
@@ -147,14 +157,25 @@ class Step:
             return [slot for slot in bound.slots(task.chunk + 1) if slot.has_gradient]
         return bound.slots(task.chunk)
 
-    def _call(self, work: Work, chunk: int, inputs: Tensors) -> Tensors:
+    def _function_for(self, task: Task, subgraph: Subgraph) -> Function:
+        if self._stage.compile:
+            return subgraph.compiled
+        deployment = self._stage.deployment
+        if not torch.is_grad_enabled() or not defers_weights(deployment.schedule, deployment.num_stages, task.chunk):
+            return subgraph.module
+        products = WeightProducts()
+        self._products[task.chunk, task.microbatch] = products
+        return partial(subgraph.deferring, products)
+
+    def _call(self, task: Task, inputs: Tensors) -> Tensors:
         """One chunk's forward pass.
 
         The pass updates copies of the buffers that it writes. Later microbatches change the real ones before this
         one's backward pass, which must see them as they were, and must not update them again if it recomputes.
         """
-        subgraph = work.bound.variant.chunk(chunk)
-        module = subgraph.compiled if self._stage.compile else subgraph.module
+        work = self._works[task.microbatch]
+        subgraph = work.bound.variant.chunk(task.chunk)
+        module = self._function_for(task, subgraph)
         device = self._stage.device
         before = {name: self._state(name).clone() for name in subgraph.written_buffers}
 

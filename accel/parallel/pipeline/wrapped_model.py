@@ -1,7 +1,6 @@
 """A model whose stages are on different ranks.
 
-Each rank holds the weights that its stage uses on the example batch. A weight that several stages use is held by each,
-and its gradient summed over them. A weight that only some other batch uses in a stage is *lent* to it for that step.
+A weight that only some other batch than the example uses in a stage is *lent* to it for that step.
 """
 
 import itertools
@@ -9,23 +8,19 @@ import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
 
-from accel.checkpoint.regions import whole
-from accel.checkpoint.tensors import plain_name
 from accel.common import devices
 from accel.common.ranks import Ranks
 from accel.costs.microbatches import PLAIN_OVERHEAD
 from accel.parallel.microbatches import Microbatch, StepResult, default_loss_weight
-from accel.parallel.pipeline.borrowing import Borrowing
 from accel.parallel.pipeline.graph.batches import FlatBatch, row_size
 from accel.parallel.pipeline.graph.refusals import check_frequency_scaling, check_written_weights
-from accel.parallel.pipeline.lending import Lender, Loans, broadcast_tensors
+from accel.parallel.pipeline.lending import Lender, Loans
 from accel.parallel.pipeline.messages import Messenger
 from accel.parallel.pipeline.microbatches import Largest, cut_finer
 from accel.parallel.pipeline.placement import Placement
@@ -33,20 +28,18 @@ from accel.parallel.pipeline.plan.deployment import Deployment
 from accel.parallel.pipeline.program import Program, Variant
 from accel.parallel.pipeline.runner import Stage, Step, Work
 from accel.parallel.pipeline.stage_module import StageModule, with_backward
+from accel.parallel.pipeline.stage_state import StageState
 from accel.parallel.rank_mesh import RankMesh
-from accel.parallel.sharded_model import ShardedWrappedModel
 from accel.parallel.state import gradients
-from accel.parallel.state.shards import ModelOutline, Shard
+from accel.parallel.state.shards import ModelOutline
 from accel.parallel.state.stash import Stash
 
 Deploy = Callable[[nn.Module, Mapping[str, Any], Program], Deployment]
-T = TypeVar("T")
 
 
-class PipelineWrappedModel(ShardedWrappedModel):
+class PipelineWrappedModel(StageState):
     """Usable once `prepare` has partitioned the model. A rank then keeps only its own stage's parameters."""
 
-    model: StageModule
     lockstep = False
     microbatch_overhead = PLAIN_OVERHEAD
 
@@ -61,7 +54,6 @@ class PipelineWrappedModel(ShardedWrappedModel):
     ) -> None:
         super().__init__(StageModule(model, self._forward), ModelOutline(model), local_rank, world_size)
         self.program = Program(model, device)
-        self._whole = model
         self._stash = stash
         self._device = device
         self._deploy = deploy
@@ -79,26 +71,6 @@ class PipelineWrappedModel(ShardedWrappedModel):
 
     def save_deployment(self, path: str | os.PathLike[str]) -> None:
         self.deployment.write(path)
-
-    def parameter_shards(self) -> list[Shard]:
-        shards = []
-        for name, weight in self.model.held.items():
-            is_owned = self._owns(self._placement.keeper(name))
-            shards.append(Shard(plain_name(name), weight, whole(weight.shape), owned=is_owned))
-        return shards
-
-    def shards(self) -> list[Shard]:
-        buffers = [
-            replace(shard, owned=self._owns(self._buffer_stages.get(shard.name, 0)))
-            for shard in self.outline.buffer_shards(owned=False)
-        ]
-        return self.parameter_shards() + buffers
-
-    def saved_buffers(self) -> list[torch.Tensor]:
-        return list(self.outline.buffers().values())
-
-    def _owns(self, keeper: int) -> bool:
-        return self.mesh.is_first_replica and self._stage.number == keeper
 
     # Partitioning.
 
@@ -122,34 +94,17 @@ class PipelineWrappedModel(ShardedWrappedModel):
         variant = self.program.bind(example).variant
         check_written_weights(graph, self.world_size, num_stages)
 
-        self._placement = Placement(variant, dict(self._whole.named_parameters()), num_stages)
-        self._buffer_stages = {plain_name(name): stage for name, stage in self._placement.buffer_stages.items()}
+        placement = Placement(variant, dict(self._whole.named_parameters()), num_stages)
+        self._take_stage(placement, self._stash, self.deployment.shard_optimizer)
         self._largest = self._largest_microbatch(example_batch)
-
-        self._pipeline = self.mesh.group("stages")
-        self._replicas = self.mesh.group("replicas")
-        self._ties = {stages: self.mesh.group("stages", among=stages) for stages in self._placement.ties}
-        """For each set of stages that have a weight in common, their group, if this stage is in it."""
-
         self._stage = Stage(
             deployment=self.deployment,
-            number=self.mesh.index("stages"),
+            number=self._stage_number,
             messenger=Messenger(self._pipeline.device if self._pipeline else None, self._device),
             device=self._device,
             compile=self.options.compile,
         )
-        self._lender = Lender(self._whole, self._placement, self._stage.number, self._pipeline, self._device)
-        self._keep_own_parameters()
-
-    def _keep_own_parameters(self) -> None:
-        own = {}
-        for name, parameter in self._whole.named_parameters():
-            is_own = self._stage.number in self._placement.holders[name]
-            self._stash.restore([parameter], keep=is_own)
-            if is_own:
-                own[name] = parameter
-        self.model.hold(own)
-        self._stash.fill(self)
+        self._lender = Lender(self._whole, placement, self._stage_number, self._pipeline, self._device)
 
     def _largest_microbatch(self, example_batch: dict[str, Any]) -> Largest | None:
         """Unknown in a hand-written loop, whose example need not be its largest batch."""
@@ -192,14 +147,6 @@ class PipelineWrappedModel(ShardedWrappedModel):
             self._step(works, loans).forward()
         return _collect(microbatches, works)
 
-    def call_module(self, function: Callable[[nn.Module], T]) -> T:
-        """Every rank runs the whole model, and borrows each weight from its stage for as long as it is used."""
-        if self._pipeline is None:
-            return function(self._whole)
-        lenders = {weight: self._placement.keeper(name) for name, weight in self._whole.named_parameters()}
-        with Borrowing(lenders, self._stage.number, self._pipeline.device, self._device):
-            return function(self._whole)
-
     @contextmanager
     def no_sync(self) -> Iterator[None]:
         was_syncing = self._is_syncing
@@ -210,27 +157,9 @@ class PipelineWrappedModel(ShardedWrappedModel):
             self._is_syncing = was_syncing
 
     def allreduce_grads(self) -> None:
-        """Average over the replicas, and sum each tied weight's gradient over the stages that hold it."""
-        if not self._has_unreduced:
-            return
-        held = self.model.held
-        if self._replicas:
-            self._replicas.average_gradients(held.values())
-        for stages, group in self._ties.items():
-            if group:
-                group.sum_gradients(weight for name, weight in held.items() if self._placement.holders[name] == stages)
+        if self._has_unreduced:
+            self._reduce_gradients()
         self._has_unreduced = False
-
-    def sync_buffers(self) -> None:
-        """Give every rank each buffer as the first replica has it, in the stage that uses it."""
-        if self.world_size == 1:
-            return
-        by_stage: dict[int, list[torch.Tensor]] = {}
-        for name, buffer in self.outline.buffers().items():
-            if name in self._buffer_stages:
-                by_stage.setdefault(self._buffer_stages[name], []).append(buffer.data)
-        for stage, buffers in by_stage.items():
-            broadcast_tensors(buffers, source=stage)  # the first replica's ranks have the numbers of their stages
 
     def _forward(self, batch: dict[str, Any]) -> dict[str, Any]:
         """For a hand-written loop: the replica's loss and counts on all its ranks, with a backward pass attached."""
@@ -299,10 +228,7 @@ class PipelineWrappedModel(ShardedWrappedModel):
     @contextmanager
     def _backward_pass(self, loans: Loans) -> Iterator[None]:
         if not self._has_unreduced:
-            # A tied weight's earlier sum must enter the next one once, and not once for each of its stages.
-            for name, parameter in self.model.held.items():
-                if self._stage.number != self._placement.keeper(name):
-                    parameter.grad = None
+            self._drop_copies_of_gradients()
         yield
         self._lender.return_gradients(loans)
         self._has_unreduced = True

@@ -33,9 +33,9 @@ def is_under_no_grad(node: fx.Node) -> bool:
     return bool(switches) and not switches[-1]
 
 
-def operation_of(node: fx.Node) -> Any:
-    """What to call in the node's place: its target, under its settings."""
-    operation: Any = node.target
+def operation_of(node: fx.Node, replacement: Operation | None = None) -> Any:
+    """What to call in the node's place: its target, or else the replacement, under its settings."""
+    operation: Any = replacement or node.target
     for setting in reversed(_settings_of(node)):
         operation = _under(setting, operation)
     return operation

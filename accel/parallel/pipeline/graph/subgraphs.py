@@ -1,18 +1,19 @@
 """A run of a graph's nodes as a function of its own."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import fx
 
-from accel.parallel.pipeline.graph.blocks import operation_of
+from accel.parallel.pipeline.graph.blocks import Operation, operation_of
 from accel.parallel.pipeline.graph.capture import Sizes, expression
 from accel.parallel.pipeline.graph.cuts import CutGraph
-from accel.parallel.pipeline.graph.nodes import is_known_size, sources_of
+from accel.parallel.pipeline.graph.deferral import deferred_bytes, deferring_operation
+from accel.parallel.pipeline.graph.nodes import has_known_shape, is_known_size, sources_of
 
 Function = Callable[..., tuple[torch.Tensor, ...]]
 
@@ -63,7 +64,9 @@ class Subgraph:
         size_nodes = [node for node in ordered if is_known_size(node)]
         self._sizes = [expression(node.meta["val"]) for node in size_nodes]
         self._placeholders = [node for node in ordered if node.op == "placeholder"]
-        self.module = _as_function(graph, [*incoming, *self._placeholders, *size_nodes], ordered, outgoing)
+        self._build = partial(_as_function, graph, [*incoming, *self._placeholders, *size_nodes], ordered, outgoing)
+        self.module = self._build()
+        self._deferring = {node: operation for node in pinned if (operation := deferring_operation(graph, node))}
 
         self.state_names = [graph.capture.state[node] for node in self._placeholders if node in graph.capture.state]
         self.written_buffers = [
@@ -73,6 +76,16 @@ class Subgraph:
     @cached_property
     def compiled(self) -> Function:
         return torch.compile(self.module)
+
+    @cached_property
+    def deferring(self) -> Function:
+        """Takes a `WeightProducts` first, and its backward pass leaves the weights' products there."""
+        return self._build(self._deferring)
+
+    def deferred_bytes(self, sizes: Sizes) -> int:
+        """What the backward pass of `deferring` sets aside. A size that depends on values counts as nothing."""
+        known = [node for node in self._deferring if has_known_shape(node)]
+        return sum(deferred_bytes(node, lambda size: _evaluate(expression(size), sizes)) for node in known)
 
     def arguments(
         self, state: Callable[[str], torch.Tensor], batch: Sequence[torch.Tensor], sizes: Sizes, device: torch.device
@@ -103,8 +116,15 @@ def _needed_for(wanted: Sequence[fx.Node], given: Sequence[fx.Node]) -> set[fx.N
     return needed
 
 
-def _as_function(graph: CutGraph, inputs: list[fx.Node], body: list[fx.Node], outputs: list[fx.Node]) -> Function:
+def _as_function(
+    graph: CutGraph,
+    inputs: list[fx.Node],
+    body: list[fx.Node],
+    outputs: list[fx.Node],
+    deferring: Mapping[fx.Node, Operation] | None = None,
+) -> Function:
     new = fx.Graph()
+    products = None if deferring is None else new.placeholder("weight_products")
     copies = {node: new.placeholder(f"in_{node.name}") for node in inputs}
 
     # An update in place must not reach a received message, or the caller's batch.
@@ -115,7 +135,10 @@ def _as_function(graph: CutGraph, inputs: list[fx.Node], body: list[fx.Node], ou
     for node in body:
         if node not in copies:
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), copies.__getitem__)
-            copies[node] = new.create_node(node.op, operation_of(node), args, kwargs, node.name)
+            replacement = deferring.get(node) if deferring else None
+            if replacement:
+                args = (products, *args)
+            copies[node] = new.create_node(node.op, operation_of(node, replacement), args, kwargs, node.name)
     new.output(tuple(copies[node] for node in outputs))
     return fx.GraphModule(graph.capture.module, new)
 

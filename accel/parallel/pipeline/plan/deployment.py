@@ -11,7 +11,8 @@ from accel.common.files import parse_record, read_json, write_json, writing_to
 from accel.common.paths import local_path
 from accel.parallel.pipeline.plan.schedules import Schedule, bytes_in_flight, chunks_per_rank
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 1 has no zero-bubble schedule and no `shard_optimizer`. The fields that it lacks have defaults."""
 
 
 class _Record(BaseModel):
@@ -33,6 +34,10 @@ class Chunk(_Record):
     input_bytes: NonNegativeFloat
     forward_seconds: NonNegativeFloat
     backward_seconds: NonNegativeFloat
+    deferred_seconds: NonNegativeFloat = 0.0
+    """The part of the backward pass that a zero-bubble schedule can put off."""
+    deferred_bytes: NonNegativeFloat = 0.0
+    """What it then keeps for that part."""
 
 
 class Deployment(_Record):
@@ -45,6 +50,7 @@ class Deployment(_Record):
     num_microbatches: PositiveInt
     microbatch_rows: PositiveInt
     recompute: bool
+    shard_optimizer: bool = False
     predicted_seconds: NonNegativeFloat
     is_measured: bool
     """Whether the costs were profiled, and not estimated from shapes."""
@@ -78,6 +84,7 @@ class Deployment(_Record):
             recompute=self.recompute,
             activation_bytes=chunk.activation_bytes,
             message_bytes=chunk.input_bytes + output_bytes,
+            deferred_bytes=chunk.deferred_bytes,
         )
         return chunk.state_bytes + passing * rows / self.microbatch_rows
 
@@ -104,7 +111,7 @@ class Deployment(_Record):
     def write(self, path: str | os.PathLike[str]) -> None:
         target = outputs.claim(path, outputs.DEPLOYMENT)
         with writing_to(target):
-            write_json(target, self.model_dump(mode="json"))
+            write_json(target, self.model_dump(mode="json") | {"format_version": FORMAT_VERSION})
 
     def check_fits(self, shapes: dict[str, list[int]], world_size: int, origin: str) -> None:
         own = self.parameter_shapes

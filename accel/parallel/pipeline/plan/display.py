@@ -9,7 +9,7 @@ from typing import Any
 
 from accel.common.errors import ConfigurationError
 from accel.parallel.pipeline.plan.deployment import Deployment
-from accel.parallel.pipeline.plan.schedules import simulate
+from accel.parallel.pipeline.plan.schedules import ChunkSeconds, Task, is_zero_bubble, simulate
 
 _TEXT_WIDTH = 110
 _TIMELINE_WIDTH = 96
@@ -37,6 +37,7 @@ def summarize(deployment: Deployment, batch_size: int) -> dict[str, Any]:
     rows = sizes[0][0]
     return {
         **deployment.model_dump(include={"model", "world_size", "num_stages", "schedule", "recompute"}),
+        "shard_optimizer": deployment.shard_optimizer,
         "replicas": deployment.replicas,
         "predicted_seconds": deployment.predicted_seconds,
         "is_measured": deployment.is_measured,
@@ -60,6 +61,7 @@ def _summarize_chunk(deployment: Deployment, index: int, count: int, rows: int) 
         "input_bytes": round(scale * chunk.input_bytes),
         "forward_seconds": scale * chunk.forward_seconds,
         "backward_seconds": scale * (chunk.backward_seconds + recomputing_seconds),
+        "deferred_seconds": scale * chunk.deferred_seconds,
     }
 
 
@@ -73,6 +75,8 @@ def _as_text(deployment: Deployment, summary: dict[str, Any]) -> str:
     layout = f"{deployment.num_stages} stages x {deployment.replicas} replicas, schedule {deployment.schedule}"
     if deployment.recompute:
         layout += ", recomputing"
+    if deployment.shard_optimizer:
+        layout += ", optimizer divided among the replicas"
     runs = [f"{len(list(same))} x {size}" for size, same in itertools.groupby(summary["microbatch_sizes"][0])]
     source = "measured" if deployment.is_measured else "estimated"
 
@@ -119,18 +123,27 @@ def _outline(modules: list[str]) -> list[str]:
 
 def _timeline(deployment: Deployment, summary: dict[str, Any]) -> list[str]:
     count = len(summary["microbatch_sizes"][0])
-    seconds = [(stage["forward_seconds"], stage["backward_seconds"]) for stage in summary["stages"]]
+    seconds = [
+        ChunkSeconds(stage["forward_seconds"], stage["backward_seconds"], stage["deferred_seconds"])
+        for stage in summary["stages"]
+    ]
     timelines = simulate(deployment.schedule, deployment.num_stages, min(count, _MOST_DRAWN), seconds)
     total_seconds = max(timeline[-1].end for timeline in timelines)
     columns_per_second = _TIMELINE_WIDTH / (total_seconds or 1)
 
     cut_short = f", the first {_MOST_DRAWN} only" if count > _MOST_DRAWN else ""
-    lines = [f"Timeline (digits: forward passes, letters: backward passes, dots: idle{cut_short})"]
+    deferred = "capitals: weights' gradients, " if is_zero_bubble(deployment.schedule) else ""
+    lines = [f"Timeline (digits: forward passes, letters: backward passes, {deferred}dots: idle{cut_short})"]
     for stage, timeline in enumerate(timelines):
         row = ["."] * _TIMELINE_WIDTH
         for task, start, end in timeline:
-            marks = _BACKWARD_MARKS if task.is_backward else _FORWARD_MARKS
             for column in range(round(start * columns_per_second), round(end * columns_per_second)):
-                row[column] = marks[task.microbatch % len(marks)]
+                row[column] = _mark_of(task)
         lines.append(f"  rank {stage:<3} {''.join(row)}")
     return lines
+
+
+def _mark_of(task: Task) -> str:
+    marks = _BACKWARD_MARKS if task.is_backward else _FORWARD_MARKS
+    mark = marks[task.microbatch % len(marks)]
+    return mark.upper() if task.is_for_weights else mark

@@ -19,7 +19,6 @@ from accel.common import devices
 from accel.common.errors import ConfigurationError, did_you_mean
 from accel.costs.layers import LayerCost, ModelCosts, Weight
 from accel.costs.link import Link
-from accel.costs.memory import state_bytes, weight_bytes
 from accel.costs.passes import time_memory
 from accel.costs.rates import ACCELERATOR_RATES, HOST_RATES
 from accel.parallel.pipeline.graph.batches import FlatBatch, count_rows, row_size, take_rows
@@ -29,7 +28,7 @@ from accel.parallel.pipeline.graph.refusals import check_written_weights, writte
 from accel.parallel.pipeline.plan.deployment import Chunk, Deployment
 from accel.parallel.pipeline.plan.profiling import Profiler
 from accel.parallel.pipeline.plan.search import Problem, candidates, search
-from accel.parallel.pipeline.plan.tables import Plan
+from accel.parallel.pipeline.plan.tables import Plan, Tables
 
 logger = logging.getLogger("accel.pipeline")
 
@@ -78,9 +77,11 @@ def plan_deployment(
     profiler = Profiler(graph, layers, model, hardware.device, hardware.amp_dtype)
     microbatch_rows = [candidate.rows for candidate in candidates(problem, len(layers))]
     profiles: dict[int, list[LayerCost]] = {}
+    deferrable_profiles: dict[int, list[LayerCost]] = {}
     for rows, batch in _batches_to_profile(example, microbatch_rows, hardware.device).items():
         logger.info("%s each part on %d rows.", "Profiling" if measure else "Estimating", rows)
         profiles[rows] = profiler.measure(batch) if measure else profiler.estimate(batch, rates)
+        deferrable_profiles[rows] = profiler.deferrable(batch, profiles[rows])
 
     parameters = dict(model.named_parameters())
     names_by_layer = _parameters_by_layer(graph, layers, parameters)
@@ -91,8 +92,9 @@ def plan_deployment(
         seconds_per_byte=time_memory(hardware.device) if measure else rates.seconds(nbytes=1),
         link=hardware.link,
     )
+    deferrable = replace(costs, profiles=deferrable_profiles, weights=[])
 
-    plan = search(costs, problem)
+    plan = search(costs, problem, deferrable)
     starts = [layers[start].module or layers[start].anchor[0] for start in plan.bounds[1:-1]]
     logger.info("Chose %s, cut before %s: %.4g s a step.", plan.candidate, ", ".join(starts) or "nothing", plan.seconds)
 
@@ -101,13 +103,14 @@ def plan_deployment(
         parameter_shapes=parameter_shapes(model),
         world_size=problem.world_size,
         num_stages=plan.candidate.num_stages,
-        schedule=problem.schedule,
+        schedule=plan.candidate.schedule,
         num_microbatches=plan.candidate.num_microbatches,
         microbatch_rows=plan.candidate.rows,
         recompute=plan.candidate.recompute,
+        shard_optimizer=problem.shard_optimizer,
         predicted_seconds=plan.seconds,
         is_measured=measure,
-        chunks=_describe_chunks(plan, costs, graph, layers, names_by_layer, parameters),
+        chunks=_describe_chunks(plan, costs, deferrable, graph, layers, names_by_layer, parameters),
     )
 
 
@@ -172,17 +175,19 @@ def _weights(names_by_layer: list[list[str]], parameters: Mapping[str, nn.Parame
 def _describe_chunks(
     plan: Plan,
     costs: ModelCosts,
+    deferrable: ModelCosts,
     graph: CutGraph,
     layers: list[Layer],
     names_by_layer: list[list[str]],
     parameters: Mapping[str, nn.Parameter],
 ) -> list[Chunk]:
     layer_costs = costs.at(plan.candidate.rows)
+    deferred = deferrable.at(plan.candidate.rows)
+    state_bytes = Tables(costs, plan.candidate).state_bytes
     chunks = []
     for start, stop in itertools.pairwise(plan.bounds):
         names = list(dict.fromkeys(itertools.chain.from_iterable(names_by_layer[start:stop])))
         weights = [parameters[name] for name in names]
-        held_bytes, trainable_bytes = weight_bytes(weights)
 
         nodes = graph.nodes[layers[start].start : layers[stop - 1].stop]
         operations = [_describe_node(node) for node in nodes if node in graph.pinned and node.op != "output"]
@@ -193,11 +198,13 @@ def _describe_chunks(
             operations=operations,
             parameters=names,
             parameter_count=sum(weight.numel() for weight in weights),
-            state_bytes=state_bytes(held_bytes, trainable_bytes, costs.optimizer_states),
+            state_bytes=state_bytes[start, stop],
             activation_bytes=layer_costs.activation_bytes[start:stop].sum(),
             input_bytes=layer_costs.input_bytes[start],
             forward_seconds=layer_costs.forward[start:stop].sum(),
             backward_seconds=layer_costs.backward[start:stop].sum(),
+            deferred_seconds=deferred.backward[start:stop].sum(),
+            deferred_bytes=deferred.activation_bytes[start:stop].sum(),
         )
         chunks.append(chunk)
     return chunks

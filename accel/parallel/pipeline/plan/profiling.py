@@ -78,6 +78,18 @@ class Profiler:
                 costs.append(LayerCost(seconds.forward, seconds.backward, trial.activation_bytes, trial.input_bytes))
         return costs
 
+    def deferrable(self, batch: FlatBatch, costs: Sequence[LayerCost]) -> list[LayerCost]:
+        """Of each layer's costs, the backward seconds that a zero-bubble schedule can put off, and what it keeps."""
+        sizes = self._graph.capture.bind(batch)
+        assert sizes is not None
+        deferrable = []
+        for part, cost in zip(self._parts, costs, strict=True):
+            nbytes = part.deferred_bytes(sizes)
+            # The backward pass has two products, each as large as that of the forward pass.
+            seconds = min(cost.forward, cost.backward / 2) if nbytes else 0.0
+            deferrable.append(LayerCost(forward=0.0, backward=seconds, activation_bytes=nbytes, input_bytes=0))
+        return deferrable
+
     def _trials(self, batch: FlatBatch) -> Iterator[_Trial]:
         """Run each layer on the outputs of the one before, with only its own weights in memory."""
         sizes = self._graph.capture.bind(batch)

@@ -3,6 +3,12 @@
 A stage first runs some forward passes to fill the pipeline, then a forward and a backward pass in turn, and then the
 backward passes that are left. Any number of microbatches will do, and none needs more memory than `in_flight` says.
 
+A zero-bubble schedule leaves the weights' gradients out of a backward pass, since no other stage waits for them. They
+are a task of their own, which stage number k puts off by k backward passes. So gradients travel back sooner, and the
+later stages have work while the earlier ones finish. That is the order of torch's `ScheduleInterleavedZeroBubble`,
+but for the forward passes, which run as far ahead as in interleaved 1F1B: with torch's shorter lead, any late message
+stalls a stage.
+
 NCCL matches the messages between two ranks by their order alone, and may hold a send up until its receive is posted.
 So all tasks of all stages are put in one order, that in which they would end, with each task's message right behind it.
 Every stage keeps to that order. The earliest thing not yet done can then always be done, so nothing waits for ever.
@@ -10,16 +16,26 @@ Every stage keeps to that order. The earliest thing not yet done can then always
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from accel.costs.memory import Bytes
 
-Schedule = Literal["1f1b", "gpipe", "interleaved_1f1b"]
+Schedule = Literal["1f1b", "gpipe", "interleaved_1f1b", "zero_bubble", "interleaved_zero_bubble"]
 
-_TYPICAL_SECONDS = (1.0, 2.0)
-"""A forward and a backward pass. Other times would order the messages just as safely."""
+
+class ChunkSeconds(NamedTuple):
+    """For one microbatch."""
+
+    forward: float
+    backward: float
+    weights: float = 0.0
+    """The part of `backward` that a zero-bubble schedule puts off."""
+
+
+TYPICAL_SECONDS = ChunkSeconds(1.0, 2.0, 0.8)
+"""Other times would order the messages just as safely."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +45,8 @@ class Task:
     chunk: int
     microbatch: int
     is_backward: bool
+    is_for_weights: bool = False
+    """What the backward pass has put off. It takes no message and sends none."""
 
     @property
     def source(self) -> "Task":
@@ -57,9 +75,24 @@ class Action(NamedTuple):
     """If so, post the receive of what the task takes. If not, run the task and send its result on."""
 
 
+def open_schedules(can_defer: bool) -> list[Schedule]:
+    """Those worth trying where none is asked for, the simplest first. GPipe is never faster than 1F1B, nor smaller."""
+    schedules: list[Schedule] = ["1f1b", "zero_bubble", "interleaved_1f1b", "interleaved_zero_bubble"]
+    return [schedule for schedule in schedules if can_defer or not is_zero_bubble(schedule)]
+
+
 def chunks_per_rank(schedule: Schedule, num_stages: int) -> int:
     """Chunk k of the model runs on stage k modulo the number of stages."""
-    return 2 if schedule == "interleaved_1f1b" and num_stages > 1 else 1
+    return 2 if schedule.startswith("interleaved") and num_stages > 1 else 1
+
+
+def is_zero_bubble(schedule: Schedule) -> bool:
+    return schedule.endswith("zero_bubble")
+
+
+def defers_weights(schedule: Schedule, num_stages: int, chunk: int) -> bool:
+    """Whether the chunk's weights get a task of their own. Nothing waits for the first chunk's backward pass."""
+    return is_zero_bubble(schedule) and num_stages > 1 and chunk > 0
 
 
 def in_flight(schedule: Schedule, num_stages: int, count: int, chunk: int) -> int:
@@ -68,7 +101,7 @@ def in_flight(schedule: Schedule, num_stages: int, count: int, chunk: int) -> in
         return 1
     if schedule == "gpipe":
         return count
-    if schedule == "1f1b":
+    if chunks_per_rank(schedule, num_stages) == 1:
         return min(count, num_stages - chunk)
 
     # A stage's second chunk holds a microbatch while that goes on to the last stage and comes back, up to a round of
@@ -76,6 +109,11 @@ def in_flight(schedule: Schedule, num_stages: int, count: int, chunk: int) -> in
     later_stages = num_stages - chunk % num_stages - 1
     on_their_way = min(num_stages, 2 * later_stages + 1)
     return min(count, on_their_way + (num_stages if chunk < num_stages else 0))
+
+
+def put_off(schedule: Schedule, num_stages: int, count: int, chunk: int) -> int:
+    """How many microbatches may be waiting for their weights' task in a chunk, while another task runs."""
+    return min(count, chunk % num_stages) if defers_weights(schedule, num_stages, chunk) else 0
 
 
 def messages_held(schedule: Schedule, num_stages: int, count: int, chunk: int) -> int:
@@ -95,10 +133,35 @@ def bytes_in_flight(
     recompute: bool,
     activation_bytes: Bytes,
     message_bytes: Bytes,
+    deferred_bytes: Bytes,
 ) -> Bytes:
     """The most that a chunk holds for the microbatches on their way, from what it holds for one."""
     alive = 1 if recompute else in_flight(schedule, num_stages, count, chunk)
-    return alive * activation_bytes + messages_held(schedule, num_stages, count, chunk) * message_bytes
+    held = alive * activation_bytes + messages_held(schedule, num_stages, count, chunk) * message_bytes
+    if not defers_weights(schedule, num_stages, chunk):
+        return held
+
+    # A backward pass frees its activations as it sets aside what the weights' task needs, which may be more.
+    excess = deferred_bytes - activation_bytes
+    return held + put_off(schedule, num_stages, count, chunk) * deferred_bytes + excess * (excess > 0)
+
+
+def idle_seconds(schedule: Schedule, num_stages: int, count: int, seconds: ChunkSeconds) -> float:
+    """How long a stage waits in a step, if all chunks take equally long."""
+    forward, backward, weights = seconds
+    if not is_zero_bubble(schedule):
+        weights = 0.0
+    inputs = backward - weights
+    others = num_stages - 1
+    lacking = -count % num_stages
+
+    for_first_input = others * forward  # the last stage waits so
+    for_first_gradient = others * inputs + (lacking * forward if count < num_stages else 0)  # and the first stage so
+    unfilled = others * (forward + inputs - weights)
+
+    # An interleaved stage waits out the microbatches that its last round lacks.
+    short_round = (chunks_per_rank(schedule, num_stages) - 1) * lacking * (forward + inputs)
+    return max(for_first_input, for_first_gradient, unfilled) + short_round
 
 
 def tasks_of(schedule: Schedule, num_stages: int, count: int, stage: int) -> list[Task]:
@@ -122,19 +185,38 @@ def tasks_of(schedule: Schedule, num_stages: int, count: int, stage: int) -> lis
         if ahead + index < len(forwards):
             tasks.append(forwards[ahead + index])
         tasks.append(backward)
-    return [task for task in tasks if task.microbatch < count]
+    tasks = [task for task in tasks if task.microbatch < count]
+    return _with_weights_tasks(tasks, schedule, num_stages, delay=stage)
 
 
-def simulate(
-    schedule: Schedule, num_stages: int, count: int, seconds: Sequence[tuple[float, float]]
-) -> list[list[TimedTask]]:
-    """For each stage its tasks, with start and end, given each chunk's forward and backward seconds."""
+def _with_weights_tasks(tasks: Sequence[Task], schedule: Schedule, num_stages: int, delay: int) -> list[Task]:
+    ordered = []
+    waiting: deque[Task] = deque()
+    for task in tasks:
+        ordered.append(task)
+        if task.is_backward and defers_weights(schedule, num_stages, task.chunk):
+            waiting.append(replace(task, is_for_weights=True))
+        if len(waiting) > delay:
+            ordered.append(waiting.popleft())
+    return [*ordered, *waiting]
+
+
+def simulate(schedule: Schedule, num_stages: int, count: int, seconds: Sequence[ChunkSeconds]) -> list[list[TimedTask]]:
+    """For each stage its tasks, with start and end, given each chunk's seconds."""
     queues = [deque(tasks_of(schedule, num_stages, count, stage)) for stage in range(num_stages)]
     timelines: list[list[TimedTask]] = [[] for _ in queues]
     ends: dict[Task, float] = {}
 
     def is_ready(task: Task) -> bool:
-        return task.source in ends or not 0 <= task.source.chunk < len(seconds)
+        return task.is_for_weights or task.source in ends or not 0 <= task.source.chunk < len(seconds)
+
+    def duration(task: Task) -> float:
+        forward, backward, weights = seconds[task.chunk]
+        if not task.is_backward:
+            return forward
+        if task.is_for_weights:
+            return weights
+        return backward - weights if defers_weights(schedule, num_stages, task.chunk) else backward
 
     while any(queues):
         done_before = len(ends)
@@ -143,7 +225,7 @@ def simulate(
                 task = queue.popleft()
                 free_at = timeline[-1].end if timeline else 0.0
                 start = max(free_at, ends.get(task.source, 0.0))
-                ends[task] = start + seconds[task.chunk][task.is_backward]
+                ends[task] = start + duration(task)
                 timeline.append(TimedTask(task, start, ends[task]))
         assert len(ends) > done_before, "the schedule waits for itself"
     return timelines
@@ -153,7 +235,7 @@ def simulate(
 def actions_of(schedule: Schedule, num_stages: int, count: int, stage: int) -> tuple[Action, ...]:
     """All that a stage does in a step of `count` microbatches, whatever their shapes."""
     num_chunks = num_stages * chunks_per_rank(schedule, num_stages)
-    timelines = simulate(schedule, num_stages, count, [_TYPICAL_SECONDS] * num_chunks)
+    timelines = simulate(schedule, num_stages, count, [TYPICAL_SECONDS] * num_chunks)
     everything = [timed for timeline in timelines for timed in timeline]
     everything.sort(key=lambda timed: (timed.end, timed.task.chunk))
 
@@ -162,6 +244,6 @@ def actions_of(schedule: Schedule, num_stages: int, count: int, stage: int) -> t
         target = task.target
         if task.chunk % num_stages == stage:
             actions.append(Action(task, is_receive=False))
-        elif 0 <= target.chunk < num_chunks and target.chunk % num_stages == stage:
+        elif not task.is_for_weights and 0 <= target.chunk < num_chunks and target.chunk % num_stages == stage:
             actions.append(Action(target, is_receive=True))
     return tuple(actions)

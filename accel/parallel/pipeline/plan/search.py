@@ -1,4 +1,4 @@
-"""The search over stages, replicas, microbatches, recomputation and cuts for the shortest predicted step.
+"""The search over stages, replicas, schedules, microbatches, recomputation and cuts for the shortest step.
 
 All but the cuts make a `Candidate`, and there are few enough of those to try each. A candidate's step is as slow as its
 slowest chunk, so its best cuts are those whose largest entry in the table of times is least. Dynamic programming over
@@ -14,7 +14,7 @@ import numpy as np
 
 from accel.common.errors import ConfigurationError
 from accel.costs.layers import ModelCosts
-from accel.parallel.pipeline.plan.schedules import Schedule, chunks_per_rank
+from accel.parallel.pipeline.plan.schedules import Schedule, chunks_per_rank, open_schedules
 from accel.parallel.pipeline.plan.tables import Candidate, Plan, Tables
 
 logger = logging.getLogger("accel.pipeline")
@@ -25,7 +25,7 @@ class Problem:
     """What is `None` is for the search to decide."""
 
     world_size: int
-    schedule: Schedule
+    schedule: Schedule | None
     memory_limit: float
     batch_size: int
     """The most rows in a microbatch."""
@@ -38,14 +38,21 @@ class Problem:
     """The first layer of each chunk but the first."""
     can_split_batches: bool = True
     """If not, the microbatches are the loader's, however large."""
+    can_defer: bool = True
+    """Whether a backward pass can put off its weights' part, as a zero-bubble schedule needs."""
+    shard_optimizer: bool = False
 
 
-def search(costs: ModelCosts, problem: Problem) -> Plan:
+def search(costs: ModelCosts, problem: Problem, deferrable: ModelCosts | None = None) -> Plan:
+    """`deferrable` is as for `Tables`."""
     best: Plan | None = None
     least_memory = math.inf
 
     for candidate in candidates(problem, costs.num_layers):
-        tables = Tables(costs, problem.schedule, candidate)
+        tables = Tables(costs, candidate, deferrable)
+        if best is not None and tables.least_seconds >= best.seconds:
+            logger.debug("%s: at least %.4g s a step.", candidate, tables.least_seconds)
+            continue
         plan = _fastest_that_fits(tables, problem)
         if plan is None:
             logger.debug("%s: does not fit.", candidate)
@@ -58,9 +65,11 @@ def search(costs: ModelCosts, problem: Problem) -> Plan:
             logger.debug("%s: %.4g s a step.", candidate, plan.seconds)
 
     if best is None:
+        has_replicas = any(candidate.replicas > 1 for candidate in candidates(problem, costs.num_layers))
+        dividing = "set shard_optimizer, " if has_replicas and not problem.shard_optimizer else ""
         raise ConfigurationError(
             f"No pipeline fits in {problem.memory_limit / 2**30:.3g} GB on each of {problem.world_size} ranks: the "
-            f"smallest needs {least_memory / 2**30:.3g} GB. Raise memory_limit_gb, use more processes, "
+            f"smallest needs {least_memory / 2**30:.3g} GB. Raise memory_limit_gb, {dividing}use more processes, "
             "or shorten the rows."
         )
     return best
@@ -68,7 +77,7 @@ def search(costs: ModelCosts, problem: Problem) -> Plan:
 
 def candidates(problem: Problem, num_layers: int) -> Iterator[Candidate]:
     recompute_choices = (False, True) if problem.recompute is None else (problem.recompute,)
-    for stages in _stage_counts(problem, num_layers):
+    for stages, schedule in _arrangements(problem, num_layers):
         replicas = problem.world_size // stages
         replica_rows = problem.batch_size
         if problem.global_batch_size:
@@ -76,7 +85,16 @@ def candidates(problem: Problem, num_layers: int) -> Iterator[Candidate]:
 
         for recompute in recompute_choices:
             for count in _microbatch_counts(problem, replica_rows):
-                yield Candidate(stages, replicas, count, math.ceil(replica_rows / count), replica_rows, recompute)
+                yield Candidate(
+                    num_stages=stages,
+                    replicas=replicas,
+                    num_microbatches=count,
+                    rows=math.ceil(replica_rows / count),
+                    replica_rows=replica_rows,
+                    recompute=recompute,
+                    schedule=schedule,
+                    shard_optimizer=problem.shard_optimizer,
+                )
 
 
 def _microbatch_counts(problem: Problem, replica_rows: int) -> list[int]:
@@ -89,9 +107,23 @@ def _microbatch_counts(problem: Problem, replica_rows: int) -> list[int]:
     return sorted({fewest, *(math.ceil(replica_rows / size) for size in sizes)})
 
 
-def _stage_counts(problem: Problem, num_layers: int) -> list[int]:
+def _arrangements(problem: Problem, num_layers: int) -> list[tuple[int, Schedule]]:
+    """Each number of stages with each of its schedules."""
+    if problem.schedule:
+        return [(stages, problem.schedule) for stages in _stage_counts(problem, problem.schedule, num_layers)]
+
+    arrangements = []
+    for stages in _stage_counts(problem, "1f1b", num_layers):
+        # Given cuts are those between stages, unless an interleaved schedule is asked for.
+        most_chunks = num_layers if problem.cuts is None else stages
+        schedules = open_schedules(problem.can_defer)[: 1 if stages == 1 else None]
+        arrangements += [(stages, one) for one in schedules if stages * chunks_per_rank(one, stages) <= most_chunks]
+    return arrangements
+
+
+def _stage_counts(problem: Problem, schedule: Schedule, num_layers: int) -> list[int]:
     def chunks(stages: int) -> int:
-        return stages * chunks_per_rank(problem.schedule, stages)
+        return stages * chunks_per_rank(schedule, stages)
 
     # One stage on several ranks is no pipeline, so it is only taken if asked for.
     fewest = min(2, problem.world_size)
