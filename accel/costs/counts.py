@@ -6,6 +6,7 @@ is like an earlier one, on like inputs, is not run, so a deep model is counted a
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from accel.common import devices
 from accel.common.randomness import preserved_randomness
-from accel.costs.hollow import Hollow
+from accel.costs.hollow import FusedAttention, Hollow
 from accel.costs.ledger import Ledger, Stretch, Work
 
 logger = logging.getLogger(__name__)
@@ -66,23 +67,28 @@ def activation_bytes(
     *,
     amp_dtype: torch.dtype | None = None,
     recompute: bool = False,
+    is_on_host: bool = True,
 ) -> int:
     """The most memory that a forward and backward pass over `batch` takes, beside the weights and their gradients.
 
     The model must not be wrapped yet. Only the shapes of its weights are read, and it is left as it was.
     """
-    return int(count_pass(model, batch, blocks, amp_dtype).layers.in_use(recompute).max())
+    return int(count_pass(model, batch, blocks, amp_dtype, is_on_host).layers.in_use(recompute).max())
 
 
 def count_pass(
-    model: nn.Module, batch: Mapping[str, Any], blocks: Sequence[nn.Module], amp_dtype: torch.dtype | None
+    model: nn.Module,
+    batch: Mapping[str, Any],
+    blocks: Sequence[nn.Module],
+    amp_dtype: torch.dtype | None,
+    is_on_host: bool = True,
 ) -> PassCounts:
     batch = tree_map_only(torch.Tensor, lambda tensor: tensor.to(devices.HOST, copy=True), dict(batch))
     fake_logger = logging.getLogger("torch._subclasses.fake_tensor")
     was_disabled = fake_logger.disabled
     fake_logger.disabled = True  # it logs a traceback for each error that it raises
     try:
-        with preserved_randomness(devices.HOST), torch.enable_grad():
+        with preserved_randomness(devices.HOST), torch.enable_grad(), nullcontext() if is_on_host else FusedAttention():
             return _follow(model, batch, blocks, amp_dtype)
     except Exception as error:  # a model may do anything with values that aren't there; its own faults show in training
         logger.debug("The pass can't be followed without values.", exc_info=True)

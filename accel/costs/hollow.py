@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from accel.common import devices
@@ -75,6 +76,17 @@ class Hollow:
         if buffer.is_meta or buffer.is_floating_point():
             return self.like(buffer)
         return buffer.to(devices.HOST, copy=True)  # its values may be indices
+
+
+class FusedAttention(TorchFunctionMode):
+    """A hollow pass takes the host's kernels. An accelerator's attention keeps no scores even if it has dropout."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if function is torch.nn.functional.scaled_dot_product_attention:
+            kwargs.pop("dropout_p", None)
+            args = [0.0 if place == 4 else argument for place, argument in enumerate(args)]
+        return function(*args, **kwargs)
 
 
 def is_hollow(tensor: Any) -> bool:

@@ -4,8 +4,9 @@ All runs are priced at once, as tables of shape (layers + 1, layers + 1) that ar
 """
 
 import itertools
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -85,7 +86,7 @@ class ModelCosts:
         """A microbatch's forward and backward passes."""
         layers = self.at(rows)
         forward_passes = 2 if recompute else 1
-        return _sums(forward_passes * layers.forward + layers.backward) + STAGE_SECONDS
+        return run_sums(forward_passes * layers.forward + layers.backward) + STAGE_SECONDS
 
     def message_seconds(self, rows: float) -> np.ndarray:
         """Passing a microbatch over the cuts at the run's ends."""
@@ -100,7 +101,7 @@ class ModelCosts:
         return np.asarray(averaging + summing_ties + updating)
 
     def activation_bytes(self, rows: float) -> np.ndarray:
-        return _sums(self.at(rows).activation_bytes)
+        return run_sums(self.at(rows).activation_bytes)
 
     def message_bytes(self, rows: float) -> np.ndarray:
         return _at_both_ends(self.at(rows).input_bytes)
@@ -111,24 +112,55 @@ class ModelCosts:
 
     @cached_property
     def weight_tables(self) -> WeightTables:
-        # A weight counts in all runs that start at or before one layer and stop after another. It is entered at the
-        # corner of that rectangle, and running sums then fill all rectangles at once.
-        corners = np.zeros((3, self.num_layers + 1, self.num_layers + 1))
-        held, trainable, private = corners
-        for weight in self.weights:
-            for table in (held, trainable) if weight.is_trainable else (held,):
-                for layer in weight.layers:
-                    table[layer, layer + 1] += weight.nbytes
-                for layer, next_use in itertools.pairwise(weight.layers):  # a run with both has it once
-                    table[layer, next_use + 1] -= weight.nbytes
-            if weight.is_trainable:
-                private[weight.layers[0], weight.layers[-1] + 1] += weight.nbytes
-
-        held, trainable, private = np.flip(np.flip(corners, 1).cumsum(1), 1).cumsum(2)
-        return WeightTables(held, trainable, shared=trainable - private)
+        return tabulate_weights(tuple(self.weights), self.num_layers)
 
 
-def _sums(by_layer: np.ndarray) -> np.ndarray:
+@lru_cache(maxsize=1)
+def tabulate_weights(weights: tuple[Weight, ...], num_layers: int) -> WeightTables:
+    # A weight counts in all runs that start at or before one layer and stop after another. It is entered at the
+    # corner of that rectangle, and running sums then fill all rectangles at once.
+    corners = np.zeros((3, num_layers + 1, num_layers + 1))
+    held, trainable, private = corners
+    for weight in weights:
+        for table in (held, trainable) if weight.is_trainable else (held,):
+            for layer in weight.layers:
+                table[layer, layer + 1] += weight.nbytes
+            for layer, next_use in itertools.pairwise(weight.layers):  # a run with both has it once
+                table[layer, next_use + 1] -= weight.nbytes
+        if weight.is_trainable:
+            private[weight.layers[0], weight.layers[-1] + 1] += weight.nbytes
+
+    held, trainable, private = np.flip(np.flip(corners, 1).cumsum(1), 1).cumsum(2)
+    return WeightTables(held, trainable, shared=trainable - private)
+
+
+def least_largest(tables: Iterable[np.ndarray], cuts: Sequence[int] | None = None) -> list[int] | None:
+    """The bounds for which the largest entry, each chunk's from its own table, is least; `None` if that is infinite."""
+    # For each place, the least that the largest entry can be if the chunks so far end there: (layers + 1,)
+    worst = np.empty(0)
+    best_starts = []
+
+    for chunk, table in enumerate(tables):
+        places = np.arange(len(table))
+        if chunk == 0:
+            worst = np.where(places == 0, -np.inf, np.inf)
+        elif cuts is not None:
+            worst = np.where(places == cuts[chunk - 1], worst, np.inf)
+
+        has_layers = places[:, None] < places[None, :]  # (start, stop)
+        options = np.where(has_layers, np.maximum(worst[:, None], table), np.inf)
+        worst = options.min(axis=0)
+        best_starts.append(options.argmin(axis=0))
+
+    if worst[-1] == np.inf:
+        return None
+    bounds = [len(worst) - 1]
+    for starts in reversed(best_starts):
+        bounds.insert(0, int(starts[bounds[0]]))
+    return bounds
+
+
+def run_sums(by_layer: np.ndarray) -> np.ndarray:
     """The sum over each run."""
     totals = np.concatenate([[0], np.cumsum(by_layer)])  # (layers + 1,)
     return np.asarray(totals[None, :] - totals[:, None])

@@ -27,6 +27,7 @@ _ATTENTION_PRODUCTS = {
 }
 _LOOK_UPS = {_aten.embedding, _aten.index, _aten.index_select, _aten.gather, _aten.nll_loss_forward}
 _ONLY_ALLOCATE = {_aten.empty, _aten.empty_like, _aten.empty_strided, _aten.new_empty, _aten._unsafe_view}
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _HOST_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 
 
@@ -96,6 +97,9 @@ class Ledger(TorchDispatchMode):
             with suppress(RuntimeError, TypeError), self:
                 if torch._library.custom_ops._maybe_get_opdef(operation):
                     return operation.redispatch(_HOST_KERNEL, *args, **kwargs)
+        if operation.has_kernel_for_dispatch_key(_COMPOSITE):  # within a custom operation, these come whole
+            with self:
+                return operation._op_dk(_COMPOSITE, *args, **kwargs)
 
         result = self._hollow.run(operation, args, kwargs)
         outputs = _tensors(result)
@@ -108,10 +112,12 @@ class Ledger(TorchDispatchMode):
             self._note_weights(inputs)
 
         existing = set(map(_storage_key, inputs))
+        is_product = bool(work.flops or work.attention_flops)
+        is_of_weights = existing <= self._weight_numbers.keys()  # such as a copy in half precision
         for output in outputs:
-            is_between_products = not work.flops and not work.attention_flops and output.dim() in (2, 3)
+            may_be_states = output.dim() in (2, 3) and not is_product and not is_of_weights
             if _storage_key(output) not in existing:
-                self._allocate(output, output.shape[-1] if is_between_products else 0)
+                self._allocate(output, output.shape[-1] if may_be_states else 0)
         return result
 
     def _follow_node(self) -> None:

@@ -7,6 +7,8 @@ from typing import Any
 from torch import nn
 
 from accel.costs.layouts import Layout, Price
+from accel.costs.pricing import Situation, price_without_stages
+from accel.costs.stage_pricing import price_with_stages
 from accel.parallel.options import TrainingOptions
 
 
@@ -37,6 +39,12 @@ class Offer:
 
     layout: Layout
     options: Mapping[str, Any] = field(default_factory=dict)
+
+    def price(self, situation: Situation) -> Price | None:
+        """`None` if it can't run so. A backend that a `Layout` doesn't describe well may correct the price here."""
+        if self.layout.stages > 1:
+            return price_with_stages(self.layout, situation)
+        return price_without_stages(self.layout, situation)
 
     def options_at(self, price: Price, recompute: bool, memory_limit: float) -> dict[str, Any]:
         """The section's keys once the offer is taken, as JSON. The limit is in bytes."""
