@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from accel.common.errors import TrainingError
 from accel.common.randomness import seeded
 from accel.common.ranks import Ranks
 from accel.costs.packing import Packing
-from accel.data.collation import Batch
+from accel.data.collation import Batch, Instance
 from accel.data.corpus_reading import corpus_for
 from accel.data.dealing import Dealer
 from accel.data.hands import Hands
@@ -127,9 +128,18 @@ class DataLoader:
 
     def longest_length(self) -> int:
         """The tokens of the longest example; for a stream, of those in its first step."""
-        longest = self.order.longest()
-        candidates = [longest] if longest else next(self.order.samples(self.settings.global_batch_size or 1), [])
-        return max([1, *(self.reader.padded_length([instance]) for instance in candidates)])
+        return max([1, *(self.reader.padded_length([instance]) for instance in self._longest)])
+
+    def longest_batch(self, rows: int) -> Batch:
+        """That many copies of that example, whatever the limits."""
+        with seeded(self._seed):
+            copies = [self.reader.randomize(self._longest[0], (self._seed, number)) for number in range(rows)]
+            return self.reader.collate(copies)
+
+    def follow_limit(self, training: "DataLoader") -> None:
+        """If the size of a pass is left open, keep to what training shows to fit."""
+        if self.goes_by_memory and self is not training:
+            self.max_tokens = training.max_tokens or (training.settings.batch_size or 1) * training.longest_length()
 
     def steps(self, start: Position = Position(), done_in_epoch: int = 0) -> Iterator[Step]:  # noqa: B008
         """The rest of an epoch."""
@@ -143,6 +153,14 @@ class DataLoader:
         if self._workers:
             self._workers.close()
         self._workers = None
+
+    @cached_property
+    def _longest(self) -> list[Instance]:
+        """One example, or none of an empty stream."""
+        with seeded(self._seed):
+            longest = self.order.longest()
+            known = [longest] if longest else next(self.order.samples(self.settings.global_batch_size or 1), [])
+        return [max(known, key=self.reader.length)] if known else []
 
     def _from_workers(self, position: Position, done_in_epoch: int) -> Iterator[Step]:
         """A step depends on its position alone, so new workers can go on where one that died left off."""
