@@ -38,6 +38,17 @@ def set_random_state(device: torch.device, state: dict[str, Any]) -> None:
     devices.set_rng_state(device, state["torch"])
 
 
+def torch_generator_mark(device: torch.device) -> object:
+    """Equal to a later one if nothing has drawn from torch's generators in between."""
+    return [state.numpy().tobytes() for state in devices.rng_state(device).values()]
+
+
+def plain_generators_mark() -> object:
+    """The same for Python's and NumPy's."""
+    _, words, *position = np.random.get_state()
+    return random.getstate(), np.asarray(words).tobytes(), position
+
+
 @contextmanager
 def preserved_randomness(device: torch.device) -> Iterator[None]:
     """Whatever the block draws, later draws are as if it had not run."""

@@ -1,7 +1,6 @@
-"""Finding a model's repeated blocks, and changing how each runs without changing any name."""
+"""Changing how each of a model's blocks runs, without changing any name."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -12,25 +11,13 @@ from torch.utils.checkpoint import checkpoint
 
 from accel.common import devices
 from accel.common.randomness import preserved_randomness, random_state, set_random_state
+from accel.parallel.block_finding import find_blocks
+from accel.parallel.dropout.places import as_now
 from accel.parallel.microbatches import running, running_keys, tensors_in
 from accel.parallel.options import TrainingOptions
 from accel.parallel.state.buffers import BufferValues
 
-
-def find_blocks(model: nn.Module) -> list[nn.Module]:
-    """The outermost modules that stand in a list with others of their class, and have parameters."""
-    return list(dict.fromkeys(_blocks_in(model)))
-
-
-def _blocks_in(module: nn.Module) -> Iterator[nn.Module]:
-    is_list = isinstance(module, nn.ModuleList | nn.ModuleDict | nn.Sequential)
-    classes = Counter(map(type, module.children()))
-    for child in module.children():
-        is_callable = type(child).forward is not nn.Module.forward
-        if is_list and is_callable and classes[type(child)] > 1 and any(True for _ in child.parameters()):
-            yield child
-        else:
-            yield from _blocks_in(child)
+__all__ = ["find_blocks", "recomputed", "transform_blocks"]
 
 
 def transform_blocks(model: nn.Module, options: TrainingOptions) -> None:
@@ -49,6 +36,7 @@ def recomputed(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **
     first_buffers = BufferValues(module)
     first_draws = random_state(devices.HOST)  # torch's checkpoint knows neither Python's generator nor NumPy's
     keys = running_keys()  # a device's backward pass has a thread of its own, which wouldn't see them
+    arranged = as_now()
     is_repeat = False
 
     def run(marker: torch.Tensor, *args: Any) -> Any:
@@ -59,7 +47,7 @@ def recomputed(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **
         latest_buffers = BufferValues(module)
         first_buffers.restore()
         try:
-            with running(keys), preserved_randomness(devices.HOST):
+            with running(keys), arranged(), preserved_randomness(devices.HOST):
                 set_random_state(devices.HOST, first_draws)
                 return forward(*args, **kwargs)
         finally:

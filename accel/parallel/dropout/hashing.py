@@ -6,6 +6,9 @@ element then gets a short 32-bit hash of its line's seed and its column, which i
 around, as they do in all of torch's integer kernels.
 """
 
+import hashlib
+from collections.abc import Sequence
+
 import torch
 
 # Those of the SplitMix64 generator, as signed integers.
@@ -15,6 +18,22 @@ _SECOND_64 = 0x94D049BB133111EB - 2**64
 # Those of MurmurHash3's last step.
 _FIRST_32 = 0x85EBCA6B - 2**32
 _SECOND_32 = 0xC2B2AE35 - 2**32
+
+
+def code_of(*parts: object) -> int:
+    """A signed 64-bit hash of names and numbers, the same in every process."""
+    digest = hashlib.blake2b(" ".join(map(str, parts)).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little", signed=True)
+
+
+def line_seeds(codes: torch.Tensor, coordinates: Sequence[torch.Tensor]) -> torch.Tensor:
+    """As int32. The int64 `codes` and the coordinates broadcast together.
+
+    Coordinates are counted from the last, and 0 adds nothing. So a leading axis of size 1 changes no seed.
+    """
+    for number, coordinate in enumerate(reversed(coordinates)):
+        codes = codes + coordinate.long() * (code_of("axis", number) | 1)
+    return scrambled(codes).int()
 
 
 def scrambled(values: torch.Tensor) -> torch.Tensor:

@@ -7,8 +7,8 @@ are instead. Saying so costs next to nothing, and does no harm where dropout is 
 The state is a plain object, which `torch.compile` can read and a `ContextVar` is not. Recomputation restores it.
 """
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -42,27 +42,32 @@ def current_places() -> TokenPlaces | None:
     return arrangement.tokens
 
 
-@contextmanager
-def placed(tokens: TokenPlaces | None) -> Iterator[None]:
+def placed(tokens: TokenPlaces | None) -> AbstractContextManager[None]:
     """Put this around the call of a model whose tokens are rearranged. It replaces any outer one."""
-    outer = arrangement.tokens
+    return _arranged(tokens, arrangement.part)
+
+
+def exchanged(tokens: TokenPlaces | None, part: int, parts: int) -> AbstractContextManager[None]:
+    """Put this around attention over `tokens`, for one of `parts` equal parts of the heads that the rank had."""
+    return _arranged(tokens, arrangement.part * parts + part)
+
+
+def as_now() -> Callable[[], AbstractContextManager[None]]:
+    """What makes a context in which all stands where it does now, for code that will be run again."""
+    return partial(_arranged, arrangement.tokens, arrangement.part)
+
+
+@contextmanager
+def _arranged(tokens: TokenPlaces | None, part: int) -> Iterator[None]:
+    outer_tokens = arrangement.tokens
+    outer_part = arrangement.part
     arrangement.tokens = tokens
+    arrangement.part = part
     try:
         yield
     finally:
-        arrangement.tokens = outer
-
-
-@contextmanager
-def exchanged(tokens: TokenPlaces | None, part: int, parts: int) -> Iterator[None]:
-    """Put this around attention over `tokens`, for one of `parts` equal parts of the heads that the rank had."""
-    outer = arrangement.part
-    arrangement.part = outer * parts + part
-    try:
-        with placed(tokens):
-            yield
-    finally:
-        arrangement.part = outer
+        arrangement.tokens = outer_tokens
+        arrangement.part = outer_part
 
 
 def split_between(colwise: Iterable[nn.Module], rowwise: Iterable[nn.Module], part: int) -> None:

@@ -7,7 +7,6 @@ random numbers, it is repeated with other draws, to see whether they decide whic
 """
 
 import logging
-import random
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -15,7 +14,6 @@ from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -23,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from accel.checkpoint.tensors import plain_name
-from accel.common.randomness import preserved_randomness, seeded
+from accel.common.randomness import plain_generators_mark, preserved_randomness, seeded
 from accel.parallel.microbatches import tensors_in, to_device
 
 logger = logging.getLogger(__name__)
@@ -123,14 +121,14 @@ class _Watch(TorchFunctionMode):
             contexts.enter_context(attributes_kept(self._model))
             contexts.enter_context(preserved_randomness(self._device))
             contexts.enter_context(seeded(seed))
-            before = _other_generators()
+            before = plain_generators_mark()
             try:
                 with torch.no_grad(), torch.compiler.set_stance("force_eager"), self:
                     self._model(**batch)
             except Exception as error:  # stashed weights are zeros here; a real fault comes again in the first step
                 logger.debug("The pass that watches the model ended early: %r", error)
                 return None
-            self.has_drawn_elsewhere |= _other_generators() != before
+            self.has_drawn_elsewhere |= plain_generators_mark() != before
         return self._calls
 
     def note_embedding(self, weight: torch.Tensor | None, options: Mapping[str, Any]) -> None:
@@ -240,11 +238,6 @@ def _memory_in(value: Any) -> Iterator[torch.UntypedStorage]:
     for tensor in tensors_in(value):
         if torch._C._has_storage(tensor):  # sparse tensors have none, nor have those inside `vmap`
             yield tensor.untyped_storage()
-
-
-def _other_generators() -> tuple[Any, ...]:
-    _, words, position, *_ = np.random.get_state()
-    return random.getstate(), np.asarray(words).tobytes(), position
 
 
 def _add(names: list[str], name: str) -> None:
