@@ -3,7 +3,7 @@
 import json
 import random
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -100,6 +100,11 @@ def build_model(accelerator: DdpAccelerator | None = None, seed: int = SEED, **o
     return TiedModel(ddp_accelerator=accelerator, **options)
 
 
+def loss_of_batch(model: Model, rows: Sequence[Row]) -> torch.Tensor:
+    loss: torch.Tensor = model(**pad(rows))["loss"]
+    return loss
+
+
 @dataclass
 class Reference:
     """A plain loop in one process, over whole steps. It shares no code with the trainer."""
@@ -111,9 +116,11 @@ class Reference:
     max_norm: float = float("inf")
     frozen: Sequence[str] = ()
     undecayed: Sequence[str] = ()
+    build: Callable[[], Model] = build_model
+    loss_of: Callable[[Model, Sequence[Row]], torch.Tensor] = loss_of_batch
 
     def __post_init__(self) -> None:
-        self.model = build_model()
+        self.model = self.build()
         undecayed: list[nn.Parameter] = []
         decayed: list[nn.Parameter] = []
         for name, parameter in self.model.named_parameters():
@@ -132,7 +139,7 @@ class Reference:
             return
         for group in self.optimizer.param_groups if rate is not None else []:
             group["lr"] = rate
-        loss = self.model(**pad(rows))["loss"]
+        loss = self.loss_of(self.model, rows)
         loss.backward()
         self.losses.append(loss.item())
         self.norms.append(nn.utils.clip_grad_norm_(self.model.parameters(), self.max_norm).item())
