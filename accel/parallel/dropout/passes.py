@@ -141,6 +141,9 @@ def enter_module(name: str, *_: Any) -> None:
         current.forward.scopes[-1].modules.append(name)
 
 
-def leave_module(*_: Any) -> None:
-    if current.forward is not None and len(current.forward.scopes[-1].modules) > 1:
-        current.forward.scopes[-1].modules.pop()
+def leave_module(name: str, *_: Any) -> None:
+    """Also ends any module inside it that raised an error which was caught."""
+    if current.forward is not None:
+        modules = current.forward.scopes[-1].modules
+        while len(modules) > 1 and modules.pop() != name:
+            pass

@@ -52,6 +52,11 @@ def exchanged(tokens: TokenPlaces | None, part: int, parts: int) -> AbstractCont
     return _arranged(tokens, arrangement.part * parts + part)
 
 
+def unsplit() -> AbstractContextManager[None]:
+    """For a whole forward pass, which starts with all features, wherever the last one ended."""
+    return _arranged(arrangement.tokens, 0)
+
+
 def as_now() -> Callable[[], AbstractContextManager[None]]:
     """What makes a context in which all stands where it does now, for code that will be run again."""
     return partial(_arranged, arrangement.tokens, arrangement.part)
@@ -81,7 +86,7 @@ def split_between(colwise: Iterable[nn.Module], rowwise: Iterable[nn.Module], pa
         layer.register_forward_hook(partial(_set_part, part))
     for layer in rowwise:
         layer.register_forward_pre_hook(partial(_set_part, part))
-        layer.register_forward_hook(partial(_set_part, 0), always_call=True)
+        layer.register_forward_hook(partial(_set_part, 0))
 
 
 def _set_part(part: int, *_: Any) -> None:

@@ -17,6 +17,7 @@ from accel.parallel.block_finding import find_blocks
 from accel.parallel.dropout import passes
 from accel.parallel.dropout.interception import intercepted
 from accel.parallel.dropout.passes import Pass, Plan, Scope, current
+from accel.parallel.dropout.places import unsplit
 from accel.parallel.dropout.survey import survey
 from accel.parallel.microbatches import running_keys
 
@@ -105,13 +106,15 @@ class _PortableDropout:
         blocks = {self._names[block] for block in self._blocks}
         for module, name in self._names.items():
             if module in self._blocks:
-                self._hook(module, partial(passes.enter_block, name), passes.leave_block)
+                self._hook(module, partial(passes.enter_block, name), passes.leave_block, always_call=True)
             elif module is not model and type(module) not in _NEVER_RANDOM:
-                self._hook(module, partial(passes.enter_module, _within_block(name, blocks)), passes.leave_module)
+                # With `always_call`, torch.compile would guard on each hook's id, and compile every block anew.
+                own_name = _within_block(name, blocks)
+                self._hook(module, partial(passes.enter_module, own_name), partial(passes.leave_module, own_name))
 
-    def _hook(self, module: nn.Module, enter: Any, leave: Any) -> None:
+    def _hook(self, module: nn.Module, enter: Any, leave: Any, always_call: bool = False) -> None:
         self._part_hooks.append(module.register_forward_pre_hook(enter, prepend=True))
-        self._part_hooks.append(module.register_forward_hook(leave, always_call=True))
+        self._part_hooks.append(module.register_forward_hook(leave, always_call=always_call))
 
     @torch._disable_dynamo
     def _enter(self, model: nn.Module, inputs: Any) -> None:
@@ -129,6 +132,7 @@ class _PortableDropout:
         if keys and not is_traced and not self.plan.uses_generator:
             call.generator = torch_generator_mark(self._device)
         if self._is_awake:
+            call.contexts.enter_context(unsplit())
             call.contexts.enter_context(intercepted(Pass(self.plan, len(keys), [Scope("", 0, is_traced)])))
 
     @torch._disable_dynamo
