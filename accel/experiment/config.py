@@ -167,7 +167,7 @@ class Experiment(Configurable):
 
     def training_loader(self, reader: DatasetReader, global_batch_size: int, ranks: Ranks | None = None) -> DataLoader:
         settings = replace(self.data_loader, global_batch_size=global_batch_size)
-        settings = settings.resolved(1, self.trainer.num_gradient_accumulation_steps)
+        settings = settings.in_steps(1, self.trainer.num_gradient_accumulation_steps)
         return DataLoader(reader, self.train_data_path, settings, self.random_seed, ranks=ranks)
 
     def evaluation_reader(self, reader: DatasetReader) -> DatasetReader:
@@ -190,7 +190,7 @@ class Experiment(Configurable):
     ) -> DataLoader:
         """`reader` is the training one. With `whole`, all examples count, though validations take only some."""
         inherited = replace(self.data_loader.for_evaluation(), global_batch_size=global_batch_size)
-        settings = (self.validation_data_loader or inherited).resolved(world_size)
+        settings = (self.validation_data_loader or inherited).in_steps(world_size)
         if whole:
             settings = settings.for_evaluation()
         sources = sources_of(path)

@@ -17,6 +17,7 @@ from accel.training.run_folder import RunFolder
 from accel.training.steps import StepRunner, check_fields
 from accel.training.tally import Tally
 from accel.training.timing import Stopwatch
+from accel.training.token_limit import limit_for_evaluation
 
 logger = logging.getLogger("accel.training.evaluation")
 
@@ -54,8 +55,11 @@ def _model_metrics(trained: TrainedModel, loader: DataLoader) -> dict[str, Any]:
     example = next(loader.samples(), {})
     if example:
         check_fields(trained.model, loader, example)
+        if loader.goes_by_memory:
+            limit_for_evaluation(trained.model, trained.wrapped.device, trained.wrapped.options, loader)
+            example = next(loader.samples())
     ranks = Ranks()
-    loader.distribute(ranks.rank, ranks.size)
+    loader.distribute(ranks.rank, ranks.size, packing=getattr(trained.model, "packed_parts", None))
     runner = StepRunner(trained.model, trained.wrapped, example, Stopwatch())
     tally = Tally()
     with numerics(trained.experiment.trainer):

@@ -15,6 +15,7 @@ from accel.training.stored_weights import recorded_base
 _RUN_FOLDER_KEYS = ("initial_weights", "deployment", "model_name", "_path")
 _LOADER_MECHANICS = (
     "batch_size",
+    "max_tokens",
     "balance",
     "num_workers",
     "persistent_workers",

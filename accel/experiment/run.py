@@ -115,6 +115,8 @@ def _train(request: _Request, experiment: Experiment, job: Job, held: ExitStack)
     validation = evaluation_loader(experiment.validation_data_path) if experiment.validation_data_path else None
     test_path = experiment.test_data_path if experiment.evaluate_on_test else None
     test = evaluation_loader(test_path, whole=True) if test_path else None
+    for each in filter(None, [loader, validation, test]):
+        each.goes_by_memory &= not record.keeps_first_defaults
     model = experiment.build_model(reader, accelerator)
     if opened["is_resumed"]:  # before the run's config and the model's files are written over
         ranks.on_first(lambda: check_same_base(folder, model))
@@ -195,6 +197,8 @@ def _is_own_restart(folder: RunFolder, job: Job) -> bool:
 def _note_visit(record: RunRecord, experiment: Experiment, job: Job) -> None:
     accelerator = experiment.accelerator
     parts = [accelerator.name, accelerator.arguments, job.world_size, experiment.data_loader.batch_size]
+    if experiment.data_loader.max_tokens:
+        parts.append(experiment.data_loader.max_tokens)
     layout = json.dumps(parts, default=str)
     if layout != record.layout:  # what was timed on another layout says nothing of this one
         record.decisions = {}

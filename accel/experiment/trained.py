@@ -28,6 +28,7 @@ from accel.experiment.config import Config, Experiment
 from accel.models.model import Model
 from accel.parallel.accelerator import DdpAccelerator
 from accel.parallel.wrapped_model import DdpWrappedModel
+from accel.training import token_limit
 from accel.training.numerics import numerics
 from accel.training.run_folder import RunFolder, RunRecord
 from accel.training.stored_weights import load_best_weights
@@ -45,6 +46,8 @@ class TrainedModel:
     """The one that validation uses."""
     model: Model
     wrapped: DdpWrappedModel
+    max_tokens: int | None = None
+    """The limit on a pass that the config sets, or else that the run chose."""
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -103,7 +106,9 @@ class TrainedRun:
         if experiment.trainer.use_amp:
             wrapped.options = replace(wrapped.options, amp_dtype=experiment.trainer.half_dtype)
         load_best_weights(RunFolder(self.path), model, wrapped)
-        return TrainedModel(experiment, reader, model, wrapped)
+        loading = experiment.validation_data_loader or experiment.data_loader
+        chosen = None if loading.batch_size else self.record.decisions.get(token_limit.DECISION)
+        return TrainedModel(experiment, reader, model, wrapped, loading.max_tokens or chosen)
 
     def on_each_process(self, function: Callable[[TrainedModel], T]) -> T:
         """Call `function` with a copy of the model on every rank, whoever starts them. All must return the same."""

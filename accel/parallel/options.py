@@ -27,6 +27,8 @@ class TrainingOptions:
     """Those whose gradients the model wanted sparse. The backend adds them when it makes the gradients dense."""
     global_batch_size: int | None = None
     batch_size: int | None = None
+    max_tokens: int | None = None
+    """The most that the loader puts into a microbatch, padded or packed, unless one row has more."""
     example_batch: dict[str, Any] | None = None
     """A microbatch with the longest training example, the same on every rank."""
     decisions: dict[str, Any] = field(default_factory=dict)

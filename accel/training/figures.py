@@ -36,10 +36,12 @@ def memory_metrics(device: torch.device) -> dict[str, float]:
 
 
 def flops_metrics(progress: Progress, arithmetic: Arithmetic, wrapped: DdpWrappedModel) -> dict[str, float | None]:
-    """Over all ranks. Padding counts for nothing, and the makers give their peaks for half precision."""
+    """Over all ranks. Padding counts for nothing, nor does what packing leaves out. Peaks are for half precision."""
     if not progress.training_seconds:
         return {"flops_per_second": None, "peak_flops_share": None}
-    achieved = arithmetic.flops(progress.tokens, progress.rows) / progress.training_seconds
+    computed_share = 1 - progress.skipped_tokens / max(progress.tokens, 1)
+    with_whole_head = arithmetic.flops(progress.tokens, progress.rows) * computed_share
+    achieved = (with_whole_head - progress.headless_tokens * arithmetic.in_head) / progress.training_seconds
     peak = peak_flops(devices.device_name(wrapped.device)) if wrapped.options.amp_dtype else None
     share = achieved / (peak * wrapped.world_size) if peak else None
     return {"flops_per_second": achieved, "peak_flops_share": share}

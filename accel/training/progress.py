@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
+from accel.data.hands import Work
 from accel.data.loader import Step
 from accel.data.order import Position
 
@@ -30,6 +31,10 @@ class Progress:
     rows: int = 0
     tokens: int = 0
     padded_tokens: int = 0
+    skipped_tokens: int = 0
+    """Of `tokens`, those that packing has not computed."""
+    headless_tokens: int = 0
+    """Those that were computed, but not by the head."""
     seconds: dict[str, float] = field(default_factory=dict)
 
     @property
@@ -45,7 +50,7 @@ class Progress:
     def training_seconds(self) -> float:
         return sum(seconds for part, seconds in self.seconds.items() if part not in ("validation", "checkpoint"))
 
-    def advance(self, step: Step) -> None:
+    def advance(self, step: Step, work: Work) -> None:
         self.step += 1
         self.step_in_epoch += 1
         self.epoch_is_read = step.ends_epoch
@@ -53,7 +58,9 @@ class Progress:
         self.data_step = step.following.step
         self.rows += step.rows
         self.tokens += step.tokens
-        self.padded_tokens += step.padded_tokens
+        self.padded_tokens += step.padded_tokens + work.padding
+        self.skipped_tokens += work.skipped
+        self.headless_tokens += work.headless
 
     def start_next_epoch(self) -> None:
         self.epoch += 1
@@ -77,6 +84,7 @@ class Progress:
         epoch = self.latest_epoch
         groups = {**self.latest, "best_validation": self.best_metrics or self.latest.get("validation", {})}
         training = self.training_seconds
+        computed = self.padded_tokens - self.skipped_tokens
         return {
             "epoch": epoch,
             "best_epoch": epoch if self.best_epoch is None else self.best_epoch,
@@ -86,6 +94,7 @@ class Progress:
             "training_duration": str(timedelta(seconds=sum(self.seconds.values()))),
             "tokens_per_second": self.tokens / training if training else None,
             "examples_per_second": self.rows / training if training else None,
-            "padding_share": 1 - self.tokens / self.padded_tokens if self.padded_tokens else 0.0,
+            "padding_share": (self.padded_tokens - self.tokens) / computed if computed else 0.0,
+            "skipped_share": self.skipped_tokens / self.tokens if self.tokens else 0.0,
             **{f"{part}_seconds": round(seconds, 4) for part, seconds in self.seconds.items()},
         }

@@ -6,7 +6,7 @@ and the gradient's norm together, so the host can prepare the next step while th
 
 import inspect
 import math
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, field
 from typing import Any
 
 import torch
@@ -16,6 +16,8 @@ from accel.common.errors import ConfigurationError, DataError, some_of
 from accel.common.ranks import Ranks
 from accel.costs.flops import Arithmetic
 from accel.costs.microbatches import overhead_on
+from accel.costs.packing import Packing
+from accel.data.hands import Work
 from accel.data.loader import DataLoader, Step
 from accel.models.model import Model
 from accel.parallel.microbatches import Microbatch, add_counts
@@ -34,6 +36,8 @@ class Outcome:
     outputs: list[dict[str, Any]]
     grad_norm: float | None = None
     """Before clipping."""
+    work: Work = field(default_factory=Work)
+    """Over all ranks, of a training step."""
 
 
 def find_example(model: Model, loader: DataLoader, ranks: int = 1) -> dict[str, Any]:
@@ -78,13 +82,18 @@ class StepRunner:
             repeat_shapes=is_on_device,
             overhead=overhead_on(wrapped.device, wrapped.microbatch_overhead, arithmetic, wrapped.options.amp_dtype),
             lockstep=wrapped.lockstep,
+            packing=getattr(self._model, "packed_parts", Packing()),
+            head_share=arithmetic.head_share,
+            least_microbatches=wrapped.least_microbatches,
         )
 
     def train(self, step: Step, updater: Updater) -> Outcome:
         """Compute the step's gradient, and update the weights."""
         weights = [self._weight_of(batch) for batch in step.batches]
         targetless_count = weights.count(0.0)
-        total, (most, most_targetless) = self._agree(sum(weights), len(weights) - targetless_count, targetless_count)
+        passes = [len(weights) - targetless_count, targetless_count]
+        (total, *work_sums), (most, most_targetless) = self._agree([sum(weights), *astuple(step.work)], passes)
+        work = Work(*map(round, work_sums))
         microbatches = _with_shares(step, weights, total)
 
         counts: dict[str, torch.Tensor] = {}
@@ -94,7 +103,7 @@ class StepRunner:
             with self._clock.computing(self._wrapped), self._wrapped.leaving_no_trace():
                 counts = self._wrapped.evaluate(self._filled(targetless, most_targetless, step)).counts
         if not total:
-            return Outcome(None, total, counts, [])
+            return Outcome(None, total, counts, [], work=work)
 
         with_targets = [microbatch for microbatch in microbatches if microbatch.share]
         with self._clock.computing(self._wrapped):
@@ -108,22 +117,22 @@ class StepRunner:
             (loss,) = self._ranks.sum([own_loss])
         with self._clock("optimizer"):
             updater.apply(loss, norm)
-        return Outcome(loss, total, counts, result.outputs, norm)
+        return Outcome(loss, total, counts, result.outputs, norm, work)
 
     def evaluate(self, step: Step) -> Outcome:
         weights = [self._weight_of(batch) for batch in step.batches]
-        total, (most,) = self._agree(sum(weights), len(weights))
+        (total,), (most,) = self._agree([sum(weights)], [len(weights)])
         result = self._wrapped.evaluate(self._filled(_with_shares(step, weights, total), most, step))
         (loss,) = self._ranks.sum([float(result.loss)])
         return Outcome(loss if total else None, total, result.counts, result.outputs)
 
-    def _agree(self, weight: float, *numbers: int) -> tuple[float, list[int]]:
-        """The step's total weight, and the largest of each number over the ranks."""
+    def _agree(self, amounts: list[float], numbers: list[int]) -> tuple[list[float], list[int]]:
+        """The step's total of each amount, and the largest of each number over the ranks."""
         with self._clock("communication"):
-            table = self._ranks.table([weight, *numbers])  # (ranks, 1 + numbers)
+            table = self._ranks.table([*amounts, *numbers])  # (ranks, amounts + numbers)
         ranks_with_same_rows = self._wrapped.world_size // self._wrapped.data_parallel_size
-        total = float(table[:, 0].sum()) / ranks_with_same_rows
-        return total, [int(most) for most in table[:, 1:].amax(0)]
+        totals = [float(column.sum()) / ranks_with_same_rows for column in table[:, : len(amounts)].T]
+        return totals, [int(most) for most in table[:, len(amounts) :].amax(0)]
 
     def _filled(self, microbatches: list[Microbatch], most: int, step: Step) -> list[Microbatch]:
         """A rank without data still runs a microbatch: the others are waiting in its collectives."""

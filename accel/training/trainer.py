@@ -96,8 +96,9 @@ class GradientDescentTrainer:
         self.should_validate = True
         """A callback may turn this off, on every rank, to skip the coming epoch's validation."""
 
-        self._runner = StepRunner(self.model, self.wrapped, example, self.clock)
+        self._runner = StepRunner(self.model, self.wrapped, prepared.example, self.clock)
         for loader in self._loaders():
+            loader.follow_limit(data_loader)
             self._runner.distribute(loader, self._arithmetic)
         self._profiler = StepProfiler(settings.profile, self.folder.path / "profile" / f"rank-{self.ranks.rank}.json")
         self._stop = _StopState()
@@ -134,6 +135,7 @@ class GradientDescentTrainer:
     def evaluate(self, loader: DataLoader) -> dict[str, Any]:
         """The metrics of the current weights over all of the loader's examples, each counted once."""
         if loader is not self.validation_data_loader:
+            loader.follow_limit(self.data_loader)
             self._runner.distribute(loader, self._arithmetic)
         tally = Tally()
         is_signalled = False
@@ -217,7 +219,7 @@ class GradientDescentTrainer:
                 "Try a lower learning rate, a warm-up, or trainer.grad_norm."
             ) from None
         self._saves.is_current = False
-        self.progress.advance(step)
+        self.progress.advance(step, outcome.work)
         self._record_step(step, outcome)
 
     def _record_step(self, step: Step, outcome: Outcome) -> None:

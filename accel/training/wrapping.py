@@ -21,7 +21,9 @@ from accel.parallel.options import TrainingOptions
 from accel.parallel.wrapped_model import DdpWrappedModel
 from accel.training.modes import Modes
 from accel.training.settings import TrainerSettings
+from accel.training.steps import find_example
 from accel.training.stored_weights import open_initial_weights
+from accel.training.token_limit import limit_for_training
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +40,7 @@ def training_options(
         optimizer_states=settings.optimizer.states,
         global_batch_size=loader.settings.global_batch_size,
         batch_size=loader.settings.batch_size,
+        max_tokens=loader.max_tokens,
         example_batch=example,
         decisions={} if decisions is None else decisions,
     )
@@ -64,6 +67,8 @@ class Prepared:
     modes: Modes
     arithmetic: Arithmetic
     """Of the whole model, which a rank may no longer have."""
+    example: dict[str, Any]
+    """As it was given, or a smaller one that keeps to the limit on tokens."""
 
 
 def prepare_for_training(
@@ -78,14 +83,19 @@ def prepare_for_training(
     modes = adapt(model, settings)
     arithmetic = Arithmetic.of(model)
     _describe(model)
-    accelerator.configure(model, training_options(settings, loader, example, decisions))  # recompute and compile
+    options = training_options(settings, loader, example, decisions)
+    if loader.goes_by_memory:
+        limit_for_training(model, accelerator, options, loader)
+        example = find_example(model, loader, accelerator.world_size)
+        options = training_options(settings, loader, example, options.decisions)
+    accelerator.configure(model, options)  # recompute and compile
     model, wrapped = accelerator.wrap_model(model)
     wrapped.options = accelerator.options
     dtype = wrapped.options.amp_dtype
     if dtype and devices.is_emulated(wrapped.device, dtype):
         logger.warning("This CPU emulates %s, so mixed precision will be much slower than float32.", dtype)
     wrapped.prepare(example)
-    return Prepared(model, wrapped, modes, arithmetic)
+    return Prepared(model, wrapped, modes, arithmetic, example)
 
 
 def adapt(model: Model, settings: TrainerSettings) -> Modes:

@@ -35,6 +35,8 @@ class StepSeam(LayoutSeam):
     """Whether every rank must run the same number of microbatches; the trainer adds fillers to make it so."""
     microbatch_overhead = PLAIN_OVERHEAD
     """What one more microbatch costs, in tokens. The loader weighs it against padding."""
+    least_microbatches = 1
+    """How many a rank should get in a step, of equal cost. The loader heeds it where the model joins its rows."""
     communication_seconds = 0.0
     """A running total of the time that this thread was busy, and not merely waiting, with communication."""
     _written: Sequence[nn.Parameter] = ()
