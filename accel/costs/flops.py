@@ -36,19 +36,29 @@ class Arithmetic:
     """In attention, for each token of the row. It is known only for a model with a Hugging Face config."""
     tensors: int
     """The number of parameters, in proportion to which kernels are launched."""
+    in_head: float = 0.0
+    """The part of `per_token` that a language model's head takes."""
 
     @staticmethod
     def of(model: nn.Module) -> "Arithmetic":
         """The model must be whole. Only its shapes are looked at."""
         config = _transformer_config(model)
+        head = _head_weights(model)
         per_token = 0.0
+        in_head = 0.0
         for weight in _matrices(model):
             # A multiply and an add, for the output, the input's gradient, and the weight's if it trains.
             products = 3 if weight.requires_grad else 2
-            per_token += 2 * products * weight.numel() * _share_in_use(weight, config)
+            flops = 2 * products * weight.numel() * _share_in_use(weight, config)
+            per_token += flops
+            in_head += flops if weight in head else 0.0
         # Two products (scores and values), each forward and twice backward.
         attention = 12 * config.num_hidden_layers * config.hidden_size if config else 0
-        return Arithmetic(per_token, attention, len(list(model.parameters())))
+        return Arithmetic(per_token, attention, len(list(model.parameters())), in_head)
+
+    @property
+    def head_share(self) -> float:
+        return self.in_head / self.per_token if self.per_token else 0.0
 
     def flops(self, tokens: int, rows: int) -> float:
         return tokens * (self.per_token + self.per_attended_token * tokens / max(rows, 1))
@@ -58,6 +68,11 @@ def _matrices(model: nn.Module) -> set[nn.Parameter]:
     """An embedding is looked up and not multiplied, unless another layer shares its weight."""
     layers = [module for module in model.modules() if not isinstance(module, nn.Embedding | nn.EmbeddingBag)]
     return {weight for layer in layers for weight in layer.parameters(recurse=False) if weight.dim() > 1}
+
+
+def _head_weights(model: nn.Module) -> set[nn.Parameter]:
+    heads = [getattr(module, "get_output_embeddings", lambda: None)() for module in model.modules()]
+    return {weight for head in heads if isinstance(head, nn.Module) for weight in head.parameters()}
 
 
 def _transformer_config(model: nn.Module) -> Any:
