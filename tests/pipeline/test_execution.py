@@ -58,7 +58,7 @@ def changing_shapes(options, job):
 def test_new_shapes_one_row_few_microbatches_ties_and_skips(stages, options):
     results = on_ranks(partial(changing_shapes, options), stages)
     for captures, held, dropped in results:
-        assert captures == 2  # the second is for microbatches of one row
+        assert captures == 1
         assert held and dropped and not set(held) & set(dropped)
     if "split_points" in options:
         assert [held[:2] for _, held, _ in results[1:]] == [

@@ -11,8 +11,8 @@ from torch import nn
 
 from accel.common.errors import ConfigurationError
 from accel.parallel.pipeline.graph.batches import FlatBatch
-from accel.parallel.pipeline.graph.capture import Sizes
 from accel.parallel.pipeline.graph.cuts import Anchor, CutGraph
+from accel.parallel.pipeline.graph.sizes import Sizes
 from accel.parallel.pipeline.graph.subgraphs import Slot, Subgraph, slots_at
 
 logger = logging.getLogger("accel.pipeline")
@@ -97,7 +97,7 @@ class Bound:
 
 
 class Program:
-    """Captures again only for what a graph can't express: another mode, other constants, or a size of 1."""
+    """Captures again only for what a graph can't express: another mode, other constants, or another branch."""
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self.amp_dtype: torch.dtype | None = None

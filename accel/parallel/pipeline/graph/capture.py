@@ -4,6 +4,7 @@
 It notes what the trace assumed of those symbols, and `Capture.bind` holds each later batch against those assumptions.
 """
 
+import gc
 import logging
 import traceback
 import warnings
@@ -18,10 +19,12 @@ from torch import fx, nn
 from accel.common.errors import STALE_PARAMETER, ConfigurationError
 from accel.parallel.pipeline.graph.batches import FlatBatch
 from accel.parallel.pipeline.graph.blocks import open_blocks
-from accel.parallel.pipeline.graph.side_effects import Attribute, refusal, watched
+from accel.parallel.pipeline.graph.side_effects import Attribute, refusal, replaced, watched
+from accel.parallel.pipeline.graph.sizes import Sizes, expression
+from accel.parallel.pipeline.graph.small_sizes import Comparison, SmallSizes, noting_comparisons
 
-Sizes = dict[Any, int]
-"""The value of each of the graph's size symbols."""
+_LEAST_TRACED_SIZE = 2
+"""Export fixes a size below this, and takes a free one to be no less."""
 
 _CHECKS = ("_assert_tensor_metadata", "_assert_scalar", "sym_constrain_range", "_assert_async")
 """Export's checks at run time. `bind` stands in for them."""
@@ -65,6 +68,8 @@ class Capture:
         self._shapes = [[expression(size) for size in node.meta["val"].shape] for node in self.inputs]
         self._ranges = {symbol: bounds for symbol, bounds in program.range_constraints.items() if symbol.is_Symbol}
         self._guards = _guards_on(self.inputs)
+        traced = _values_of(self._pair_sizes(batch))
+        self._small_sizes = SmallSizes(self.module.graph, notes.comparisons, traced, device, amp_dtype)
 
     @property
     def is_current(self) -> bool:
@@ -75,21 +80,29 @@ class Capture:
         """The value of each size symbol for this batch; `None` if the graph doesn't hold for its shapes."""
         import sympy
 
-        pairs: list[tuple[Any, int]] = []  # each size as the graph has it, and as the batch has it
-        for shape, tensor in zip(self._shapes, batch.tensors, strict=True):
-            pairs += zip(shape, tensor.shape, strict=True)
-        values = {size: sympy.Integer(actual) for size, actual in pairs if getattr(size, "is_Symbol", False)}
-
+        pairs = self._pair_sizes(batch)
+        values = _values_of(pairs)
         for symbol, value in values.items():
             bounds = self._ranges.get(symbol)
-            # Sizes 0 and 1 broadcast and squeeze differently, so a graph for general sizes says nothing about them.
-            if bounds is not None and not max(2, bounds.lower) <= value <= bounds.upper:
+            if bounds is not None and not bounds.lower <= max(value, _LEAST_TRACED_SIZE) <= bounds.upper:
                 return None
         if any(sympy.sympify(size).xreplace(values) != actual for size, actual in pairs):
             return None
-        if any(guard.xreplace(values) is sympy.false for guard in self._guards):
+
+        is_small = any(value < _LEAST_TRACED_SIZE for value in values.values())
+        try:
+            if any(guard.xreplace(values) is sympy.false for guard in self._guards):
+                return None
+        except ZeroDivisionError:
             return None
-        return values
+        return None if is_small and not self._small_sizes.hold(values) else values
+
+    def _pair_sizes(self, batch: FlatBatch) -> list[tuple[Any, int]]:
+        """Each size as the graph has it, and as the batch has it."""
+        pairs: list[tuple[Any, int]] = []
+        for shape, tensor in zip(self._shapes, batch.tensors, strict=True):
+            pairs += zip(shape, tensor.shape, strict=True)
+        return pairs
 
     def _sort_placeholders(self, program: Any, model: nn.Module) -> None:
         first_names = _first_names(model)
@@ -113,11 +126,6 @@ class Capture:
                 self.module.graph.erase_node(node)
 
 
-def expression(size: Any) -> Any:
-    """A size as a number or a sympy expression."""
-    return size.node.expr if isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool) else size
-
-
 def module_path(node: fx.Node) -> str:
     """The name of the innermost module in whose forward pass the node arose."""
     paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
@@ -130,6 +138,7 @@ class _Notes:
     def __init__(self) -> None:
         self.count_names: list[str] = []
         self.attributes: list[Attribute] = []
+        self.comparisons: list[Comparison] = []
 
 
 class _Root(nn.Module):
@@ -142,7 +151,7 @@ class _Root(nn.Module):
         self._notes = notes
 
     def forward(self, tensors: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
-        with watched(self.model) as attributes:
+        with watched(self.model) as attributes, noting_comparisons(self._notes.comparisons):
             output = self.model(**self._batch.with_tensors(tensors))
         if not isinstance(output, Mapping) or not torch.is_tensor(output.get("loss")):
             raise ConfigurationError("model: forward must return a dict whose 'loss' is a scalar tensor.")
@@ -163,13 +172,13 @@ def _export(root: _Root, batch: FlatBatch, device: torch.device, amp_dtype: torc
     with FakeTensorMode(allow_non_fake_inputs=True) as mode:
         tensors = [torch.empty(tensor.shape, dtype=tensor.dtype, device=device) for tensor in batch.tensors]
     free_sizes = [
-        {dimension: torch.export.Dim.AUTO for dimension, size in enumerate(tensor.shape) if size > 1}
+        {dimension: torch.export.Dim.AUTO for dimension, size in enumerate(tensor.shape) if size >= _LEAST_TRACED_SIZE}
         for tensor in tensors
     ]
     autocast = torch.autocast(device.type, amp_dtype, cache_enabled=False) if amp_dtype else nullcontext()
 
     try:
-        with _shapes_only(root, mode, device), _quiet(), autocast, torch.enable_grad():
+        with _shapes_only(root, mode, device), _quiet(), _hastened(), autocast, torch.enable_grad():
             return torch.export.export(root, (tensors,), dynamic_shapes=[free_sizes], strict=False)
     except ConfigurationError:
         raise
@@ -182,6 +191,12 @@ def _export(root: _Root, batch: FlatBatch, device: torch.device, amp_dtype: torc
 
 def _is_capture_limit(error: Exception) -> bool:
     return type(error).__module__.startswith(_TRACER_MODULES) or any(word in str(error) for word in _TRACER_WORDS)
+
+
+def _values_of(pairs: list[tuple[Any, int]]) -> Sizes:
+    import sympy
+
+    return {size: sympy.Integer(actual) for size, actual in pairs if getattr(size, "is_Symbol", False)}
 
 
 def _guards_on(inputs: list[fx.Node]) -> list[Any]:
@@ -223,6 +238,21 @@ def _shapes_only(root: nn.Module, mode: Any, device: torch.device) -> Iterator[N
     finally:
         for table, key, tensor in places:
             table[key] = tensor
+
+
+@contextmanager
+def _hastened() -> Iterator[None]:
+    """Export makes millions of objects that the collector would keep walking, and a traceback for every node."""
+    from torch.fx import config
+
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        with replaced(config, "do_not_emit_stack_traces", True):
+            yield
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 @contextmanager

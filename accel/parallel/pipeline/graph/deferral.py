@@ -15,6 +15,7 @@ from torch import fx
 
 from accel.parallel.pipeline.graph.cuts import CutGraph
 from accel.parallel.pipeline.graph.nodes import arguments_of
+from accel.parallel.pipeline.graph.sizes import Sizes, evaluate
 
 aten = torch.ops.aten
 
@@ -55,12 +56,13 @@ def deferring_operation(graph: CutGraph, node: fx.Node) -> Callable[..., torch.T
     return operation if is_matrix and is_plain and weight in graph.differentiated else None
 
 
-def deferred_bytes(node: fx.Node, evaluate: Callable[[Any], int]) -> int:
-    """Of the two factors that the node sets aside. `evaluate` gives a size's value."""
+def deferred_bytes(node: fx.Node, sizes: Sizes) -> int:
+    """Of the two factors that the node sets aside."""
     arguments = arguments_of(node)
     inputs = arguments["mat1"] if node.target is aten.addmm.default else arguments["input"]
     output = node.meta["val"]
-    elements = sum(math.prod(map(evaluate, value.shape)) for value in (inputs.meta["val"], output))
+    shapes = [inputs.meta["val"].shape, output.shape]
+    elements = sum(math.prod(evaluate(size, sizes) for size in shape) for shape in shapes)
     return int(elements * output.dtype.itemsize)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from accel.parallel.pipeline.graph.capture import expression
+from accel.parallel.pipeline.graph.sizes import expression
 
 
 def memory_of(node: fx.Node) -> object:

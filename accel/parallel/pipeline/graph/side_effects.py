@@ -102,9 +102,9 @@ def _no_custom_backward() -> Iterator[None]:
         return apply(function, *args, **kwargs)
 
     with (
-        _replaced(torch.autograd.Function, "apply", classmethod(checked_apply)),
-        _replaced(torch.Tensor, "register_hook", partial(_refuse, "the hook on this gradient would be lost.")),
-        _replaced(torch.autograd, "grad", partial(_refuse, "a gradient can't be taken across stages in mid-pass.")),
+        replaced(torch.autograd.Function, "apply", classmethod(checked_apply)),
+        replaced(torch.Tensor, "register_hook", partial(_refuse, "the hook on this gradient would be lost.")),
+        replaced(torch.autograd, "grad", partial(_refuse, "a gradient can't be taken across stages in mid-pass.")),
     ):
         yield
 
@@ -117,7 +117,7 @@ def _data_as_detach() -> Iterator[None]:
         if not _share_memory(tensor, value):
             _refuse("an assignment to `.data` would be lost. Update the tensor in place, with copy_.")
 
-    with _replaced(torch.Tensor, "data", property(lambda tensor: tensor.detach(), assign)):
+    with replaced(torch.Tensor, "data", property(lambda tensor: tensor.detach(), assign)):
         yield
 
 
@@ -132,7 +132,7 @@ def _inference_as_no_grad() -> Iterator[None]:
     def leave(block: torch.inference_mode, *error: Any) -> None:
         switches.pop().__exit__(*error)
 
-    with _replaced(torch.inference_mode, "__enter__", enter), _replaced(torch.inference_mode, "__exit__", leave):
+    with replaced(torch.inference_mode, "__enter__", enter), replaced(torch.inference_mode, "__exit__", leave):
         yield
 
 
@@ -174,7 +174,7 @@ def _attributes_read(model: nn.Module) -> Iterator[list[Attribute]]:
                 read.append(attribute)
         return object.__getattribute__(module, name)
 
-    with _replaced(nn.Module, "__getattribute__", get_attribute):
+    with replaced(nn.Module, "__getattribute__", get_attribute):
         yield read
 
     for attribute in read:
@@ -188,7 +188,7 @@ def _attributes_read(model: nn.Module) -> Iterator[list[Attribute]]:
 
 
 @contextmanager
-def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
     """Give a class or a module another attribute for a while."""
     original = vars(owner).get(name, _ABSENT)
     setattr(owner, name, value)

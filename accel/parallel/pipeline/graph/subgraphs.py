@@ -10,10 +10,10 @@ import torch
 from torch import fx
 
 from accel.parallel.pipeline.graph.blocks import Operation, operation_of
-from accel.parallel.pipeline.graph.capture import Sizes, expression
 from accel.parallel.pipeline.graph.cuts import CutGraph
 from accel.parallel.pipeline.graph.deferral import deferred_bytes, deferring_operation
 from accel.parallel.pipeline.graph.nodes import has_known_shape, is_known_size, sources_of
+from accel.parallel.pipeline.graph.sizes import Sizes, evaluate, expression
 
 Function = Callable[..., tuple[torch.Tensor, ...]]
 
@@ -38,7 +38,7 @@ def slots_at(graph: CutGraph, cut: int, sizes: Sizes) -> list[Slot]:
     slots = []
     for node in graph.crossing(cut):
         value = node.meta["val"]
-        shape = tuple(_evaluate(expression(size), sizes) for size in value.shape)
+        shape = tuple(evaluate(size, sizes) for size in value.shape)
         slots.append(Slot(shape, value.dtype, value.device, has_gradient=node in graph.differentiated))
     return slots
 
@@ -85,7 +85,7 @@ class Subgraph:
     def deferred_bytes(self, sizes: Sizes) -> int:
         """What the backward pass of `deferring` sets aside. A size that depends on values counts as nothing."""
         known = [node for node in self._deferring if has_known_shape(node)]
-        return sum(deferred_bytes(node, lambda size: _evaluate(expression(size), sizes)) for node in known)
+        return sum(deferred_bytes(node, sizes) for node in known)
 
     def arguments(
         self, state: Callable[[str], torch.Tensor], batch: Sequence[torch.Tensor], sizes: Sizes, device: torch.device
@@ -101,7 +101,7 @@ class Subgraph:
             else:
                 tensor = batch[capture.inputs.index(node)]
                 arguments.append(tensor.to(device, non_blocking=True).contiguous())
-        return arguments + [_evaluate(size, sizes) for size in self._sizes]
+        return arguments + [evaluate(size, sizes) for size in self._sizes]
 
 
 def _needed_for(wanted: Sequence[fx.Node], given: Sequence[fx.Node]) -> set[fx.Node]:
@@ -141,7 +141,3 @@ def _as_function(
             copies[node] = new.create_node(node.op, operation_of(node, replacement), args, kwargs, node.name)
     new.output(tuple(copies[node] for node in outputs))
     return fx.GraphModule(graph.capture.module, new)
-
-
-def _evaluate(size: Any, sizes: Sizes) -> int:
-    return size if isinstance(size, int) else int(size.xreplace(sizes))

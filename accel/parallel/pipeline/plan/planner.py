@@ -127,7 +127,7 @@ def _batches_to_profile(example: Example, microbatch_rows: list[int], device: to
             most = min(most, _MOST_PROFILED_ROWS_ON_HOST)
 
         for wanted in (min(microbatch_rows), max(microbatch_rows)):
-            rows = max(2, min(wanted, most))  # one row would need a graph of its own
+            rows = max(2, min(wanted, most))  # one row may need a graph of its own
             [repeated] = take_rows(example.batch, [[row % own_rows for row in range(rows)]])
             batch = FlatBatch.of(repeated)
             if example.graph.capture.bind(batch) is not None:
