@@ -44,6 +44,7 @@ class PipelineAccelerator(DdpAccelerator):
     """
 
     allows_skipped_layers = False  # a graph can't branch on a random draw
+    runs_whole_microbatches = False  # it cuts them finer, and runs a graph in the model's place
 
     def __init__(
         self,
