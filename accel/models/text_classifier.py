@@ -12,7 +12,8 @@ from accel.data.reader import DatasetReader
 from accel.models.classification import class_counts, class_metrics
 from accel.models.model import Model
 from accel.models.regression import regression_counts, regression_metrics, squared_error
-from accel.models.transformer import Embeddings, build_blocks, linear
+from accel.models.transformer import BLOCKS_PLAN, Embeddings, build_blocks, linear
+from accel.models.trial_batches import shortened
 from accel.parallel.accelerator import DdpAccelerator
 
 
@@ -39,6 +40,7 @@ class TextClassifier(Model):
     ) -> None:
         super().__init__()
         self.task = task
+        self._num_heads = num_heads
         self._is_regression = task == "regression"
         if getattr(dataset_reader, "real_labels", self._is_regression) != self._is_regression:
             raise ConfigurationError("`task: 'regression'` and the reader's `real_labels` go together; set both.")
@@ -73,6 +75,15 @@ class TextClassifier(Model):
             scores = logits.squeeze(-1)  # (rows,)
             return {"loss": squared_error(scores, labels), "counts": regression_counts(scores, labels)}
         return {"loss": F.cross_entropy(logits.float(), labels), "counts": class_counts(logits, labels)}
+
+    def tensor_parallel_plan(self) -> dict[str, str]:
+        return dict(BLOCKS_PLAN)
+
+    def tensor_parallel_counts(self) -> dict[str, int]:
+        return {"attention heads": self._num_heads}
+
+    def trial_batch(self, batch: dict[str, Any]) -> dict[str, Any]:
+        return shortened(batch)
 
     def summarize(self, counts: dict[str, Any]) -> dict[str, float]:
         return regression_metrics(counts) if self._is_regression else class_metrics(counts)

@@ -15,6 +15,14 @@ INIT_STD = 0.02
 _DEFAULT_VOCAB_SIZE = 258
 _DEFAULT_MAX_LENGTH = 1024
 
+BLOCKS_PLAN = {
+    "blocks.*.query_key_value": "qkv_colwise",
+    "blocks.*.attention_output": "rowwise",
+    "blocks.*.up": "colwise",
+    "blocks.*.down": "rowwise",
+}
+"""How tensor parallelism splits a model's `blocks`."""
+
 
 class Block(nn.Module):
     """A pre-norm transformer layer."""
@@ -22,6 +30,7 @@ class Block(nn.Module):
     def __init__(self, hidden_size: int, num_heads: int, feedforward_size: int, dropout: float, depth: int) -> None:
         super().__init__()
         self.num_heads = num_heads
+        self.head_size = hidden_size // num_heads
         self.dropout = dropout
         # Each of the 2 * depth branches adds to one stream, whose variance should not grow with the depth.
         output_std = INIT_STD / math.sqrt(2 * depth)
@@ -37,7 +46,7 @@ class Block(nn.Module):
     def forward(self, hidden: torch.Tensor, mask: torch.Tensor | None = None) -> torch.Tensor:
         """Without a `mask` of the tokens to attend to, attention is causal."""
         projected = self.query_key_value(self.attention_norm(hidden))  # (rows, length, 3 * hidden)
-        heads = projected.unflatten(-1, (3, self.num_heads, -1))  # (rows, length, 3, heads, head_size)
+        heads = projected.unflatten(-1, (3, -1, self.head_size))  # (rows, length, 3, heads, head_size)
         query, key, value = heads.permute(2, 0, 3, 1, 4).unbind(0)  # each (rows, heads, length, head_size)
         attended = F.scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None)
         update = self.attention_output(attended.transpose(1, 2).flatten(2))  # (rows, length, hidden)

@@ -7,12 +7,15 @@ import torch
 import torch.nn.functional as F
 from pydantic import Field, PositiveInt
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from accel.data.collation import IGNORED_LABEL
 from accel.data.reader import DatasetReader
 from accel.models.model import Model
-from accel.models.transformer import INIT_STD, Embeddings, build_blocks
+from accel.models.transformer import BLOCKS_PLAN, INIT_STD, Embeddings, build_blocks
+from accel.models.trial_batches import shortened
 from accel.parallel.accelerator import DdpAccelerator
+from accel.parallel.head.surprisal import score_targets
 
 _LARGEST_EXPONENT = 700
 """Not far above it, `math.exp` overflows."""
@@ -37,6 +40,7 @@ class TransformerLanguageModel(Model):
     ) -> None:
         super().__init__()
         self.task = "causal_lm"
+        self._num_heads = num_heads
         self.embeddings = Embeddings(hidden_size, vocab_size, max_length, dataset_reader)
         self.blocks = build_blocks(num_layers, hidden_size, num_heads, feedforward_size, dropout, ddp_accelerator)
         self.norm = nn.LayerNorm(hidden_size)
@@ -60,12 +64,29 @@ class TransformerLanguageModel(Model):
         hidden = self.embeddings(tokens)
         for block in self.blocks:
             hidden = block(hidden)
-        logits = self.head(self.norm(hidden))  # (rows, length, vocab_size)
+        hidden = self.norm(hidden)  # (rows, length, hidden)
         if labels is None:
-            return {"logits": logits}
-        total = F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), reduction="sum")
+            return {"logits": self.head(hidden)}
+        total = self._surprisal(hidden, labels)
         targets = (labels != IGNORED_LABEL).sum()
         return {"loss": total / targets, "counts": {"surprisal": total.detach(), "targets": targets}}
+
+    def _surprisal(self, hidden: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        """Summed over the targets."""
+        weight = self.head.weight
+        if isinstance(weight, DTensor):  # split by words, so that no rank holds all logits
+            return score_targets(hidden.flatten(0, 1), weight, None, labels.flatten(), summed=True).surprisal
+        logits = self.head(hidden)  # (rows, length, vocab_size)
+        return F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), reduction="sum")
+
+    def tensor_parallel_plan(self) -> dict[str, str]:
+        return BLOCKS_PLAN | {"head": "colwise_gather_output"}
+
+    def tensor_parallel_counts(self) -> dict[str, int]:
+        return {"attention heads": self._num_heads}
+
+    def trial_batch(self, batch: dict[str, Any]) -> dict[str, Any]:
+        return shortened(batch)
 
     def summarize(self, counts: dict[str, Any]) -> dict[str, float]:
         return {"perplexity": perplexity(counts)}

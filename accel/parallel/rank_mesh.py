@@ -8,6 +8,7 @@ in stage, context or tensor work on the same rows.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Literal, get_args
 
 import torch
@@ -110,14 +111,19 @@ class RankMesh:
             members = [[ranks[place] for place in among] for ranks in members]
         return Group.among(members)
 
-    def device_mesh(self, device: torch.device, *axes: Axis) -> DeviceMesh:
-        """Collective. torch's mesh through this rank, with a dimension for each of the axes."""
-        groups = [self.process_group(axis) for axis in axes]
+    def device_mesh(self, device: torch.device, *axes: Axis | tuple[Axis, ...]) -> DeviceMesh:
+        """Collective. torch's mesh through this rank, with a dimension for each of the axes.
+
+        Axes in a tuple make one dimension, which has the name of the first.
+        """
+        dimensions = [(axis,) if isinstance(axis, str) else axis for axis in axes]
+        names = tuple(dimension[0] for dimension in dimensions)
+        groups = [self.process_group(*dimension) for dimension in dimensions]
         if len(groups) == 1:
-            return DeviceMesh.from_group(groups[0], device.type, mesh_dim_names=axes)
-        own = next(ranks for ranks in self.members(*axes) if self.rank in ranks)
-        grid = torch.tensor(own, device=devices.HOST).view([self.count(axis) for axis in axes])
-        return DeviceMesh.from_group(groups, device.type, grid, mesh_dim_names=axes)
+            return DeviceMesh.from_group(groups[0], device.type, mesh_dim_names=names)
+        own = next(ranks for ranks in self.members(*chain(*dimensions)) if self.rank in ranks)
+        grid = torch.tensor(own, device=devices.HOST).view([self.count(*dimension) for dimension in dimensions])
+        return DeviceMesh.from_group(groups, device.type, grid, mesh_dim_names=names)
 
     def _grid(self) -> torch.Tensor:
         return torch.arange(self.size, device=devices.HOST).view([self.count(axis) for axis in AXES])

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from pydantic import PositiveInt
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from accel.checkpoint.regions import FlatRange, even_share
 from accel.common import devices
@@ -72,15 +73,30 @@ class TorchFsdpAccelerator(ShardingAccelerator):
         return rank_bytes(size, options.optimizer_states, shards=self.shard_size, is_offloaded=self.is_offloading)
 
     def wrap_model(self, model: M) -> tuple[M, "TorchFsdpWrappedModel"]:
-        from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
-
         units = self.start_sharding(model)
         outline = ModelOutline(model)
         mesh = RankMesh(rank=self.rank, replicas=self.world_size // self.shard_size, shards=self.shard_size)
         axes: tuple[Axis, ...] = ("replicas", "shards") if mesh.replicas > 1 else ("shards",)
-        device_mesh = mesh.device_mesh(self.device, *axes)
+        self.shard_units(model, units, mesh.device_mesh(self.device, *axes))
+        wrapped = TorchFsdpWrappedModel(model, outline, self.local_rank, mesh, self.device)
+        wrapped.options = self.options
+        self.stash.fill(wrapped)
+        return model, wrapped
+
+    def shard_units(
+        self,
+        model: nn.Module,
+        units: list[tuple[nn.Module, list[nn.Parameter]]],
+        device_mesh: DeviceMesh,
+        cut: Callable[[list[nn.Parameter]], None] | None = None,
+    ) -> None:
+        """Collective. One unit at a time is whole. `cut` may replace its parameters before they are sharded."""
+        from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
+
         for unit, parameters in units:
             self.stash.restore(parameters)
+            if cut:
+                cut(parameters)
             scalars = _lift_scalars(unit, parameters)
             fully_shard(
                 unit,
@@ -98,10 +114,6 @@ class TorchFsdpAccelerator(ShardingAccelerator):
             retire(parameters)
         if self.gather_dtype:
             autocast_forward(model, self.device, self.gather_dtype)
-        wrapped = TorchFsdpWrappedModel(model, outline, self.local_rank, mesh, self.device)
-        wrapped.options = self.options
-        self.stash.fill(wrapped)
-        return model, wrapped
 
     def _precision_of(self, unit: nn.Module) -> Any:
         from torch.distributed.fsdp import MixedPrecisionPolicy
@@ -134,14 +146,8 @@ class TorchFsdpWrappedModel(RoutedWrappedModel):
         self._is_syncing = True
         self._has_unreduced = False
 
-        self._shards: list[Shard] = []
         sharded = ModelOutline(model).parameters
-        for name in filter(sharded.__contains__, outline.catalog().tensors):
-            parameter = sharded[name]
-            rows = even_share(parameter.shape[0], mesh.index("shards"), mesh.shards)
-            row_size = math.prod(parameter.shape[1:])
-            region = FlatRange(rows.start * row_size, rows.stop * row_size)
-            self._shards.append(Shard(name, parameter, region, owned=mesh.is_first_replica))
+        self._shards = [self._shard_of(name, sharded[name]) for name in outline.catalog().tensors if name in sharded]
         model.register_forward_hook(self._after_forward)
 
         self._parameters = {shard.name: shard.holder for shard in self._shards}
@@ -203,6 +209,12 @@ class TorchFsdpWrappedModel(RoutedWrappedModel):
         self._units[0].set_requires_gradient_sync(self._is_syncing)
         self._has_unreduced = False
 
+    def _shard_of(self, name: str, parameter: nn.Parameter) -> Shard:
+        rows = even_share(parameter.shape[0], self._mesh.index("shards"), self._mesh.shards)
+        row_size = math.prod(parameter.shape[1:])
+        region = FlatRange(rows.start * row_size, rows.stop * row_size)
+        return Shard(name, parameter, region, owned=self._mesh.is_first_replica)
+
     def _backward(self, loss: torch.Tensor, microbatch: Microbatch) -> None:
         with self._usage.counting(not microbatch.is_filler):
             loss.backward()
@@ -244,7 +256,7 @@ class TorchFsdpWrappedModel(RoutedWrappedModel):
         if self._is_filling and takes_part:
             for parameter in gathered.values():
                 if parameter.requires_grad and parameter.grad is None:
-                    parameter.grad = parameter.new_zeros(parameter.shape)
+                    parameter.grad = torch.zeros_like(parameter)
         post_backward(*arguments)
 
     def _after_forward(self, module: nn.Module, inputs: Any, output: Any) -> None:

@@ -1,0 +1,1 @@
+"""The `mesh` backend: FSDP2, tensor parallelism and context parallelism together."""

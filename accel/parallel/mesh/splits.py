@@ -1,0 +1,34 @@
+"""The two ways in which ranks with the same rows divide their work."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from accel.common.errors import ConfigurationError
+from accel.parallel.mesh.tensor import TensorSplit
+
+
+@dataclass(frozen=True)
+class Splits:
+    model: nn.Module
+    tensor: TensorSplit | None
+    context: Any
+
+    @staticmethod
+    def of(model: nn.Module, tensor_parallel: int, context_parallel: int, slice_activations: bool) -> "Splits":
+        """Refuses sizes that don't fit the model. Doesn't communicate."""
+        tensor = TensorSplit(model, tensor_parallel, slice_activations) if tensor_parallel > 1 else None
+        if context_parallel > 1:
+            raise ConfigurationError("context_parallel must be 1.")
+        return Splits(model, tensor, None)
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """For a model that has its whole weights back: nothing communicates."""
+        with ExitStack() as contexts:
+            for split in filter(None, (self.tensor, self.context)):
+                contexts.enter_context(split.suspended())
+            yield
