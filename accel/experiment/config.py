@@ -115,6 +115,11 @@ class Experiment(Configurable):
     def accelerator(self) -> Blueprint[DdpAccelerator]:
         return self.cluster.ddp_accelerator or Blueprint.parse(DdpAccelerator, {})
 
+    def with_first_defaults(self) -> "Experiment":
+        """For a run that began before portable dropout and whole-step statistics, and goes on as it would have."""
+        is_portable = bool(self.trainer.portable_dropout)
+        return replace(self, trainer=replace(self.trainer, portable_dropout=is_portable, whole_step_statistics=False))
+
     def check_paths(self, is_resumed: bool = False) -> None:
         """Fetches what is remote, so that the workers find it in the cache."""
         paths = {
@@ -187,10 +192,14 @@ class Experiment(Configurable):
         global_batch_size: int,
         ranks: Ranks | None = None,
         whole: bool = False,
+        has_step_loss: bool = False,
     ) -> DataLoader:
         """`reader` is the training one. With `whole`, all examples count, though validations take only some."""
         inherited = replace(self.data_loader.for_evaluation(), global_batch_size=global_batch_size)
-        settings = (self.validation_data_loader or inherited).in_steps(world_size)
+        settings = self.validation_data_loader or inherited
+        if has_step_loss and not settings.global_batch_size:  # or the steps would grow with the number of ranks
+            settings = replace(settings, global_batch_size=global_batch_size)
+        settings = settings.in_steps(world_size)
         if whole:
             settings = settings.for_evaluation()
         sources = sources_of(path)

@@ -11,6 +11,7 @@ from accel.common.ranks import Ranks
 from accel.data.loader import DataLoader
 from accel.experiment.predict.scores import generation_metrics, import_sacrebleu
 from accel.experiment.trained import TrainedModel, TrainedRun, leave_if_signalled
+from accel.parallel.accelerator import DdpAccelerator
 from accel.training.generation import DEFAULT_NEW_TOKENS, check_new_tokens
 from accel.training.numerics import numerics
 from accel.training.run_folder import RunFolder
@@ -18,6 +19,7 @@ from accel.training.steps import StepRunner, check_fields
 from accel.training.tally import Tally
 from accel.training.timing import Stopwatch
 from accel.training.token_limit import limit_for_evaluation
+from accel.training.wrapping import plan_steps
 
 logger = logging.getLogger("accel.training.evaluation")
 
@@ -45,7 +47,9 @@ def _evaluate(run: TrainedRun, data_path: str, max_new_tokens: int | None, train
     with run.config.naming_errors():
         # The steps are those of one process, however many share them.
         step_size = run.record.global_batch_size
-        loader = trained.experiment.evaluation_loader(trained.reader, data_path, 1, step_size, Ranks(), whole=True)
+        loader = trained.experiment.evaluation_loader(
+            trained.reader, data_path, 1, step_size, Ranks(), whole=True, has_step_loss=trained.model.has_step_loss
+        )
     with closing(loader):
         scores = generation_metrics(trained, data_path, max_new_tokens) if max_new_tokens else {}
         return _model_metrics(trained, loader) | scores
@@ -60,7 +64,8 @@ def _model_metrics(trained: TrainedModel, loader: DataLoader) -> dict[str, Any]:
             example = next(loader.samples())
     ranks = Ranks()
     loader.distribute(ranks.rank, ranks.size, packing=getattr(trained.model, "packed_parts", None))
-    runner = StepRunner(trained.model, trained.wrapped, example, Stopwatch())
+    plan = plan_steps(trained.model, DdpAccelerator(), trained.experiment.trainer, loader)
+    runner = StepRunner(trained.model, trained.wrapped, example, Stopwatch(), plan, trained.experiment.random_seed)
     tally = Tally()
     with numerics(trained.experiment.trainer):
         for step in loader.steps():

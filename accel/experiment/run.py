@@ -98,6 +98,8 @@ def _train(request: _Request, experiment: Experiment, job: Job, held: ExitStack)
     digests = digest_on_all_nodes(locations, job, folder.path)
     opened = ranks.on_first(lambda: _open_folder(request, experiment, job, held, digests))
     record = RunRecord.model_validate(opened["record"])
+    if record.keeps_first_defaults:
+        experiment = experiment.with_first_defaults()
 
     reader = experiment.build_reader(record.reader_state, ranks)
     loader = experiment.training_loader(reader, record.global_batch_size, ranks)
@@ -105,19 +107,20 @@ def _train(request: _Request, experiment: Experiment, job: Job, held: ExitStack)
     marks[_TRAINING].examples = loader.order.size
     for key, location in locations.items():
         check_unchanged(location, record.data.get(key), marks[key], request.allow_changed_data)
+    model = experiment.build_model(reader, accelerator)
     evaluation_loader = partial(
         experiment.evaluation_loader,
         reader,
         world_size=job.world_size,
         global_batch_size=record.global_batch_size,
         ranks=ranks,
+        has_step_loss=model.has_step_loss,
     )
     validation = evaluation_loader(experiment.validation_data_path) if experiment.validation_data_path else None
     test_path = experiment.test_data_path if experiment.evaluate_on_test else None
     test = evaluation_loader(test_path, whole=True) if test_path else None
     for each in filter(None, [loader, validation, test]):
         each.goes_by_memory &= not record.keeps_first_defaults
-    model = experiment.build_model(reader, accelerator)
     if opened["is_resumed"]:  # before the run's config and the model's files are written over
         ranks.on_first(lambda: check_same_base(folder, model))
     record.reader_state = stored_state(reader)

@@ -17,6 +17,7 @@ from accel.parallel.microbatches import default_loss_weight
 class Model(torch.nn.Module, Registrable):
     """Called as `model(**batch)`. Returns a dict with `loss`, a mean, and optionally `counts`, a dict of sums.
 
+    A loss that mixes rows is written in two parts: `forward` returns `features`, and `step_loss` takes them.
     A constructor that names `ddp_accelerator` or `dataset_reader` is given it.
     """
 
@@ -47,6 +48,21 @@ class Model(torch.nn.Module, Registrable):
     def loss_weight(self, batch: dict[str, Any]) -> float:
         """What the batch's loss is a mean over: by default its integer `labels` that aren't -100, or else its rows."""
         return default_loss_weight(batch)
+
+    def step_loss(self, features: dict[str, torch.Tensor]) -> dict[str, Any]:
+        """The `loss`, and optionally `counts`, from the `features` of all rows of a step, in the step's order.
+
+        If `forward` returns a `loss` too, the two are added.
+        """
+        raise NotImplementedError(f"{type(self).__name__} defines no step_loss.")
+
+    @property
+    def has_step_loss(self) -> bool:
+        """Whether `forward` returns `features` for `step_loss`. By default, whether that is defined."""
+        return type(self).step_loss is not Model.step_loss
+
+    def offer_step_loss(self, is_offered: bool) -> None:
+        """Called before the model is wrapped, for one that can do without a step loss where none is offered."""
 
     def summarize(self, counts: dict[str, Any]) -> dict[str, float]:
         """Metrics from the `counts`, summed over batches and ranks. By default, the sums themselves."""

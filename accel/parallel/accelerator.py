@@ -36,6 +36,8 @@ class DdpAccelerator(Registrable):
     options = TrainingOptions()
     allows_skipped_layers = True
     """Whether each rank may skip layers of its own choice in a pass, as under layerdrop."""
+    runs_whole_microbatches = True
+    """Whether it calls the model once on each microbatch, in order. Step losses and batch statistics count on that."""
 
     def __init__(
         self,

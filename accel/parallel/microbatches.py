@@ -97,6 +97,10 @@ def add_counts(totals: dict[str, torch.Tensor], counts: Mapping[str, Any]) -> No
 
 def loss_of(output: Any) -> torch.Tensor:
     loss = output.get("loss") if isinstance(output, Mapping) else None
+    if loss is None and isinstance(output, Mapping) and "features" in output:
+        raise ConfigurationError(
+            "model: forward gave `features` and no 'loss'. Define step_loss(self, features), which returns the loss."
+        )
     if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
         got = f"a dict of {list(output)}" if isinstance(output, Mapping) else f"a {type(output).__name__}"
         got = f"a loss of shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else got

@@ -22,7 +22,7 @@ from accel.testing.processes import run_distributed
 
 logger = logging.getLogger(__name__)
 
-for _module in ("loop_checks", "trainer_checks", "dropout_checks"):
+for _module in ("loop_checks", "trainer_checks", "dropout_checks", "step_checks"):
     importlib.import_module(f"accel.testing.{_module}")
 
 

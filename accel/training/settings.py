@@ -102,6 +102,10 @@ class TrainerSettings(Configurable):
     """For products in float32: `high` lets a GPU use TensorFloat-32, and `medium` bfloat16. Unset: torch's own."""
     deterministic: bool = False
     """Use only kernels that give the same bits in every run; one that has no such form is an error."""
+    whole_step_statistics: bool = True
+    """Take batch norm's statistics and the experts' balance over the whole step. Off: over each microbatch."""
+    portable_dropout: bool | None = None
+    """Draw masks from the seed, the example and the place in the model. Unset: on for the CPU, off on a device."""
     activation_checkpointing: bool = False
     """Keep only each block's input, and compute the rest again in the backward pass."""
     compile: bool = False

@@ -20,10 +20,15 @@ from accel.costs.packing import Packing
 from accel.data.hands import Work
 from accel.data.loader import DataLoader, Step
 from accel.models.model import Model
+from accel.parallel.accelerator import DdpAccelerator
 from accel.parallel.microbatches import Microbatch, add_counts
 from accel.parallel.wrapped_model import DdpWrappedModel
 from accel.training.timing import Stopwatch
 from accel.training.updates import Updater
+from accel.training.whole_step.plan import StepPlan, WholeSteps
+
+_NEVER_WORTH_A_CUT = 1e9
+"""As a microbatch's overhead, in tokens."""
 
 
 @dataclass(frozen=True)
@@ -64,24 +69,36 @@ def check_fields(model: Model, loader: DataLoader, batch: dict[str, Any]) -> Non
 class StepRunner:
     """Every method is collective."""
 
-    def __init__(self, model: Model, wrapped: DdpWrappedModel, example: dict[str, Any], clock: Stopwatch) -> None:
+    def __init__(
+        self,
+        model: Model,
+        wrapped: DdpWrappedModel,
+        example: dict[str, Any],
+        clock: Stopwatch,
+        plan: StepPlan | None = None,
+        seed: int = 0,
+    ) -> None:
+        """The `plan` must have been made before a backend wrapped the model, if one has."""
         self._model = model
         self._wrapped = wrapped
         self._example = example
         self._clock = clock
         self._ranks = Ranks()
+        self._whole = WholeSteps(plan or StepPlan(model, DdpAccelerator()), wrapped, seed)
 
     def distribute(self, loader: DataLoader, arithmetic: Arithmetic) -> None:
         """Have the loader deal for this backend and device."""
         wrapped = self._wrapped
         is_on_device = not devices.is_host(wrapped.device)
+        overhead = overhead_on(wrapped.device, wrapped.microbatch_overhead, arithmetic, wrapped.options.amp_dtype)
+        stays_together = self._whole.wants_one_microbatch
         loader.distribute(
             wrapped.data_parallel_rank,
             wrapped.data_parallel_size,
             pin_by_default=is_on_device,
             repeat_shapes=is_on_device,
-            overhead=overhead_on(wrapped.device, wrapped.microbatch_overhead, arithmetic, wrapped.options.amp_dtype),
-            lockstep=wrapped.lockstep,
+            overhead=_NEVER_WORTH_A_CUT if stays_together else overhead,
+            lockstep=wrapped.lockstep or stays_together,
             packing=getattr(self._model, "packed_parts", Packing()),
             head_share=arithmetic.head_share,
             least_microbatches=wrapped.least_microbatches,
@@ -90,24 +107,27 @@ class StepRunner:
     def train(self, step: Step, updater: Updater) -> Outcome:
         """Compute the step's gradient, and update the weights."""
         weights = [self._weight_of(batch) for batch in step.batches]
-        targetless_count = weights.count(0.0)
+        needs_all_rows = self._whole.needs_all_rows
+        targetless_count = 0 if needs_all_rows else weights.count(0.0)
         passes = [len(weights) - targetless_count, targetless_count]
         (total, *work_sums), (most, most_targetless) = self._agree([sum(weights), *astuple(step.work)], passes)
         work = Work(*map(round, work_sums))
         microbatches = _with_shares(step, weights, total)
 
         counts: dict[str, torch.Tensor] = {}
+        if needs_all_rows and not total:
+            most_targetless = most
         if most_targetless:
             # A loss over no targets is NaN, and so would its gradient be; such a batch is run for its counts alone.
             targetless = [microbatch for microbatch in microbatches if not microbatch.share]
             with self._clock.computing(self._wrapped), self._wrapped.leaving_no_trace():
-                counts = self._wrapped.evaluate(self._filled(targetless, most_targetless, step)).counts
+                counts = self._whole.evaluate(self._filled(targetless, most_targetless, step), most_targetless).counts
         if not total:
             return Outcome(None, total, counts, [], work=work)
 
-        with_targets = [microbatch for microbatch in microbatches if microbatch.share]
+        trained = [microbatch for microbatch in microbatches if microbatch.share or needs_all_rows]
         with self._clock.computing(self._wrapped):
-            result = self._wrapped.forward_backward(self._filled(with_targets, most, step), updater.scaler)
+            result = self._whole.forward_backward(self._filled(trained, most, step), most, updater.scaler)
         add_counts(counts, result.counts)
         with self._clock("optimizer"):
             norm_on_device = updater.clip()
@@ -122,7 +142,7 @@ class StepRunner:
     def evaluate(self, step: Step) -> Outcome:
         weights = [self._weight_of(batch) for batch in step.batches]
         (total,), (most,) = self._agree([sum(weights)], [len(weights)])
-        result = self._wrapped.evaluate(self._filled(_with_shares(step, weights, total), most, step))
+        result = self._whole.evaluate(self._filled(_with_shares(step, weights, total), most, step), most)
         (loss,) = self._ranks.sum([float(result.loss)])
         return Outcome(loss if total else None, total, result.counts, result.outputs)
 

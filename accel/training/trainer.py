@@ -75,7 +75,7 @@ class GradientDescentTrainer:
 
         example = find_example(model, data_loader, self.ranks.size)
         with numerics(settings):
-            prepared = prepare_for_training(model, self.accelerator, settings, data_loader, example, decisions)
+            prepared = prepare_for_training(model, self.accelerator, settings, data_loader, example, decisions, seed)
         self.model = prepared.model
         self.wrapped = prepared.wrapped
         self._modes = prepared.modes
@@ -96,7 +96,7 @@ class GradientDescentTrainer:
         self.should_validate = True
         """A callback may turn this off, on every rank, to skip the coming epoch's validation."""
 
-        self._runner = StepRunner(self.model, self.wrapped, prepared.example, self.clock)
+        self._runner = StepRunner(self.model, self.wrapped, prepared.example, self.clock, prepared.step_plan, seed)
         for loader in self._loaders():
             loader.follow_limit(data_loader)
             self._runner.distribute(loader, self._arithmetic)

@@ -11,12 +11,15 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from accel.common import devices
 from accel.common.errors import ConfigurationError, some_of
 from accel.costs.flops import Arithmetic
 from accel.data.loader import DataLoader
 from accel.models.model import Model
 from accel.parallel.accelerator import DdpAccelerator
+from accel.parallel.dropout.portable import make_dropout_portable, restore_torch_dropout
 from accel.parallel.options import TrainingOptions
 from accel.parallel.wrapped_model import DdpWrappedModel
 from accel.training.modes import Modes
@@ -24,6 +27,7 @@ from accel.training.settings import TrainerSettings
 from accel.training.steps import find_example
 from accel.training.stored_weights import open_initial_weights
 from accel.training.token_limit import limit_for_training
+from accel.training.whole_step.plan import StepPlan
 
 logger = logging.getLogger(__name__)
 
@@ -69,6 +73,7 @@ class Prepared:
     """Of the whole model, which a rank may no longer have."""
     example: dict[str, Any]
     """As it was given, or a smaller one that keeps to the limit on tokens."""
+    step_plan: StepPlan
 
 
 def prepare_for_training(
@@ -78,11 +83,14 @@ def prepare_for_training(
     loader: DataLoader,
     example: dict[str, Any],
     decisions: dict[str, Any] | None = None,
+    seed: int = 0,
 ) -> Prepared:
     """Collective."""
     modes = adapt(model, settings)
     arithmetic = Arithmetic.of(model)
     _describe(model)
+    step_plan = plan_steps(model, accelerator, settings, loader)
+    _settle_dropout(model, settings, seed, example, accelerator.device)
     options = training_options(settings, loader, example, decisions)
     if loader.goes_by_memory:
         limit_for_training(model, accelerator, options, loader)
@@ -95,7 +103,7 @@ def prepare_for_training(
     if dtype and devices.is_emulated(wrapped.device, dtype):
         logger.warning("This CPU emulates %s, so mixed precision will be much slower than float32.", dtype)
     wrapped.prepare(example)
-    return Prepared(model, wrapped, modes, arithmetic, example)
+    return Prepared(model, wrapped, modes, arithmetic, example, step_plan)
 
 
 def adapt(model: Model, settings: TrainerSettings) -> Modes:
@@ -107,6 +115,22 @@ def adapt(model: Model, settings: TrainerSettings) -> Modes:
     model.hold_frozen()
     modes.train(model)
     return modes
+
+
+def plan_steps(model: Model, accelerator: DdpAccelerator, settings: TrainerSettings, loader: DataLoader) -> StepPlan:
+    """Settle what goes by the whole step. After it, a model with a step loss gives the start-up passes a `loss`."""
+    return StepPlan(model, accelerator, loader.settings.global_batch_size or 1, settings.whole_step_statistics)
+
+
+def _settle_dropout(
+    model: Model, settings: TrainerSettings, seed: int, example: dict[str, Any], device: torch.device
+) -> None:
+    # On a device it would cost the fused attention kernel, so there it must be asked for.
+    is_portable = devices.is_host(device) if settings.portable_dropout is None else settings.portable_dropout
+    if is_portable:
+        make_dropout_portable(model, seed, example, device)
+    else:
+        restore_torch_dropout(model)  # an earlier trainer may have had the same model
 
 
 def _describe(model: Model) -> None:
