@@ -11,7 +11,8 @@ import sys
 from contextlib import suppress
 from importlib import import_module
 
-from accel.commands.arguments import add_config_arguments, natural_int
+from accel.commands.arguments import add_config_arguments, add_link_arguments, natural_int, positive_int
+from accel.common.errors import ConfigurationError
 from accel.common.streams import tolerant_streams
 
 
@@ -28,12 +29,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--node-rank", type=natural_int, default=0, metavar="N", help="which of distributed.num_nodes this is"
     )
     parser.add_argument("--file-friendly-logging", action="store_true", help="plain lines, even on a terminal")
+    parser.add_argument("--world-size", type=positive_int, metavar="N", help="with --dry-run, plan for N processes")
+    parser.add_argument("--nodes", type=positive_int, metavar="N", help="with --world-size, on that many nodes")
+    add_link_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     if arguments.dry_run:
         _print_plan(arguments)
         return
+    for name in ("world_size", "nodes", "bandwidth", "latency"):
+        if getattr(arguments, name) is not None:
+            raise ConfigurationError(
+                f"--{name.replace('_', '-')} describes a cluster to --dry-run. A real run takes its processes from "
+                "the config's `distributed` section or its launcher, and measures its link."
+            )
     from accel.cluster.signals import SecondInterrupt, stop_requests
 
     if arguments.file_friendly_logging:
@@ -103,5 +113,11 @@ def _print_plan(arguments: argparse.Namespace) -> None:
     else:
         world_size = cluster.processes_per_node * cluster.num_nodes
         nodes = cluster.num_nodes
+    if arguments.world_size:  # more ranks then mean more nodes of the same size
+        nodes = math.ceil(arguments.world_size / math.ceil(world_size / nodes))
+        world_size = arguments.world_size
+    nodes = arguments.nodes or nodes
+    if nodes > world_size:
+        raise ConfigurationError(f"--nodes: {nodes} nodes need as many processes, and there are {world_size}.")
     if not layout or layout.rank == 0:
-        print(describe_plan(config, world_size, nodes))
+        print(describe_plan(config, world_size, nodes, arguments.bandwidth, arguments.latency))

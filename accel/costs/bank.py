@@ -1,4 +1,4 @@
-"""The tuning bank: a folder with one JSON file for each tuned setting and each calibrated link."""
+"""The tuning bank: a folder with one JSON file for each tuned setting, calibrated link and kind of device."""
 
 import hashlib
 import logging
@@ -17,6 +17,8 @@ from accel.common.errors import ConfigurationError
 from accel.common.files import parse_record, read_json, write_json, writing_to
 from accel.common.paths import cache_root
 from accel.costs.link import DEFAULT_LINK, Link
+from accel.costs.network import Network
+from accel.costs.rates import Rates, default_rates
 from accel.costs.readiness import Gradient
 
 logger = logging.getLogger("accel.tuning.bank")
@@ -65,7 +67,17 @@ class LinkEntry(BaseModel):
     link: Link
 
 
-Entry = TypeVar("Entry", SplitsEntry, LinkEntry)
+class HardwareEntry(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    format_version: int = FORMAT_VERSION
+    rates: Rates
+    half_precision_rates: Rates
+    network: Network
+    world_size: int
+
+
+Entry = TypeVar("Entry", SplitsEntry, LinkEntry, HardwareEntry)
 
 
 def bank_folder() -> Path:
@@ -95,7 +107,12 @@ def link_path(device: torch.device, world_size: int) -> Path:
     return bank_folder() / f"link-{device.type}-{world_size}.json"
 
 
-def store(path: Path, entry: SplitsEntry | LinkEntry) -> None:
+def hardware_path(is_accelerator: bool) -> Path:
+    """Named by no type of device, since a login node can't tell which a config means."""
+    return bank_folder() / f"hardware-{'accelerator' if is_accelerator else 'host'}.json"
+
+
+def store(path: Path, entry: SplitsEntry | LinkEntry | HardwareEntry) -> None:
     """One rename, so that of two users who write at once, one's whole entry stands."""
     with writing_to(path):
         outputs.make_way(path, outputs.BANK_ENTRY)
@@ -136,7 +153,47 @@ def choose_link(
     device: torch.device, world_size: int, bandwidth: float | None = None, latency: float | None = None
 ) -> Link:
     """What the user says; else a calibration; else the default."""
-    link = _calibrated_link(device, world_size) or DEFAULT_LINK
+    return _changed(_calibrated_link(device, world_size) or DEFAULT_LINK, bandwidth, latency)
+
+
+def choose_rates(is_accelerator: bool, is_half_precision: bool) -> Rates:
+    """For a device that can't be measured here: a calibration, else the default."""
+    if entry := read_entry(HardwareEntry, hardware_path(is_accelerator)):
+        return entry.half_precision_rates if is_half_precision else entry.rates
+    return default_rates(is_accelerator, is_half_precision)
+
+
+def choose_network(
+    device: torch.device,
+    is_accelerator: bool,
+    world_size: int,
+    ranks_per_host: int,
+    bandwidth: float | None = None,
+    latency: float | None = None,
+) -> Network:
+    """As `choose_link`. What the user says is of the slowest link that the job has."""
+    is_only_host = world_size <= ranks_per_host
+    is_given = bandwidth is not None or latency is not None
+    is_other_device = is_accelerator and devices.is_host(device)  # on a login node
+    link = (
+        _changed(DEFAULT_LINK, bandwidth, latency)
+        if is_other_device
+        else choose_link(device, world_size, bandwidth, latency)
+    )
+    network = Network.of_link(link, ranks_per_host, is_only_host, is_accelerator)
+
+    entry = read_entry(HardwareEntry, hardware_path(is_accelerator))
+    if entry is None or (is_given and is_only_host):
+        return network
+    calibrated = {}
+    if entry.network.ranks_per_host > 1:
+        calibrated["within"] = entry.network.within
+    if entry.world_size > entry.network.ranks_per_host and not is_given:
+        calibrated["between"] = entry.network.between
+    return network.model_copy(update=calibrated)
+
+
+def _changed(link: Link, bandwidth: float | None, latency: float | None) -> Link:
     given = {key: value for key, value in (("bandwidth", bandwidth), ("latency", latency)) if value is not None}
     if not given:
         return link

@@ -12,6 +12,7 @@ from accel.common import devices
 from accel.common.errors import ConfigurationError, TrainingError, some_of
 from accel.common.ranks import Ranks
 from accel.costs import bank
+from accel.costs.calibration import measure_network, measure_rates_together
 from accel.costs.link import calibrate, time_all_reduce
 
 
@@ -39,7 +40,23 @@ def examine(should_calibrate: bool, job: Job) -> str:
         path = bank.link_path(job.device, job.world_size)
         ranks.on_first(lambda: bank.store(path, bank.LinkEntry(link=link)))
         lines.append(f"link        {link}, kept in {path}")
+        lines.append(_calibrate_hardware(job))
     return "\n".join(lines) if job.rank == 0 else ""
+
+
+def _calibrate_hardware(job: Job) -> str:
+    """Collective. For predictions that are made where the cluster isn't."""
+    rates = measure_rates_together(job.device, None)
+    entry = bank.HardwareEntry(
+        rates=rates,
+        # A host is always there to be measured, and may take long to emulate half precision.
+        half_precision_rates=measure_rates_together(job.device, torch.bfloat16) if rates.is_accelerator else rates,
+        network=measure_network(job.device),
+        world_size=job.world_size,
+    )
+    path = bank.hardware_path(rates.is_accelerator)
+    Ranks().on_first(lambda: bank.store(path, entry))
+    return f"device      {rates} in float32, kept in {path}"
 
 
 def _describe_allocation() -> str:

@@ -46,9 +46,15 @@ class Rehearsal:
             experiment.build_accelerator(world_size, device=target.device)  # only to check its options
             reader = experiment.build_reader()
             loader = experiment.training_loader(reader, experiment.global_batch_size(world_size))
-            model = _build_model(experiment, reader, allocate)
-            adapt(model, experiment.trainer)
+            return Rehearsal.around(experiment, world_size, target, loader, allocate)
 
+    @staticmethod
+    def around(
+        experiment: Experiment, world_size: int, target: Target, loader: DataLoader, allocate: bool = False
+    ) -> "Rehearsal":
+        """For data that has been read already."""
+        model = _build_model(experiment, loader.reader, allocate)
+        adapt(model, experiment.trainer)
         example = find_example(model, loader, world_size)
         options = training_options(experiment.trainer, loader, example)
         return Rehearsal(experiment, world_size, target, model, loader, example, options)

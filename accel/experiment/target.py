@@ -18,14 +18,17 @@ class Target:
     """What the config asks for, in words, if this machine lacks it."""
     sharing_ranks: int = 1
     """How many ranks are on one such device."""
+    ranks_per_node: int = 1
 
     @staticmethod
     def of(cluster: ClusterSettings, ranks_per_node: int) -> "Target":
         if cluster.device not in ("auto", devices.HOST.type, devices.accelerator_type()):
-            return Target(devices.HOST, missing=f"distributed.device is '{cluster.device}'")
+            return Target(
+                devices.HOST, missing=f"distributed.device is '{cluster.device}'", ranks_per_node=ranks_per_node
+            )
         indices = cluster.cuda_devices or []
         if indices and min(indices) >= devices.device_count() and cluster.device != devices.HOST.type:
-            return Target(devices.HOST, missing=f"distributed.cuda_devices is {indices}")
+            return Target(devices.HOST, missing=f"distributed.cuda_devices is {indices}", ranks_per_node=ranks_per_node)
 
         device = choose_device(cluster)
         if devices.is_host(device):
@@ -34,7 +37,7 @@ class Target:
             sharing_ranks = math.ceil(ranks_per_node / (len(set(indices)) or devices.device_count()))
         else:
             sharing_ranks = 1
-        return Target(device, sharing_ranks=sharing_ranks)
+        return Target(device, sharing_ranks=sharing_ranks, ranks_per_node=ranks_per_node)
 
     @property
     def memory(self) -> float | None:

@@ -1,6 +1,7 @@
 """`accel tune`: one rank's share of a distributed run on one device, timed to find the best gradient splits."""
 
 import itertools
+import json
 import logging
 import statistics
 import time
@@ -18,7 +19,9 @@ from accel.costs.microbatches import PLAIN_OVERHEAD, overhead_on
 from accel.costs.overlap import finish_time
 from accel.costs.readiness import Gradient, trace_gradients
 from accel.experiment.config import Config
+from accel.experiment.prediction import predict_ranking
 from accel.experiment.rehearsal import Rehearsal
+from accel.parallel.auto.accelerator import AutoAccelerator
 from accel.parallel.ddp.splits import best_splits, default_splits
 from accel.parallel.ddp.torch_ddp import TorchDdpAccelerator
 from accel.parallel.microbatches import to_device
@@ -34,6 +37,7 @@ def tune(
 ) -> bank.SplitsEntry:
     device = choose_device(config.parse().cluster)
     devices.activate(device)
+    config = _as_auto_would_run(config, world_size, bandwidth, latency)
     accelerator = _tunable_accelerator(config, world_size, device)
 
     rehearsal = Rehearsal.build(config, world_size, allocate=True)
@@ -81,6 +85,19 @@ def describe_entry(entry: bank.SplitsEntry) -> str:
         f"Bank entry: {entry.key.path}",
     ]
     return "\n".join(lines)
+
+
+def _as_auto_would_run(config: Config, world_size: int, bandwidth: float | None, latency: float | None) -> Config:
+    """Splits hold for one size of microbatch, so they are tuned for the one that `auto` is predicted to choose."""
+    if config.parse().accelerator.constructor is not AutoAccelerator:
+        return config
+    ranking = predict_ranking(config, Rehearsal.build(config, world_size, allocate=False), bandwidth, latency)
+    assert ranking is not None
+    if not ranking.fitting:
+        raise ConfigurationError(f"{config.name}: {ranking.explain_failure()}")
+    choice = ranking.candidates[0]
+    logger.info("'auto' is predicted to choose %s: %s", choice.name, json.dumps(choice.overrides()))
+    return replace(Config.load(config.data, choice.overrides()), name=f"{config.name} (as 'auto' would run it)")
 
 
 def _tunable_accelerator(config: Config, world_size: int, device: torch.device) -> TorchDdpAccelerator:
