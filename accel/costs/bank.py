@@ -73,6 +73,8 @@ class HardwareEntry(BaseModel):
     format_version: int = FORMAT_VERSION
     rates: Rates
     half_precision_rates: Rates
+    link: Link
+    """Over all the ranks, as in a `LinkEntry`."""
     network: Network
     world_size: int
 
@@ -174,15 +176,13 @@ def choose_network(
     """As `choose_link`. What the user says is of the slowest link that the job has."""
     is_only_host = world_size <= ranks_per_host
     is_given = bandwidth is not None or latency is not None
-    is_other_device = is_accelerator and devices.is_host(device)  # on a login node
-    link = (
-        _changed(DEFAULT_LINK, bandwidth, latency)
-        if is_other_device
-        else choose_link(device, world_size, bandwidth, latency)
-    )
-    network = Network.of_link(link, ranks_per_host, is_only_host, is_accelerator)
-
     entry = read_entry(HardwareEntry, hardware_path(is_accelerator))
+    if is_accelerator and devices.is_host(device):  # a login node's own link says nothing
+        link = _changed(entry.link if entry else DEFAULT_LINK, bandwidth, latency)
+    else:
+        link = choose_link(device, world_size, bandwidth, latency)
+
+    network = Network.of_link(link, ranks_per_host, is_only_host, is_accelerator)
     if entry is None or (is_given and is_only_host):
         return network
     calibrated = {}

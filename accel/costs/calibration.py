@@ -1,6 +1,5 @@
 """A short measurement of the device and the network, a second or two in all."""
 
-import statistics
 import time
 from collections.abc import Callable
 from dataclasses import asdict
@@ -78,7 +77,7 @@ def _time(work: Callable[[], object], device: torch.device) -> float:
     for _ in range(_REPEATS):
         with laps.timing():
             work()
-    return max(statistics.median(laps.seconds()), 1e-9)
+    return max(min(laps.seconds()), 1e-9)  # whatever else runs can only add to it
 
 
 def _time_products(device: torch.device, dtype: torch.dtype | None, size: int) -> float:
@@ -144,7 +143,7 @@ def _measure_link(kind: Kind, device: torch.device, group: dist.ProcessGroup | N
 
 
 def _time_collective(kind: Kind, device: torch.device, group: dist.ProcessGroup | None, nbytes: int) -> float:
-    """On the job's slowest rank, so that all go on alike."""
+    """On the job's slowest rank, so that all go on alike. The quickest call may have found its message waiting."""
     size = dist.get_world_size(group)
     part = torch.zeros(max(nbytes // 4 // size, 1), device=device)
     whole = part.repeat(size)
@@ -161,4 +160,4 @@ def _time_collective(kind: Kind, device: torch.device, group: dist.ProcessGroup 
         collectives[kind]()
         devices.synchronize(device)
         times.append(time.perf_counter() - start)
-    return float(Ranks().table([statistics.median(times[1:])]).max())
+    return float(Ranks().table([sorted(times)[1]]).max())

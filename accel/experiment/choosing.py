@@ -2,7 +2,7 @@
 
 import gc
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from datetime import timedelta
@@ -38,14 +38,18 @@ _SECONDS_FOR_ALL_TO_REFUSE = 120
 
 
 def set_up_as_chosen(
-    config: Config, job: Job, record: RunRecord, loader: DataLoader, set_up: SetUp
+    config: Config, job: Job, record: RunRecord, loaders: Sequence[DataLoader], set_up: SetUp
 ) -> GradientDescentTrainer:
-    """Collective. Call `set_up` with the config as it is, or with what `auto` chooses. `loader` is resized to that."""
+    """Collective. Call `set_up` with the config as it is, or with what `auto` chooses.
+
+    The first of `loaders` is for training. It gets the chosen size of microbatch, as does any other that has none.
+    """
     experiment = config.parse()
     accelerator = experiment.build_accelerator(job.world_size, job.local_rank, job.device)
     if not isinstance(accelerator, AutoAccelerator):
         return set_up(experiment)
-    return _Choosing(config, job, record, loader, accelerator).set_up(set_up)
+    resized = [loaders[0], *(loader for loader in loaders[1:] if loader.goes_by_memory)]
+    return _Choosing(config, job, record, resized, accelerator).set_up(set_up)
 
 
 def pins_of(config: Config) -> Pins:
@@ -80,7 +84,7 @@ class _Choosing:
     config: Config
     job: Job
     record: RunRecord
-    loader: DataLoader
+    loaders: Sequence[DataLoader]
     auto: AutoAccelerator
 
     def set_up(self, set_up: SetUp) -> GradientDescentTrainer:
@@ -111,7 +115,8 @@ class _Choosing:
         if self.job.rank == 0:
             log_ranking(ranking)
         keep_heap_small(choice, ranking, self.job.device)
-        resize(self.loader, choice)
+        for loader in self.loaders:
+            _resize(loader, choice)
         return set_up(pinned(self.config.parse(), choice))
 
     def _question(self) -> dict[str, Any]:
@@ -141,7 +146,7 @@ class _Choosing:
 
         def search() -> dict[str, Any]:
             with self.config.naming_errors(), _quietly():  # the real model will give the same warnings
-                rehearsal = Rehearsal.around(experiment, self.job.world_size, Target(self.job.device), self.loader)
+                rehearsal = Rehearsal.around(experiment, self.job.world_size, Target(self.job.device), self.loaders[0])
             return search_for(self.config, rehearsal, hardware, limit).ranking().model_dump(mode="json")
 
         return Ranking.model_validate(Ranks().on_first(search))
@@ -160,7 +165,7 @@ class _Choosing:
         return True
 
 
-def resize(loader: DataLoader, choice: Candidate) -> None:
+def _resize(loader: DataLoader, choice: Candidate) -> None:
     """Which examples make up a step doesn't depend on this, so the data need not be read again."""
     loader.settings = replace(loader.settings, batch_size=choice.batch_size, max_tokens=choice.max_tokens).resolved(1)
     loader.max_tokens = choice.max_tokens

@@ -13,7 +13,7 @@ from accel.common.errors import ConfigurationError, TrainingError, some_of
 from accel.common.ranks import Ranks
 from accel.costs import bank
 from accel.costs.calibration import measure_network, measure_rates_together
-from accel.costs.link import calibrate, time_all_reduce
+from accel.costs.link import Link, calibrate, time_all_reduce
 
 
 def examine(should_calibrate: bool, job: Job) -> str:
@@ -40,17 +40,18 @@ def examine(should_calibrate: bool, job: Job) -> str:
         path = bank.link_path(job.device, job.world_size)
         ranks.on_first(lambda: bank.store(path, bank.LinkEntry(link=link)))
         lines.append(f"link        {link}, kept in {path}")
-        lines.append(_calibrate_hardware(job))
+        lines.append(_calibrate_hardware(job, link))
     return "\n".join(lines) if job.rank == 0 else ""
 
 
-def _calibrate_hardware(job: Job) -> str:
+def _calibrate_hardware(job: Job, link: Link) -> str:
     """Collective. For predictions that are made where the cluster isn't."""
     rates = measure_rates_together(job.device, None)
     entry = bank.HardwareEntry(
         rates=rates,
         # A host is always there to be measured, and may take long to emulate half precision.
         half_precision_rates=measure_rates_together(job.device, torch.bfloat16) if rates.is_accelerator else rates,
+        link=link,
         network=measure_network(job.device),
         world_size=job.world_size,
     )

@@ -29,6 +29,12 @@ class Prospect:
         """Of the number of ranks, rising from 1."""
         return [count for count in range(1, self.world_size + 1) if self.world_size % count == 0]
 
+    def shard_counts(self, ranks: int) -> list[int]:
+        """Among how many of these ranks it may pay to shard: all, or fewer that fill whole hosts or lie within one."""
+        per_host = self.ranks_per_host
+        counts = [count for count in range(2, ranks + 1) if ranks % count == 0]
+        return [count for count in reversed(counts) if count == ranks or count % per_host == 0 or per_host % count == 0]
+
 
 @dataclass(frozen=True)
 class Offer:
