@@ -29,6 +29,7 @@ class DdpAccelerator(Registrable):
         "accel.parallel.ddp.torch_ddp",
         "accel.parallel.fsdp.fairscale_fsdp",
         "accel.parallel.fsdp.torch_fsdp",
+        "accel.parallel.mesh.accelerator",
         "accel.parallel.pipeline.accelerator",
     )
     supplied_arguments = frozenset({"local_rank", "world_size", "cuda_device", "example_batch"})
