@@ -31,6 +31,7 @@ _MAY_CHANGE = (
     "validation_data_loader.global_batch_size",
     "trainer.activation_checkpointing",
     "trainer.compile",
+    "model.packing",
     "trainer.matmul_precision",
     "trainer.deterministic",
     *(f"{loader}.{key}" for loader in ("data_loader", "validation_data_loader") for key in _LOADER_MECHANICS),

@@ -97,6 +97,8 @@ class TrainedRun:
     def build(self, device: torch.device) -> TrainedModel:
         """Never communicates, and leaves the caller's random numbers as they would have been."""
         experiment = self.config.parse()
+        if self.record.keeps_first_defaults:
+            experiment = experiment.with_first_defaults()
         with self.config.naming_errors(), preserved_randomness(device):
             reader = experiment.build_reader(self.record.reader_state or {})
             model = experiment.build_model(reader, DdpAccelerator())
