@@ -1,6 +1,7 @@
 """The `huggingface` model: a transformers model, a task, and the files that an export needs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -11,6 +12,7 @@ from accel.checkpoint.adapter import Adapter
 from accel.checkpoint.base import Base
 from accel.checkpoint.sources import HUGGINGFACE_FILES, HUGGINGFACE_PREFIX
 from accel.checkpoint.tensors import TensorSource, dtype_named
+from accel.common.devices import HOST
 from accel.common.errors import ConfigurationError, some_of
 from accel.data.huggingface_tokenizer import loading
 from accel.data.reader import DatasetReader
@@ -18,10 +20,12 @@ from accel.models.huggingface import adoption, configuration, description, gener
 from accel.models.huggingface.export import Exporter
 from accel.models.huggingface.loading import Origin, add_embeddings, load_pretrained, start_at_random
 from accel.models.huggingface.lora import Adapters, LoraSettings
+from accel.models.huggingface.packing.packer import Packer
 from accel.models.huggingface.tasks import TASKS, check_ability
 from accel.models.huggingface.tasks.preference import DEFAULT_BETA, Preference
 from accel.models.model import Model
 from accel.parallel.accelerator import DdpAccelerator
+from accel.parallel.spans.split import TokenSplit
 
 Task = Literal[
     "causal_lm", "masked_lm", "seq2seq", "sequence_classification", "token_classification", "regression", "preference"
@@ -35,7 +39,8 @@ class HuggingfaceModel(Model):
     `dropout` replaces every dropout rate, and `config` any other entries of the model's config. Without `pretrained`,
     weights start at random. `revision` and `trust_remote_code` are as in transformers. For `causal_lm`, each of
     `labels` is the token after the one at its place. `lora` freezes the model and trains adapters. Frozen weights are
-    held in `frozen_dtype`. `beta` is for the task `preference`; unset, it is 0.1.
+    held in `frozen_dtype`. `beta` is for the task `preference`; unset, it is 0.1. `packing` computes no padding, a
+    shared prefix once, and the head only at targets: `'auto'` as far as that is exact, and true or is refused.
     """
 
     def __init__(
@@ -52,6 +57,7 @@ class HuggingfaceModel(Model):
         lora: LoraSettings | None = None,
         frozen_dtype: Literal["float32", "bfloat16", "float16"] = "float32",
         beta: PositiveFloat | None = None,
+        packing: Literal["auto"] | bool = "auto",
     ) -> None:
         super().__init__()
         self.task = task
@@ -87,6 +93,7 @@ class HuggingfaceModel(Model):
         self.objective.prepare(model, dataset_reader)
         self._note_limits(model, dataset_reader)
         self._exporter = Exporter(model, stored, self._origin, reader_checks.tokenizer_of(dataset_reader))
+        self._packer = Packer(packing, model, self.objective)
 
         if isinstance(lora, dict):  # from a program that builds the model itself
             lora = LoraSettings.from_config(lora)
@@ -105,6 +112,8 @@ class HuggingfaceModel(Model):
 
         self._reads_weights = reads_weights
         self._describe()
+        if packing is True:  # a refusal must come before the run's folder is touched
+            self.settle_packing()
 
     def forward(
         self,
@@ -118,8 +127,10 @@ class HuggingfaceModel(Model):
         chosen_labels: torch.Tensor | None = None,
         rejected_tokens: torch.Tensor | None = None,
         rejected_labels: torch.Tensor | None = None,
+        packed: dict[str, Any] | None = None,
     ) -> dict[str, Any]:
         """Without labels, returns the `logits`. For `seq2seq`, they then go on from `decoder_tokens`."""
+        tables = self._packer.read(packed, self.pretrained)
         if tokens is None:
             if not isinstance(self.objective, Preference):
                 raise ConfigurationError(f"model: the task '{self.task}' needs the field `tokens`.")
@@ -129,12 +140,14 @@ class HuggingfaceModel(Model):
                 "rejected_tokens": rejected_tokens,
                 "rejected_labels": rejected_labels,
             }
-            return self.objective.compare(self.pretrained, self._run_reference, pairs, self.beta)
+            return self.objective.compare(self.pretrained, self._as_reference(), pairs, self.beta, tables)
 
         inputs = self.objective.inputs(tokens, mask, token_types)
         if labels is None:
             return {"logits": self.objective.logits(self.pretrained, inputs, decoder_tokens)}
-        return self.objective.run(self.pretrained, inputs, labels)
+        if tables is None:
+            return self.objective.run(self.pretrained, inputs, labels)
+        return self.objective.run_packed(self.pretrained, inputs, labels, tables)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -161,6 +174,26 @@ class HuggingfaceModel(Model):
         if not self.objective.generates or not self.pretrained.can_generate():
             raise ConfigurationError(f"model: this one, for the task '{self.task}', does not generate text.")
         return generation.generate(self.pretrained, prompts, max_new_tokens, [*self.stop_tokens, *stop_tokens])
+
+    # Packing.
+
+    def settle_packing(
+        self, example: dict[str, Any] | None = None, device: torch.device = HOST, portable_dropout: bool = False
+    ) -> None:
+        models = [part for part in (self.pretrained, self.reference) if part is not None]
+        self._packer.settle(models, example, device, self.packs_by_default, portable_dropout)
+        self.packed_parts = self._packer.parts(is_training=True)
+
+    def limit_packing(self, part: str, reason: str) -> None:
+        self._packer.limit(part, reason)
+        self.packed_parts = self._packer.parts(is_training=True)
+
+    def split_tokens(self, split: TokenSplit) -> None:
+        """From now on, this rank computes only its slice of each microbatch's joined tokens."""
+        self._packer.split_tokens(split)
+
+    def pack(self, batch: dict[str, Any], join: bool | None = None) -> dict[str, Any]:
+        return self._packer.pack(batch, self.training, join)
 
     # What is frozen, and where it comes from.
 
@@ -214,12 +247,14 @@ class HuggingfaceModel(Model):
         if self._adapters:
             self._adapter = description.describe_adapter(names, self._adapters, self._origin, self.objective.peft_task)
 
-    def _run_reference(self, **inputs: Any) -> Any:
+    @contextmanager
+    def _as_reference(self) -> Iterator[Any]:
         if self.reference is not None:
-            return self.reference(**inputs)
+            yield self.reference
+            return
         assert self._adapters is not None
         with self._adapters.as_reference(), reference.without_dropout(self.pretrained):
-            return self.pretrained(**inputs)
+            yield self.pretrained
 
     def _policy_name(self, name: str) -> str | None:
         """Of a tensor in the initial weights. The reference of the run that they come from is of no use."""

@@ -12,6 +12,8 @@ from accel.data.collation import IGNORED_LABEL
 from accel.data.reader import DatasetReader
 from accel.models.huggingface import configuration
 from accel.models.huggingface.generation import decoder_start
+from accel.models.huggingface.packing.passes import PackedPass
+from accel.models.huggingface.packing.tables import Text
 from accel.models.huggingface.tasks.objective import Objective
 from accel.models.huggingface.waits import one_text_a_row
 from accel.models.transformer_lm import perplexity
@@ -23,6 +25,8 @@ _NEVER_CAUSAL = {"cpmant", "prophetnet", "xlnet"}
 
 
 class _TokenPrediction(Objective):
+    predicts_tokens = True
+
     def prepare(self, model: Any, reader: DatasetReader | None) -> None:
         super().prepare(model, reader)
         parts = [part for _, part in configuration.parts(model.config)]
@@ -35,14 +39,43 @@ class _TokenPrediction(Objective):
             )
 
     def run(self, model: Any, inputs: dict[str, Any], labels: torch.Tensor) -> dict[str, Any]:
-        output = model(**inputs, labels=labels)
+        output = self._own_pass(model, inputs, labels)
         logits = output.logits.detach()  # (rows, length, vocabulary)
         surprisal = _cross_entropy(logits, labels) if self._has_auxiliary_loss else output.loss
         correct = (logits.argmax(-1) == labels).sum()
         return {"loss": output.loss, "counts": _counts(surprisal, labels) | {"correct": correct}}
 
+    def run_packed(
+        self, model: Any, inputs: dict[str, Any], labels: torch.Tensor, packed: PackedPass
+    ) -> dict[str, Any]:
+        scores = packed.score(model, self._without_labels(model, inputs, labels), labels, True, with_correct=True)
+        surprisal = scores.surprisal / (labels != IGNORED_LABEL).sum()
+        return {"loss": surprisal, "counts": _counts(surprisal, labels) | {"correct": scores.correct}}
+
+    def obstacle_to_packing(self, part: str) -> str | None:
+        return "it has an auxiliary loss" if self._has_auxiliary_loss else None
+
+    def trial_values(self, model: Any, text: Text, packed: PackedPass | None) -> torch.Tensor:
+        """Each target's surprisal, and then their mean, as which the model's own loss must come out."""
+        assert text.labels is not None
+        inputs = self.inputs(text.tokens, text.mask, text.token_types)
+        if packed is not None:
+            each = packed.score(model, self._without_labels(model, inputs, text.labels), text.labels).surprisal
+            return torch.cat([each, each.mean()[None]])
+        output = self._own_pass(model, inputs, text.labels)
+        is_target = text.labels != IGNORED_LABEL
+        each = F.cross_entropy(output.logits[is_target].float(), text.labels[is_target], reduction="none")
+        return torch.cat([each, (each.mean() if self.is_causal else output.loss)[None]])
+
     def summarize(self, counts: dict[str, Any]) -> dict[str, float]:
         return {"perplexity": perplexity(counts), "accuracy": counts["correct"] / max(counts["targets"], 1)}
+
+    def _own_pass(self, model: Any, inputs: dict[str, Any], labels: torch.Tensor) -> Any:
+        return model(**inputs, labels=labels)
+
+    def _without_labels(self, model: Any, inputs: dict[str, Any], labels: torch.Tensor) -> dict[str, Any]:
+        """The inputs of a pass in which the model takes no loss of its own."""
+        return inputs
 
 
 class MaskedLm(_TokenPrediction):
@@ -94,11 +127,17 @@ class Seq2Seq(_TokenPrediction):
         answers = start if decoder_tokens is None else torch.cat([start, decoder_tokens], dim=1)
         return model(**inputs, decoder_input_ids=answers).logits
 
-    def run(self, model: Any, inputs: dict[str, Any], labels: torch.Tensor) -> dict[str, Any]:
+    def _own_pass(self, model: Any, inputs: dict[str, Any], labels: torch.Tensor) -> Any:
         # As transformers' collator does. Left to itself, FSMT would feed its decoder the source.
         if hasattr(model, "prepare_decoder_input_ids_from_labels"):
-            inputs = inputs | {"decoder_input_ids": model.prepare_decoder_input_ids_from_labels(labels=labels.clone())}
-        return super().run(model, inputs, labels)
+            inputs = self._without_labels(model, inputs, labels)
+        return model(**inputs, labels=labels)
+
+    def _without_labels(self, model: Any, inputs: dict[str, Any], labels: torch.Tensor) -> dict[str, Any]:
+        if hasattr(model, "prepare_decoder_input_ids_from_labels"):
+            return inputs | {"decoder_input_ids": model.prepare_decoder_input_ids_from_labels(labels=labels.clone())}
+        answers = F.pad(labels[:, :-1], (1, 0), value=model.config.decoder_start_token_id)
+        return inputs | {"decoder_input_ids": answers.masked_fill(answers == IGNORED_LABEL, self._pad_id)}
 
 
 class CausalLm(_TokenPrediction):
@@ -109,6 +148,7 @@ class CausalLm(_TokenPrediction):
     peft_task = "CAUSAL_LM"
     reader_names: ClassVar[tuple[str, ...]] = ("text", "chat")
     generates = True
+    is_causal = True
 
     @classmethod
     def suits(cls, config: Any) -> bool:
@@ -150,18 +190,36 @@ class CausalLm(_TokenPrediction):
         check_shifted(tokens, labels)
 
     def run(self, model: Any, inputs: dict[str, Any], labels: torch.Tensor) -> dict[str, Any]:
-        if self._has_auxiliary_loss:
-            # Padding must not count in the balance of the experts. It is what follows a row's last target.
-            targets_to_come = (labels != IGNORED_LABEL).flip(1).cumsum(1).flip(1)  # (rows, length)
-            inputs = {"attention_mask": (targets_to_come > 0).long(), **inputs, "labels": labels}
+        output = self._own_pass(model, self._for_auxiliary_loss(inputs, labels), labels)
+        return self._result(_cross_entropy(output.logits, labels), output, labels)
+
+    def run_packed(
+        self, model: Any, inputs: dict[str, Any], labels: torch.Tensor, packed: PackedPass
+    ) -> dict[str, Any]:
         with one_text_a_row(labels.device):
-            output = model(**inputs)
-        surprisal = _cross_entropy(output.logits, labels)
-        loss = surprisal + output.loss if self._has_auxiliary_loss else surprisal
-        return {"loss": loss, "counts": _counts(surprisal, labels)}
+            scores = packed.score(model, self._for_auxiliary_loss(inputs, labels), labels, summed=True)
+        return self._result(scores.surprisal / (labels != IGNORED_LABEL).sum(), scores.output, labels)
+
+    def obstacle_to_packing(self, part: str) -> str | None:
+        return None if part == "chunks_head" else super().obstacle_to_packing(part)
 
     def summarize(self, counts: dict[str, Any]) -> dict[str, float]:
         return {"perplexity": perplexity(counts)}
+
+    def _own_pass(self, model: Any, inputs: dict[str, Any], labels: torch.Tensor) -> Any:
+        with one_text_a_row(labels.device):
+            return model(**inputs)
+
+    def _for_auxiliary_loss(self, inputs: dict[str, Any], labels: torch.Tensor) -> dict[str, Any]:
+        if not self._has_auxiliary_loss:
+            return inputs
+        # Padding must not count in the balance of the experts. It is what follows a row's last target.
+        targets_to_come = (labels != IGNORED_LABEL).flip(1).cumsum(1).flip(1)  # (rows, length)
+        return {"attention_mask": (targets_to_come > 0).long(), **inputs, "labels": labels}
+
+    def _result(self, surprisal: torch.Tensor, output: Any, labels: torch.Tensor) -> dict[str, Any]:
+        loss = surprisal + output.loss if self._has_auxiliary_loss else surprisal
+        return {"loss": loss, "counts": _counts(surprisal, labels)}
 
 
 def check_shifted(tokens: torch.Tensor, labels: torch.Tensor) -> None:

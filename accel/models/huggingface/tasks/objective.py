@@ -1,6 +1,7 @@
 """The base class of tasks."""
 
 import logging
+from contextlib import nullcontext
 from typing import Any, ClassVar
 
 import torch
@@ -8,6 +9,9 @@ from torch import nn
 
 from accel.data.reader import DatasetReader
 from accel.models.huggingface import configuration
+from accel.models.huggingface.packing.passes import PackedPass
+from accel.models.huggingface.packing.tables import Text
+from accel.models.huggingface.packing.task import PackableTask
 from accel.parallel.microbatches import default_loss_weight
 
 logger = logging.getLogger(__name__)
@@ -16,7 +20,7 @@ logger = logging.getLogger(__name__)
 _SEE_PADDING = {"canine", "convbert", "fnet", "funnel", "mobilebert", "nystromformer", "prophetnet", "yoso"}
 
 
-class Objective(nn.Module):
+class Objective(nn.Module, PackableTask):
     """How a transformers model is set up for a task, called and scored.
 
     `configure` is called before the model is built, and `prepare` after. It is a module so that its buffers follow the
@@ -30,8 +34,6 @@ class Objective(nn.Module):
     """peft's name for it."""
     reader_names: ClassVar[tuple[str, ...]]
     """The built-in readers that give its labels."""
-    fields: ClassVar[tuple[str, ...]] = ("tokens", "labels")
-    """What a batch must have for a loss."""
     has_own_head = False
     """Whether a pretrained model is expected to come without this task's head."""
     needs_reference = False
@@ -94,6 +96,19 @@ class Objective(nn.Module):
     def run(self, model: Any, inputs: dict[str, Any], labels: torch.Tensor) -> dict[str, Any]:
         """The `loss` and the `counts`."""
         raise NotImplementedError
+
+    def run_packed(
+        self, model: Any, inputs: dict[str, Any], labels: torch.Tensor, packed: PackedPass
+    ) -> dict[str, Any]:
+        """The same, by a packed batch's tables. The `inputs` and the `labels` are padded."""
+        with packed.joining_in_body(model, ["tokens"]):
+            return self.run(model, inputs, labels)
+
+    def trial_values(self, model: Any, text: Text, packed: PackedPass | None) -> torch.Tensor:
+        assert text.mask is not None
+        with packed.joining_in_body(model, ["tokens"]) if packed else nullcontext():
+            values: torch.Tensor = model(**self.inputs(text.tokens, text.mask, text.token_types))[0]
+        return values[text.mask.bool()] if values.dim() == 3 else values
 
     def summarize(self, counts: dict[str, Any]) -> dict[str, float]:
         raise NotImplementedError

@@ -1,0 +1,1 @@
+"""Computing no padding, each shared prefix once, and the head only at the targets."""

@@ -1,0 +1,1 @@
+"""Rows laid end to end, and attention over them span by span."""
