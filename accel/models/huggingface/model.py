@@ -16,7 +16,15 @@ from accel.common.devices import HOST
 from accel.common.errors import ConfigurationError, some_of
 from accel.data.huggingface_tokenizer import loading
 from accel.data.reader import DatasetReader
-from accel.models.huggingface import adoption, configuration, description, generation, reader_checks, reference
+from accel.models.huggingface import (
+    adoption,
+    configuration,
+    description,
+    generation,
+    reader_checks,
+    reference,
+    tensor_plan,
+)
 from accel.models.huggingface.export import Exporter
 from accel.models.huggingface.loading import Origin, add_embeddings, load_pretrained, start_at_random
 from accel.models.huggingface.lora import Adapters, LoraSettings
@@ -24,6 +32,7 @@ from accel.models.huggingface.packing.packer import Packer
 from accel.models.huggingface.tasks import TASKS, check_ability
 from accel.models.huggingface.tasks.preference import DEFAULT_BETA, Preference
 from accel.models.model import Model
+from accel.models.trial_batches import shortened
 from accel.parallel.accelerator import DdpAccelerator
 from accel.parallel.spans.split import TokenSplit
 
@@ -194,6 +203,18 @@ class HuggingfaceModel(Model):
 
     def pack(self, batch: dict[str, Any], join: bool | None = None) -> dict[str, Any]:
         return self._packer.pack(batch, self.training, join)
+
+    def tensor_parallel_plan(self) -> dict[str, str]:
+        plan = {f"pretrained.{name}": style for name, style in tensor_plan.plan_of(self.pretrained).items()}
+        if self.reference is not None:
+            plan |= {f"reference.{name}": style for name, style in tensor_plan.plan_of(self.reference).items()}
+        return plan
+
+    def tensor_parallel_counts(self) -> dict[str, int]:
+        return tensor_plan.counts_of(self.pretrained)
+
+    def trial_batch(self, batch: dict[str, Any]) -> dict[str, Any]:
+        return shortened(batch)
 
     # What is frozen, and where it comes from.
 
