@@ -11,6 +11,7 @@ import multiprocessing.forkserver
 import multiprocessing.reduction
 import multiprocessing.resource_tracker
 import os
+import pickle
 import signal
 import sys
 import threading
@@ -234,8 +235,10 @@ def _work(
     lock = threading.Lock()
 
     def send(kind: str, content: Any = None) -> None:
+        # The pipe's own pickler would send a tensor as shared memory, which ends with this process.
+        message = pickle.dumps((kind, content))
         with lock, suppress(BrokenPipeError):  # the supervisor has left, and this process is about to follow
-            pipe.send((kind, content))
+            pipe.send_bytes(message)
 
     threading.Thread(target=_exit_with_supervisor, daemon=True).start()
     status = 0
