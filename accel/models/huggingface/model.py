@@ -1,5 +1,6 @@
 """The `huggingface` model: a transformers model, a task, and the files that an export needs."""
 
+import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -190,7 +191,10 @@ class HuggingfaceModel(Model):
         self, example: dict[str, Any] | None = None, device: torch.device = HOST, portable_dropout: bool = False
     ) -> None:
         models = [part for part in (self.pretrained, self.reference) if part is not None]
-        self._packer.settle(models, example, device, self.packs_by_default, portable_dropout)
+        # A subclass may change a batch before it passes it on, and the tables would then be of another.
+        knows_tables = "packed" in inspect.signature(self.forward).parameters
+        obstacle = None if knows_tables else f"{type(self).__name__}.forward has no argument `packed`"
+        self._packer.settle(models, example, device, self.packs_by_default, portable_dropout, obstacle)
         self.packed_parts = self._packer.parts(is_training=True)
 
     def limit_packing(self, part: str, reason: str) -> None:

@@ -68,8 +68,9 @@ class Packer:
         device: torch.device,
         by_default: bool,
         portable_dropout: bool,
+        obstacle: str | None,
     ) -> None:
-        """`models` are the one that trains, and then its copies."""
+        """`models` are the one that trains, and then its copies. An `obstacle` is one to all parts."""
         self._models = models
         self._has_portable_dropout = portable_dropout
         self._exact = Packing()
@@ -79,7 +80,7 @@ class Packer:
             return
 
         parts = self._task.packable_parts()
-        obstacles, head_sizes = self._find_obstacles(models[0], parts, example)
+        obstacles, head_sizes = self._find_obstacles(models[0], parts, example, obstacle)
         self._noise = traits.Noise(models[0]) if "shares_prefixes" in parts else None
         self._exact = Packing(**dict.fromkeys(parts, True), repeats_shapes=not devices.is_host(device))
         self._turn_off(obstacles)
@@ -138,12 +139,12 @@ class Packer:
         return PackedPass(texts, tables.get("targets"), head, self._position_padding, self._split)
 
     def _find_obstacles(
-        self, model: Any, parts: list[str], example: Mapping[str, Any] | None
+        self, model: Any, parts: list[str], example: Mapping[str, Any] | None, obstacle: str | None
     ) -> tuple[dict[str, str], set[int]]:
         """Also the sizes of the model's attention heads."""
         joining = traits.obstacle_to_joining(model)
         known = {"joins_rows": joining, "shares_prefixes": joining, "chunks_head": self._head_obstacle}
-        known = {part: self._task.obstacle_to_packing(part) or known[part] for part in parts}
+        known = {part: obstacle or self._task.obstacle_to_packing(part) or known[part] for part in parts}
         obstacles = {part: reason for part, reason in known.items() if reason}
 
         is_complete = example is not None and all(field in example for field in self._task.fields)
