@@ -59,11 +59,12 @@ def _model_metrics(trained: TrainedModel, loader: DataLoader) -> dict[str, Any]:
     example = next(loader.samples(), {})
     if example:
         check_fields(trained.model, loader, example)
+        trained.model.settle_packing(example, trained.wrapped.device)
         if loader.goes_by_memory:
             limit_for_evaluation(trained.model, trained.wrapped.device, trained.wrapped.options, loader)
             example = next(loader.samples())
     ranks = Ranks()
-    loader.distribute(ranks.rank, ranks.size, packing=getattr(trained.model, "packed_parts", None))
+    loader.distribute(ranks.rank, ranks.size, packing=trained.model.packed_parts)
     plan = plan_steps(trained.model, DdpAccelerator(), trained.experiment.trainer, loader)
     runner = StepRunner(trained.model, trained.wrapped, example, Stopwatch(), plan, trained.experiment.random_seed)
     tally = Tally()

@@ -56,6 +56,8 @@ class Rehearsal:
         model = _build_model(experiment, loader.reader, allocate)
         adapt(model, experiment.trainer)
         example = find_example(model, loader, world_size)
+        # The target's device need not be here, so its kernels are not tried.
+        model.settle_packing(example, devices.HOST, experiment.trainer.has_portable_dropout(target.device))
         options = training_options(experiment.trainer, loader, example)
         return Rehearsal(experiment, world_size, target, model, loader, example, options)
 

@@ -108,6 +108,7 @@ def _train(request: _Request, experiment: Experiment, job: Job, held: ExitStack)
     for key, location in locations.items():
         check_unchanged(location, record.data.get(key), marks[key], request.allow_changed_data)
     model = experiment.build_model(reader, accelerator)
+    model.packs_by_default = not record.keeps_first_defaults
     evaluation_loader = partial(
         experiment.evaluation_loader,
         reader,

@@ -102,6 +102,7 @@ class TrainedRun:
         with self.config.naming_errors(), preserved_randomness(device):
             reader = experiment.build_reader(self.record.reader_state or {})
             model = experiment.build_model(reader, DdpAccelerator())
+            model.packs_by_default = not self.record.keeps_first_defaults
             adapt(model, experiment.trainer)
             reader = experiment.evaluation_reader(reader)
         wrapped = DdpWrappedModel(model.to(device).eval())

@@ -9,7 +9,9 @@ import torch
 from accel.checkpoint.adapter import Adapter
 from accel.checkpoint.base import Base
 from accel.checkpoint.tensors import TensorSource
+from accel.common.devices import HOST
 from accel.common.registrable import Registrable
+from accel.costs.packing import Packing
 from accel.models.generation import continue_greedily
 from accel.parallel.microbatches import default_loss_weight
 
@@ -41,6 +43,10 @@ class Model(torch.nn.Module, Registrable):
     """`generate` ends a text at any of these."""
     longest_input: int | None = None
     """How many tokens the model has positions for, if that is limited."""
+    packed_parts = Packing()
+    """What `pack` leaves out of a batch in training. The loader deals by it."""
+    packs_by_default = True
+    """False in a run that began before packing was the default."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -88,6 +94,21 @@ class Model(torch.nn.Module, Registrable):
 
     def trial_batch(self, batch: dict[str, Any]) -> dict[str, Any]:
         """A small batch like this one, for comparisons at start-up."""
+        return batch
+
+    def settle_packing(
+        self, example: dict[str, Any] | None = None, device: torch.device = HOST, portable_dropout: bool = False
+    ) -> None:
+        """Called before the model is wrapped, when its weights may have no values. It sets `packed_parts`."""
+
+    def limit_packing(self, part: str, reason: str) -> None:
+        """Turn off a part of `packed_parts` that a backend can't run, or refuse."""
+
+    def pack(self, batch: dict[str, Any], join: bool | None = None) -> dict[str, Any]:
+        """From a padded microbatch, on the host, to what `forward` gets. `forward` must take the padded one too.
+
+        With `join` true, rows are joined even where that saves nothing; with false, they stay padded.
+        """
         return batch
 
     def expect_initial_weights(self) -> None:

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 import torch
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
+from accel.common import devices
 from accel.common.blueprint import Blueprint, located
 from accel.common.registrable import Configurable
 from accel.training.callbacks.base import TrainerCallback
@@ -138,6 +139,10 @@ class TrainerSettings(Configurable):
     @property
     def signed_metrics(self) -> list[str]:
         return [self.validation_metric] if isinstance(self.validation_metric, str) else self.validation_metric
+
+    def has_portable_dropout(self, device: torch.device) -> bool:
+        """On a device it would cost the fused attention kernel, so there it must be asked for."""
+        return devices.is_host(device) if self.portable_dropout is None else self.portable_dropout
 
     def total_steps(self, steps_per_epoch: int | None) -> int | None:
         by_epochs = steps_per_epoch and self.epoch_limit and steps_per_epoch * self.epoch_limit

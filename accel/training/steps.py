@@ -16,7 +16,6 @@ from accel.common.errors import ConfigurationError, DataError, some_of
 from accel.common.ranks import Ranks
 from accel.costs.flops import Arithmetic
 from accel.costs.microbatches import overhead_on
-from accel.costs.packing import Packing
 from accel.data.hands import Work
 from accel.data.loader import DataLoader, Step
 from accel.models.model import Model
@@ -99,7 +98,7 @@ class StepRunner:
             repeat_shapes=is_on_device,
             overhead=_NEVER_WORTH_A_CUT if stays_together else overhead,
             lockstep=wrapped.lockstep or stays_together,
-            packing=getattr(self._model, "packed_parts", Packing()),
+            packing=self._model.packed_parts,
             head_share=arithmetic.head_share,
             least_microbatches=wrapped.least_microbatches,
         )

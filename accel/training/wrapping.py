@@ -23,6 +23,7 @@ from accel.parallel.dropout.portable import make_dropout_portable, restore_torch
 from accel.parallel.options import TrainingOptions
 from accel.parallel.wrapped_model import DdpWrappedModel
 from accel.training.modes import Modes
+from accel.training.packing import agree_on_packing
 from accel.training.settings import TrainerSettings
 from accel.training.steps import find_example
 from accel.training.stored_weights import open_initial_weights
@@ -90,6 +91,7 @@ def prepare_for_training(
     arithmetic = Arithmetic.of(model)
     _describe(model)
     step_plan = plan_steps(model, accelerator, settings, loader)
+    agree_on_packing(model, example, accelerator.device, settings.has_portable_dropout(accelerator.device))
     _settle_dropout(model, settings, seed, example, accelerator.device)
     options = training_options(settings, loader, example, decisions)
     if loader.goes_by_memory:
@@ -125,9 +127,7 @@ def plan_steps(model: Model, accelerator: DdpAccelerator, settings: TrainerSetti
 def _settle_dropout(
     model: Model, settings: TrainerSettings, seed: int, example: dict[str, Any], device: torch.device
 ) -> None:
-    # On a device it would cost the fused attention kernel, so there it must be asked for.
-    is_portable = devices.is_host(device) if settings.portable_dropout is None else settings.portable_dropout
-    if is_portable:
+    if settings.has_portable_dropout(device):
         make_dropout_portable(model, seed, example, device)
     else:
         restore_torch_dropout(model)  # an earlier trainer may have had the same model

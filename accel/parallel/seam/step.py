@@ -95,7 +95,7 @@ class StepSeam(LayoutSeam):
             # The keys stay for the backward pass, in which a model may compute a part again.
             with accumulation, running(microbatch.keys), self._buffers_kept(microbatch.is_filler):
                 with self.autocast():
-                    output = self.model(**to_device(microbatch.batch, self.device))
+                    output = self.model(**self.inputs_of(microbatch))
                 loss = loss_of(output) * (microbatch.share * self.data_parallel_size)  # the backend averages
                 self._backward(scaler.scale(loss) if scaler else loss, microbatch)
             result.add(microbatch, output)
@@ -107,8 +107,15 @@ class StepSeam(LayoutSeam):
         result = StepResult()
         for microbatch in microbatches:
             with running(microbatch.keys), self.autocast():
-                result.add(microbatch, self.model(**to_device(microbatch.batch, self.device)))
+                result.add(microbatch, self.model(**self.inputs_of(microbatch)))
         return result
+
+    def inputs_of(self, microbatch: Microbatch) -> dict[str, Any]:
+        """What the model is called with: the batch as the model packs it, on the device."""
+        module: Any = self.module
+        # A hand-written loop's model may be any module, whose `pack` would mean something else.
+        batch = module.pack(microbatch.batch) if hasattr(module, "packed_parts") else microbatch.batch
+        return dict(to_device(batch, self.device))
 
     def call_module(self, function: Callable[[nn.Module], T]) -> T:
         """Collective, without gradients. Call `function` with the unwrapped model, whose parts it may run.
