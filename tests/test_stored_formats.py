@@ -2,14 +2,17 @@
 
 import json
 import shutil
+from pathlib import Path
 
+import pytest
 import torch
 
 import accel
 from accel.costs import bank
 from accel.parallel.pipeline.plan.deployment import Deployment
 from accel.testing.task import Reference
-from tests.support import ROOT, ROWS, assert_as_one_process, write_rows
+from accel.training.run_folder import RunFolder
+from tests.support import ROOT, ROWS, assert_as_one_process, logged, write_rows
 
 V1 = ROOT / "tests" / "fixtures" / "v1"
 
@@ -21,6 +24,24 @@ def test_run_of_version_1_resumes(tmp_path, monkeypatch):
     config = json.loads((run / "config.json").read_text())
     accel.train(config, run, {"trainer.max_steps": None, "distributed": {"device": "cpu"}}, recover=True)
     assert_as_one_process(run)
+
+
+def test_run_of_version_1_draws_the_masks_that_it_would_have(tmp_path, monkeypatch):
+    """`expected.json` is how the first release went on with it, on the CPU."""
+    pytest.importorskip("transformers")
+    monkeypatch.chdir(shutil.copytree(V1 / "with-dropout", tmp_path / "sample"))
+    run = Path("run")
+    config = json.loads((run / "config.json").read_text())
+    for last_step in (3, 5):  # the second resume reads the record that the first has written
+        accel.train(config, run, {"trainer.max_steps": last_step, "distributed.device": "cpu"}, recover=True)
+    expected = json.loads(Path("expected.json").read_text())
+    for key in ("loss", "grad_norm"):
+        assert logged(run, key) == pytest.approx([line[key] for line in expected], rel=1e-5)
+
+
+def test_record_of_version_3_loads():
+    record = RunFolder(V1.parent / "v3").read_record()
+    assert (record.global_batch_size, record.keeps_first_defaults) == (4, False)
 
 
 def test_shards_of_version_1_consolidate():
