@@ -2,11 +2,11 @@
 
 import gc
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 
@@ -26,30 +26,31 @@ from accel.parallel.auto.rows import Sizing
 from accel.parallel.auto.search import Search
 from accel.parallel.auto.survey import Pins, Survey
 from accel.training.run_folder import RunRecord
-from accel.training.trainer import GradientDescentTrainer
 
 logger = logging.getLogger("accel.auto")
 
-SetUp = Callable[[Experiment], GradientDescentTrainer]
-"""Collective. Builds the model and its trainer for a config that names its backend."""
+T = TypeVar("T")
 
 _PLACE = ("distributed", "ddp_accelerator")
 _SECONDS_FOR_ALL_TO_REFUSE = 120
 
 
 def set_up_as_chosen(
-    config: Config, job: Job, record: RunRecord, loaders: Sequence[DataLoader], set_up: SetUp
-) -> GradientDescentTrainer:
-    """Collective. Call `set_up` with the config as it is, or with what `auto` chooses.
+    config: Config,
+    experiment: Experiment,
+    job: Job,
+    record: RunRecord,
+    loader: DataLoader,
+    set_up: Callable[[Experiment], T],
+) -> T:
+    """Collective. Call `set_up`, which builds the model and its trainer, with an experiment that names its backend.
 
-    The first of `loaders` is for training. It gets the chosen size of microbatch, as does any other that has none.
+    If `auto` has chosen that, `loader` has been given the chosen size of microbatch.
     """
-    experiment = config.parse()
     accelerator = experiment.build_accelerator(job.world_size, job.local_rank, job.device)
     if not isinstance(accelerator, AutoAccelerator):
         return set_up(experiment)
-    resized = [loaders[0], *(loader for loader in loaders[1:] if loader.goes_by_memory)]
-    return _Choosing(config, job, record, resized, accelerator).set_up(set_up)
+    return _Choosing(config, experiment, job, record, loader, accelerator).set_up(set_up)
 
 
 def pins_of(config: Config) -> Pins:
@@ -64,7 +65,14 @@ def pins_of(config: Config) -> Pins:
 
 def search_for(config: Config, rehearsal: Rehearsal, hardware: Hardware, memory_limit: float | None) -> Search:
     is_on_host = not hardware.rates.is_accelerator
-    survey = Survey.of(rehearsal.model, rehearsal.loader, rehearsal.options, pins_of(config), is_on_host)
+    survey = Survey.of(
+        rehearsal.model,
+        rehearsal.loader,
+        rehearsal.options,
+        pins_of(config),
+        is_on_host,
+        fuses_dropout=not is_on_host and not rehearsal.experiment.trainer.portable_dropout,
+    )
     return Search(survey, hardware, rehearsal.world_size, memory_limit)
 
 
@@ -82,12 +90,13 @@ def pinned(experiment: Experiment, choice: Candidate) -> Experiment:
 @dataclass
 class _Choosing:
     config: Config
+    experiment: Experiment
     job: Job
     record: RunRecord
-    loaders: Sequence[DataLoader]
+    loader: DataLoader
     auto: AutoAccelerator
 
-    def set_up(self, set_up: SetUp) -> GradientDescentTrainer:
+    def set_up(self, set_up: Callable[[Experiment], T]) -> T:
         ranking = self._kept_ranking() or self._rank()
         refusals: list[tuple[Candidate, str]] = []
         while ranking.fitting:
@@ -109,21 +118,20 @@ class _Choosing:
                 logger.warning("Going on to %s, since %s refused: %s", ranking.candidates[0].name, choice.name, reason)
         raise _failure(ranking, refusals)
 
-    def _try(self, ranking: Ranking, set_up: SetUp) -> GradientDescentTrainer:
+    def _try(self, ranking: Ranking, set_up: Callable[[Experiment], T]) -> T:
         choice = ranking.candidates[0]
         self.record.decisions["auto"] = {"question": self._question(), "ranking": ranking.model_dump(mode="json")}
         if self.job.rank == 0:
             log_ranking(ranking)
         keep_heap_small(choice, ranking, self.job.device)
-        for loader in self.loaders:
-            _resize(loader, choice)
-        return set_up(pinned(self.config.parse(), choice))
+        _resize(self.loader, choice)
+        return set_up(pinned(self.experiment, choice))
 
     def _question(self) -> dict[str, Any]:
         """What a kept choice must answer, beside the number of ranks and the limit, which the record watches."""
         return {
             **asdict(pins_of(self.config)),
-            "compile": self.config.parse().trainer.compile,
+            "compile": self.experiment.trainer.compile,
             "device": self.job.device.type,
             "hosts": len({member.host for member in self.job.members}),
         }
@@ -140,13 +148,16 @@ class _Choosing:
         return None
 
     def _rank(self) -> Ranking:
-        experiment = self.config.parse()
+        experiment = self.experiment
         settings = experiment.trainer
         hardware, limit = self.auto.measure(settings.half_dtype if settings.use_amp else None)
 
         def search() -> dict[str, Any]:
             with self.config.naming_errors(), _quietly():  # the real model will give the same warnings
-                rehearsal = Rehearsal.around(experiment, self.job.world_size, Target(self.job.device), self.loaders[0])
+                alone = DdpAccelerator(world_size=1)  # the other ranks are waiting
+                rehearsal = Rehearsal.around(
+                    experiment, self.job.world_size, Target(self.job.device), self.loader, alone
+                )
             return search_for(self.config, rehearsal, hardware, limit).ranking().model_dump(mode="json")
 
         return Ranking.model_validate(Ranks().on_first(search))

@@ -14,7 +14,7 @@ from accel.models.model import Model
 from accel.parallel.accelerator import DdpAccelerator
 from accel.parallel.options import TrainingOptions
 from accel.training.steps import find_example
-from accel.training.wrapping import adapt, training_options
+from accel.training.wrapping import adapt, plan_steps, training_options
 
 logger = logging.getLogger("accel.offline.rehearsal")
 
@@ -43,18 +43,24 @@ class Rehearsal:
 
         with config.naming_errors():
             experiment.check_paths()
-            experiment.build_accelerator(world_size, device=target.device)  # only to check its options
+            accelerator = experiment.build_accelerator(world_size, device=target.device)
             reader = experiment.build_reader()
             loader = experiment.training_loader(reader, experiment.global_batch_size(world_size))
-            return Rehearsal.around(experiment, world_size, target, loader, allocate)
+            return Rehearsal.around(experiment, world_size, target, loader, accelerator, allocate)
 
     @staticmethod
     def around(
-        experiment: Experiment, world_size: int, target: Target, loader: DataLoader, allocate: bool = False
+        experiment: Experiment,
+        world_size: int,
+        target: Target,
+        loader: DataLoader,
+        accelerator: DdpAccelerator,
+        allocate: bool = False,
     ) -> "Rehearsal":
-        """For data that has been read already."""
+        """For data that has been read already. The accelerator is only asked what it can do."""
         model = _build_model(experiment, loader.reader, allocate)
         adapt(model, experiment.trainer)
+        plan_steps(model, accelerator, experiment.trainer, loader)
         example = find_example(model, loader, world_size)
         # The target's device need not be here, so its kernels are not tried.
         model.settle_packing(example, devices.HOST, experiment.trainer.has_portable_dropout(target.device))

@@ -49,11 +49,16 @@ class AutoAccelerator(DdpAccelerator):
         super().__init__(local_rank=local_rank, world_size=world_size, cuda_device=cuda_device)
         if memory_limit_gb is not None and not memory_limit_gb > 0:
             raise ConfigurationError(f"memory_limit_gb must be above 0, not {memory_limit_gb}.")
-        self.memory_limit = memory_limit_gb * 2**30 if memory_limit_gb else None
+        self.memory_limit_gb = memory_limit_gb
         self.chosen: DdpAccelerator | None = None
         """The backend that does the work, once there is a model."""
         self._example_batch = example_batch
         self._configured: nn.Module | None = None
+
+    @property
+    def memory_limit(self) -> float | None:
+        """In bytes."""
+        return self.memory_limit_gb * 2**30 if self.memory_limit_gb else None
 
     def measure(self, amp_dtype: torch.dtype | None) -> tuple[Hardware, float]:
         """Collective. The job's hardware, and the bytes that a rank may use."""
@@ -112,7 +117,7 @@ class AutoAccelerator(DdpAccelerator):
     def _take_on(self, chosen: DdpAccelerator) -> None:
         self.options = chosen.options
         self.allows_skipped_layers = chosen.allows_skipped_layers
-        self.runs_whole_microbatches = getattr(chosen, "runs_whole_microbatches", True)
+        self.runs_whole_microbatches = chosen.runs_whole_microbatches
 
 
 def log_ranking(ranking: Ranking) -> None:

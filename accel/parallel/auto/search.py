@@ -77,7 +77,7 @@ class Search:
         survey = self.survey
         if layout.size != self.world_size:
             return f"a layout that it offers has {layout.size} ranks, and the job {self.world_size}"
-        runs_whole = getattr(backend, "runs_whole_microbatches", True)
+        runs_whole = backend.runs_whole_microbatches
         if survey.workload.has_step_loss and not runs_whole:
             return "it can't compute a loss over the whole step"
         if survey.has_batch_statistics and (not runs_whole or layout.context > 1):

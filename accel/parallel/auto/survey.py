@@ -43,8 +43,18 @@ class Survey:
     is_on_host: bool
 
     @staticmethod
-    def of(model: nn.Module, loader: DataLoader, options: TrainingOptions, pins: Pins, is_on_host: bool) -> "Survey":
-        """The model is adapted and not wrapped. It needs no memory."""
+    def of(
+        model: nn.Module,
+        loader: DataLoader,
+        options: TrainingOptions,
+        pins: Pins,
+        is_on_host: bool,
+        fuses_dropout: bool,
+    ) -> "Survey":
+        """The model is adapted and not wrapped. It needs no memory.
+
+        With `fuses_dropout`, attention keeps no scores although it has dropout.
+        """
         rows = RowSample.of(loader, packing_of(model), is_on_host)
         row = _longest_with_targets(model, loader)
         length = max(loader.reader.padded_length([row]), 1)
@@ -55,7 +65,7 @@ class Survey:
             with seeded(0):
                 batches[count * length] = loader.reader.collate([row] * count)
             count *= 4 if count * length < _MOST_COUNTED_TOKENS else 2
-        return Survey(model, options, pins, rows, _count(model, batches, length, options, is_on_host), is_on_host)
+        return Survey(model, options, pins, rows, _count(model, batches, length, options, fuses_dropout), is_on_host)
 
     @staticmethod
     def of_example(model: nn.Module, options: TrainingOptions, world_size: int, is_on_host: bool) -> "Survey":
@@ -64,8 +74,8 @@ class Survey:
         count, length = _shape_of(example)
         step_rows = options.global_batch_size or (options.batch_size or count) * world_size
         rows = RowSample([[length] * step_rows], step_rows, length)
-        workload = _count(model, {count * length: example}, length, options, is_on_host)
-        sizing = Sizing(options.batch_size or count, getattr(options, "max_tokens", None))
+        workload = _count(model, {count * length: example}, length, options, fuses_dropout=not is_on_host)
+        sizing = Sizing(options.batch_size or count, options.max_tokens)
         pins = Pins(sizing, recompute=options.activation_checkpointing or None)
         return Survey(model, options, pins, rows, workload, is_on_host)
 
@@ -83,14 +93,16 @@ def _has_batch_statistics(model: nn.Module) -> bool:
 
 
 def _count(
-    model: nn.Module, batches: dict[int, Batch], length: int, options: TrainingOptions, is_on_host: bool
+    model: nn.Module, batches: dict[int, Batch], length: int, options: TrainingOptions, fuses_dropout: bool
 ) -> Workload:
     blocks = find_blocks(model)
     pack = getattr(model, "pack", dict)
     passes: dict[int, PassCounts] = {}
     with _sharing_nothing(model):
         for tokens, batch in batches.items():
-            passes[tokens] = count_pass(model, pack(batch) if batch else {}, blocks, options.amp_dtype, is_on_host)
+            passes[tokens] = count_pass(
+                model, pack(batch) if batch else {}, blocks, options.amp_dtype, not fuses_dropout
+            )
     has_step_loss = getattr(model, "has_step_loss", False)
     return Workload.of(model, blocks, passes, length, options.optimizer_states, has_step_loss)
 
