@@ -22,6 +22,8 @@ _MODULES = {
     "data.tokenizers": ["Tokenizer"],
     "models.model": ["Model"],
     "parallel.accelerator": ["DdpAccelerator"],
+    "parallel.auto.accelerator": ["AutoAccelerator"],
+    "parallel.offers": ["Offer", "Prospect", "Unfit"],
     "parallel.fsdp.fairscale_fsdp": ["FairScaleFsdpAccelerator"],
     "parallel.microbatches": ["Microbatch", "StepResult", "running", "running_keys"],
     "parallel.options": ["TrainingOptions"],

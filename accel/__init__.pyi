@@ -26,6 +26,7 @@ from accel.experiment.run import train as train
 from accel.experiment.trained import load as load
 from accel.models.model import Model as Model
 from accel.parallel.accelerator import DdpAccelerator as DdpAccelerator
+from accel.parallel.auto.accelerator import AutoAccelerator as AutoAccelerator
 from accel.parallel.ddp.torch_ddp import TorchDdpAccelerator as TorchDdpAccelerator
 from accel.parallel.fsdp.fairscale_fsdp import FairScaleFsdpAccelerator as FairScaleFsdpAccelerator
 from accel.parallel.fsdp.torch_fsdp import TorchFsdpAccelerator as TorchFsdpAccelerator
@@ -33,6 +34,9 @@ from accel.parallel.microbatches import Microbatch as Microbatch
 from accel.parallel.microbatches import StepResult as StepResult
 from accel.parallel.microbatches import running as running
 from accel.parallel.microbatches import running_keys as running_keys
+from accel.parallel.offers import Offer as Offer
+from accel.parallel.offers import Prospect as Prospect
+from accel.parallel.offers import Unfit as Unfit
 from accel.parallel.options import TrainingOptions as TrainingOptions
 from accel.parallel.pipeline.accelerator import PipelineAccelerator as PipelineAccelerator
 from accel.parallel.pipeline.plan.display import show_deployment as show_deployment

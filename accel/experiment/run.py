@@ -23,8 +23,11 @@ from accel.common.ranks import Ranks
 from accel.common.shared_folders import wait_until_all_see
 from accel.common.streams import open_closed_streams, tolerant_streams
 from accel.data.corpus_reading import stored_state
+from accel.data.loader import DataLoader
+from accel.experiment.choosing import set_up_as_chosen
 from accel.experiment.config import Config, ConfigSource, Experiment
 from accel.experiment.recovery import check_inputs_survive, check_same_run
+from accel.models.model import Model
 from accel.training.data_marks import DataMark, check_unchanged, digest_on_all_nodes
 from accel.training.run_folder import RunFolder, RunRecord
 from accel.training.stored_weights import check_same_base, load_best_weights
@@ -93,7 +96,7 @@ def _train_rank(request: _Request, job: Job) -> dict[str, Any]:
 def _train(request: _Request, experiment: Experiment, job: Job, held: ExitStack) -> dict[str, Any]:
     folder = RunFolder(request.folder)
     ranks = Ranks()
-    accelerator = experiment.build_accelerator(job.world_size, job.local_rank, job.device)
+    experiment.build_accelerator(job.world_size, job.local_rank, job.device)  # only to check its options
     locations = {key: location for key in (_TRAINING, _VALIDATION) if (location := getattr(experiment, key))}
     digests = digest_on_all_nodes(locations, job, folder.path)
     opened = ranks.on_first(lambda: _open_folder(request, experiment, job, held, digests))
@@ -107,43 +110,45 @@ def _train(request: _Request, experiment: Experiment, job: Job, held: ExitStack)
     marks[_TRAINING].examples = loader.order.size
     for key, location in locations.items():
         check_unchanged(location, record.data.get(key), marks[key], request.allow_changed_data)
-    model = experiment.build_model(reader, accelerator)
-    model.packs_by_default = not record.keeps_first_defaults
-    evaluation_loader = partial(
-        experiment.evaluation_loader,
-        reader,
-        world_size=job.world_size,
-        global_batch_size=record.global_batch_size,
-        ranks=ranks,
-        has_step_loss=model.has_step_loss,
-    )
-    validation = evaluation_loader(experiment.validation_data_path) if experiment.validation_data_path else None
-    test_path = experiment.test_data_path if experiment.evaluate_on_test else None
-    test = evaluation_loader(test_path, whole=True) if test_path else None
-    for each in filter(None, [loader, validation, test]):
-        each.goes_by_memory &= not record.keeps_first_defaults
-    if opened["is_resumed"]:  # before the run's config and the model's files are written over
-        ranks.on_first(lambda: check_same_base(folder, model))
-    record.reader_state = stored_state(reader)
     record.data = marks
+    has_begun = False
 
-    # Only now, when the data and the model have proved sound on every rank, does --force delete anything.
-    ranks.barrier()
-    ranks.on_first(lambda: _begin(folder, request.config, record, opened["is_resumed"]))
-    _check_shared(folder, record, job)
-    log_name = f"out_worker{job.rank}.log" if job.rank else "out.log"
-    write_run_log(folder.path / log_name)
-    ranks.on_first(lambda: folder.add_model_files(record, model.save_files))
-    trainer = GradientDescentTrainer(
-        model,
-        loader,
-        folder.path,
-        experiment.trainer,
-        ddp_accelerator=accelerator,
-        validation_data_loader=validation,
-        seed=experiment.random_seed,
-        decisions=record.decisions,
-    )
+    def set_up(chosen: Experiment) -> tuple[GradientDescentTrainer, DataLoader | None]:
+        """With the loader of the test data. `auto` calls this again, with its runner-up, after a refusal."""
+        nonlocal has_begun
+        accelerator = chosen.build_accelerator(job.world_size, job.local_rank, job.device)
+        model = chosen.build_model(reader, accelerator)
+        model.packs_by_default = not record.keeps_first_defaults
+        evaluation_loader = partial(
+            chosen.evaluation_loader,
+            reader,
+            world_size=job.world_size,
+            global_batch_size=record.global_batch_size,
+            ranks=ranks,
+            has_step_loss=model.has_step_loss,
+        )
+        validation = evaluation_loader(chosen.validation_data_path) if chosen.validation_data_path else None
+        test_path = chosen.test_data_path if chosen.evaluate_on_test else None
+        test = evaluation_loader(test_path, whole=True) if test_path else None
+        for each in filter(None, [loader, validation, test]):
+            each.goes_by_memory &= not record.keeps_first_defaults
+        if not has_begun:
+            record.reader_state = stored_state(reader)
+            _take_over_folder(request, job, record, model, opened["is_resumed"])
+            has_begun = True
+        trainer = GradientDescentTrainer(
+            model,
+            loader,
+            folder.path,
+            chosen.trainer,
+            ddp_accelerator=accelerator,
+            validation_data_loader=validation,
+            seed=chosen.random_seed,
+            decisions=record.decisions,
+        )
+        return trainer, test
+
+    trainer, test = set_up_as_chosen(request.config, experiment, job, record, loader, set_up)
     if job.rank == 0:
         folder.write_record(record)  # with what the backend has decided
 
@@ -155,6 +160,20 @@ def _train(request: _Request, experiment: Experiment, job: Job, held: ExitStack)
         test.close()
         ranks.on_first(lambda: folder.write_metrics(metrics))
     return metrics
+
+
+def _take_over_folder(request: _Request, job: Job, record: RunRecord, model: Model, is_resumed: bool) -> None:
+    """Collective. Only now, when the data and the model have proved sound on every rank, does --force delete."""
+    folder = RunFolder(request.folder)
+    ranks = Ranks()
+    if is_resumed:  # before the run's config and the model's files are written over
+        ranks.on_first(lambda: check_same_base(folder, model))
+    ranks.barrier()
+    ranks.on_first(lambda: _begin(folder, request.config, record, is_resumed))
+    _check_shared(folder, record, job)
+    log_name = f"out_worker{job.rank}.log" if job.rank else "out.log"
+    write_run_log(folder.path / log_name)
+    ranks.on_first(lambda: folder.add_model_files(record, model.save_files))
 
 
 def _open_folder(

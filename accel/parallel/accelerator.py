@@ -31,6 +31,7 @@ class DdpAccelerator(Registrable):
         "accel.parallel.fsdp.torch_fsdp",
         "accel.parallel.mesh.accelerator",
         "accel.parallel.pipeline.accelerator",
+        "accel.parallel.auto.accelerator",
     )
     supplied_arguments = frozenset({"local_rank", "world_size", "cuda_device", "example_batch"})
 

@@ -126,7 +126,9 @@ class StepSeam(LayoutSeam):
 
     def autocast(self) -> AbstractContextManager[Any]:
         dtype = self.options.amp_dtype
-        return torch.autocast(self.device.type, dtype) if dtype else nullcontext()
+        # The cache would hold every weight's copy to the end of the pass, though recomputation has let it go.
+        caches = not self.options.activation_checkpointing
+        return torch.autocast(self.device.type, dtype, cache_enabled=caches) if dtype else nullcontext()
 
     def sync_buffers(self) -> None:
         """Collective. Give every rank the first rank's saved buffers, such as running statistics."""
