@@ -41,7 +41,7 @@ def noise_for(
         _show(forward, tensor, shape)
         return torch.ones((), dtype=dtype, device=tensor.device).expand(shape)
 
-    if is_eager and forward.examples and (gather := tokens_in(forward, tensor)):
+    if is_eager and running_keys() and (gather := tokens_in(forward, tensor)):
         scope = forward.scopes[-1]
         scope.draws.setdefault(scope.modules[-1], 0)  # the block's call counts as one that drew
         located = locate_gathered(forward, gather, shape[-1], tensor.device)

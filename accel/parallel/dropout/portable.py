@@ -36,6 +36,7 @@ def make_dropout_portable(model: nn.Module, seed: int, example: dict[str, Any], 
 
 
 def restore_torch_dropout(model: nn.Module) -> None:
+    _end_interrupted_calls(None)
     if (portable := _installed_on(model)) is not None:
         portable.remove()
 
@@ -65,6 +66,16 @@ class _Call:
     """The state of torch's at the start, if nothing should draw from it."""
 
 
+_calls: list[_Call] = []
+"""Those that are under way, of any model, outermost first."""
+
+
+def _end_interrupted_calls(keys: tuple[ExampleKey, ...] | None) -> None:
+    """An interrupt runs no hook. A call for other keys than the running ones was ended by one."""
+    while _calls and _calls[-1].keys is not keys:
+        _calls.pop().contexts.close()
+
+
 class _PortableDropout:
     """A model without dropout gets no mode, and no hooks on its parts, until a rate rises or a pass draws after all."""
 
@@ -80,7 +91,6 @@ class _PortableDropout:
         self._model_hooks: list[RemovableHandle] = []
         self._part_hooks: list[RemovableHandle] = []
         self._is_awake = False
-        self._calls: list[_Call] = []
 
     def start(self, model: nn.Module, example: dict[str, Any]) -> None:
         self._wake(model)
@@ -119,10 +129,9 @@ class _PortableDropout:
     @torch._disable_dynamo
     def _enter(self, model: nn.Module, inputs: Any) -> None:
         keys = running_keys()
-        while self._calls and self._calls[-1].keys is not keys:  # an interrupt runs no hook
-            self._calls.pop().contexts.close()
+        _end_interrupted_calls(keys)
         call = _Call(keys)
-        self._calls.append(call)
+        _calls.append(call)
         if not model.training or current.forward is not None:  # a model that calls itself goes on counting
             return
 
@@ -137,9 +146,9 @@ class _PortableDropout:
 
     @torch._disable_dynamo
     def _leave(self, model: nn.Module, inputs: Any, output: Any) -> None:
-        if not self._calls:
+        if not _calls:
             return
-        call = self._calls.pop()
+        call = _calls.pop()
         call.contexts.close()
         if call.generator is None or self.plan.uses_generator:
             return
