@@ -10,6 +10,7 @@ from pydantic import PositiveFloat, PositiveInt
 from torch import nn
 
 from accel.common import devices, outputs
+from accel.common.arithmetic import ceil_div
 from accel.common.blueprint import check_arguments
 from accel.common.errors import ConfigurationError
 from accel.common.randomness import preserved_randomness
@@ -20,7 +21,8 @@ from accel.costs.memory import ModelSize, rank_bytes
 from accel.parallel.accelerator import DdpAccelerator, M
 from accel.parallel.offers import Offered, Prospect
 from accel.parallel.options import TrainingOptions, with_dense_gradients
-from accel.parallel.pipeline.graph.batches import FlatBatch, count_rows
+from accel.parallel.pipeline.graph.batches import count_rows
+from accel.parallel.pipeline.packing import capture_example, longest_row, packing_of
 from accel.parallel.pipeline.plan.deployment import Deployment
 from accel.parallel.pipeline.plan.offers import offer_pipelines
 from accel.parallel.pipeline.plan.planner import Example, Hardware, plan_deployment
@@ -140,6 +142,10 @@ class PipelineAccelerator(DdpAccelerator):
         if recompute is None and options.activation_checkpointing:
             recompute = True
 
+        with preserved_randomness(self.device):
+            graph = capture_example(model, program, example).variant.graph
+        row_tokens = longest_row(example, packing_of(model))
+
         problem = Problem(
             world_size=self.world_size,
             schedule=self.fixed["schedule"],
@@ -151,6 +157,7 @@ class PipelineAccelerator(DdpAccelerator):
             recompute=recompute,
             can_defer=not options.compile,
             shard_optimizer=bool(self.fixed["shard_optimizer"]),
+            rows_within_limit=ceil_div(options.max_tokens, row_tokens) if options.max_tokens else None,
         )
         hardware = Hardware(
             device=self.device,
@@ -160,7 +167,6 @@ class PipelineAccelerator(DdpAccelerator):
             link=link,
         )
         with preserved_randomness(self.device):
-            graph = program.bind(FlatBatch.of(example)).variant.graph
             return plan_deployment(model, Example(example, graph), problem, hardware, self.split_points, measure)
 
     def _memory_limit(self, rank_memory: float) -> float:

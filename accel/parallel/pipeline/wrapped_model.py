@@ -18,11 +18,12 @@ from accel.common import devices
 from accel.common.ranks import Ranks
 from accel.costs.microbatches import PLAIN_OVERHEAD
 from accel.parallel.microbatches import Microbatch, StepResult, default_loss_weight
-from accel.parallel.pipeline.graph.batches import FlatBatch, row_size
+from accel.parallel.pipeline.graph.batches import count_rows
 from accel.parallel.pipeline.graph.refusals import check_frequency_scaling, check_written_weights
 from accel.parallel.pipeline.lending import Lender, Loans
 from accel.parallel.pipeline.messages import Messenger
 from accel.parallel.pipeline.microbatches import Largest, cut_finer
+from accel.parallel.pipeline.packing import capture_example, longest_row, packed, packing_of, with_rows
 from accel.parallel.pipeline.placement import Placement
 from accel.parallel.pipeline.plan.deployment import Deployment
 from accel.parallel.pipeline.program import Program, Variant
@@ -82,20 +83,21 @@ class PipelineWrappedModel(StageState):
         gradients.broadcast_from_first(self._whole.buffers())
 
         # All ranks capture at once, or the others would start only when the first has planned.
-        example = FlatBatch.of(example_batch)
+        example_batch = self._with_several_rows(example_batch)
         self.program.follow(self.options.amp_dtype)
-        graph = Ranks().together(lambda: self.program.bind(example)).variant.graph
+        graph = Ranks().together(lambda: capture_example(self._whole, self.program, example_batch)).variant.graph
         if self.world_size > 1:
             check_frequency_scaling(graph)
 
         self.deployment = self._deploy(self._whole, example_batch, self.program)
         num_stages = self.deployment.num_stages
         self.program.anchors = [chunk.starts_at for chunk in self.deployment.chunks[1:]]
-        variant = self.program.bind(example).variant
+        variant = self.program.bind(packed(self._whole, example_batch)).variant
         check_written_weights(graph, self.world_size, num_stages)
 
         placement = Placement(variant, dict(self._whole.named_parameters()), num_stages)
         self._take_stage(placement, self._stash, self.deployment.shard_optimizer)
+        self.least_microbatches = self.deployment.num_microbatches
         self._largest = self._largest_microbatch(example_batch)
         self._stage = Stage(
             deployment=self.deployment,
@@ -106,12 +108,20 @@ class PipelineWrappedModel(StageState):
         )
         self._lender = Lender(self._whole, placement, self._stage_number, self._pipeline, self._device)
 
+    def _with_several_rows(self, example_batch: dict[str, Any]) -> dict[str, Any]:
+        """A graph for several rows serves one too, but not the other way round."""
+        may_have_more = min(self.options.batch_size or 1, self.options.global_batch_size or 1) > 1
+        if may_have_more and count_rows(example_batch) == 1:
+            return with_rows(example_batch, 2, packing_of(self._whole))
+        return example_batch
+
     def _largest_microbatch(self, example_batch: dict[str, Any]) -> Largest | None:
         """Unknown in a hand-written loop, whose example need not be its largest batch."""
         if not self.options.global_batch_size:
             return None
         replica_rows = math.ceil(self.options.global_batch_size / self.deployment.replicas)
-        return Largest(math.ceil(replica_rows / self.deployment.num_microbatches), row_size(example_batch))
+        rows = math.ceil(replica_rows / self.deployment.num_microbatches)
+        return Largest(rows, longest_row(example_batch, packing_of(self._whole)))
 
     # One step.
 
@@ -120,7 +130,7 @@ class PipelineWrappedModel(StageState):
     ) -> StepResult:
         self.sync_buffers()
         self._notice_thawing()
-        microbatches = cut_finer(microbatches, self.deployment.num_microbatches, self._loss_weight, self._largest)
+        microbatches = self._cut(microbatches, self._largest)
         works = self._bind(microbatches)
         loans = self._lender.lend_weights(_variants_of(works))
 
@@ -140,7 +150,7 @@ class PipelineWrappedModel(StageState):
     @torch.no_grad()
     def evaluate(self, microbatches: Sequence[Microbatch]) -> StepResult:
         real = [microbatch for microbatch in microbatches if not microbatch.is_filler]
-        microbatches = cut_finer(real, self.deployment.num_microbatches, self._loss_weight)
+        microbatches = self._cut(real)
         works = self._bind(microbatches)
         loans = self._lender.lend_weights(_variants_of(works))
         with self._lender.lending_buffers(_variants_of(works)):
@@ -164,7 +174,7 @@ class PipelineWrappedModel(StageState):
     def _forward(self, batch: dict[str, Any]) -> dict[str, Any]:
         """For a hand-written loop: the replica's loss and counts on all its ranks, with a backward pass attached."""
         self._notice_thawing()
-        microbatches = cut_finer([Microbatch(batch)], self.deployment.num_microbatches, self._loss_weight)
+        microbatches = self._cut([Microbatch(batch)])
         works = self._bind(microbatches)
         loans = self._lender.lend_weights(_variants_of(works))
         step = self._step(works, loans)
@@ -199,16 +209,20 @@ class PipelineWrappedModel(StageState):
             thawed = list(itertools.chain.from_iterable(group.ranks.gather(thawed)))
         self.program.frozen = frozen.difference(thawed)
 
+    def _cut(self, microbatches: Sequence[Microbatch], largest: Largest | None = None) -> list[Microbatch]:
+        count = self.deployment.num_microbatches
+        return cut_finer(microbatches, count, self._loss_weight, largest, packing_of(self._whole))
+
     def _loss_weight(self, batch: dict[str, Any]) -> float:
         return float(getattr(self._whole, "loss_weight", default_loss_weight)(batch))
 
     def _bind(self, microbatches: Sequence[Microbatch]) -> list[Work]:
-        """Find each microbatch's graph."""
+        """Pack each microbatch, and find its graph."""
         self.program.amp_dtype = self.options.amp_dtype
         if torch.is_autocast_enabled(self._device.type):  # a hand-written loop's own
             self.program.amp_dtype = torch.get_autocast_dtype(self._device.type)
 
-        batches = [FlatBatch.of(microbatch.batch) for microbatch in microbatches]
+        batches = [packed(self._whole, microbatch.batch) for microbatch in microbatches]
         bounds = self.program.bind_all(batches)
         for variant in dict.fromkeys(bound.variant for bound in bounds):
             check_written_weights(variant.graph, self.world_size, self.deployment.num_stages)

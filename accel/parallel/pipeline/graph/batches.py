@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-Rows = slice | list[int]
+Rows = list[int]
 
 
 class _Text:
@@ -79,13 +79,19 @@ def take_rows(batch: Mapping[str, Any], selections: Iterable[Rows]) -> list[dict
 
     def take(leaf: Any, rows: Rows) -> Any:
         if torch.is_tensor(leaf):
-            return leaf[rows] if leaf.dim() else leaf
+            return _rows_of(leaf, rows) if leaf.dim() else leaf
         if not isinstance(leaf, list):
             return leaf
-        return leaf[rows] if isinstance(rows, slice) else [leaf[row] for row in rows]
+        return [leaf[row] for row in rows]
 
     leaves, structure = pytree.tree_flatten(dict(batch), is_leaf=is_list_by_row)
     return [pytree.tree_unflatten([take(leaf, rows) for leaf in leaves], structure) for rows in selections]
+
+
+def _rows_of(tensor: torch.Tensor, rows: Rows) -> torch.Tensor:
+    """A run of rows is a view, so it stays in pinned memory, and needs no index on the device."""
+    is_run = rows == list(range(rows[0], rows[0] + len(rows)))
+    return tensor[rows[0] : rows[-1] + 1] if is_run else tensor[rows]
 
 
 def _is_text(value: Any) -> bool:

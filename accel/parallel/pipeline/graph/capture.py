@@ -67,6 +67,7 @@ class Capture:
         self._attributes = [Attribute.of(attribute.module, attribute.name) for attribute in notes.attributes]
         self._shapes = [[expression(size) for size in node.meta["val"].shape] for node in self.inputs]
         self._ranges = {symbol: bounds for symbol, bounds in program.range_constraints.items() if symbol.is_Symbol}
+        self._signature = batch.signature
         self._guards = _guards_on(self.inputs)
         traced = _values_of(self._pair_sizes(batch))
         self._small_sizes = SmallSizes(self.module.graph, notes.comparisons, traced, device, amp_dtype)
@@ -77,9 +78,11 @@ class Capture:
         return all(attribute.is_unchanged for attribute in self._attributes)
 
     def bind(self, batch: FlatBatch) -> Sizes | None:
-        """The value of each size symbol for this batch; `None` if the graph doesn't hold for its shapes."""
+        """The value of each size symbol for this batch; `None` if the graph doesn't hold for it."""
         import sympy
 
+        if batch.signature != self._signature:
+            return None
         pairs = self._pair_sizes(batch)
         values = _values_of(pairs)
         for symbol, value in values.items():

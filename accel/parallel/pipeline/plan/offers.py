@@ -34,6 +34,9 @@ def offer_pipelines(prospect: Prospect) -> Iterator[Offered]:
     if prospect.world_size == 1:
         yield Unfit("one process has no stages")
         return
+    if getattr(prospect.model, "has_step_loss", False):
+        yield Unfit("it can't compute a loss over the whole step")
+        return
     blocks = find_blocks(prospect.model)
     trainable_share = _trainable_share(prospect)
     can_defer = not prospect.options.compile and trainable_share > 0.5
@@ -61,12 +64,11 @@ def _trainable_share(prospect: Prospect) -> float:
 
 
 def _timetable(schedule: Schedule, stages: int, trainable_share: float) -> Timetable:
-    per_rank = chunks_per_rank(schedule, stages)
     forward, backward, weights = TYPICAL_SECONDS
-    chunk = ChunkSeconds(forward / per_rank, backward / per_rank, weights * trainable_share / per_rank)
+    chunk = ChunkSeconds(forward, backward, weights * trainable_share)
     return Timetable(
         name=schedule,
-        chunks_per_rank=per_rank,
+        chunks_per_rank=chunks_per_rank(schedule, stages),
         bubble=idle_seconds(schedule, stages, stages, chunk) / idle_seconds("1f1b", stages, stages, TYPICAL_SECONDS),
         extra_work=_EXTRA_WORK_OF_A_SPLIT if is_zero_bubble(schedule) else 0.0,
         in_flight=partial(_microbatches_held, schedule),

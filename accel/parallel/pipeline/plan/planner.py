@@ -2,7 +2,7 @@
 
 The example has a few rows, among them the longest. Each layer is priced on a small and a larger batch made of those
 rows, and the search scales these prices to the microbatches that a step will really have. So planning costs the same
-whatever the global batch is.
+whatever the global batch is. Where the model joins its rows, a "row" is as many tokens as the longest one has.
 """
 
 import itertools
@@ -21,10 +21,11 @@ from accel.costs.layers import LayerCost, ModelCosts, Weight
 from accel.costs.link import Link
 from accel.costs.passes import time_memory
 from accel.costs.rates import ACCELERATOR_RATES, HOST_RATES
-from accel.parallel.pipeline.graph.batches import FlatBatch, count_rows, row_size, take_rows
+from accel.parallel.pipeline.graph.batches import FlatBatch, count_rows, row_size
 from accel.parallel.pipeline.graph.capture import module_path
 from accel.parallel.pipeline.graph.cuts import CutGraph, Layer
 from accel.parallel.pipeline.graph.refusals import check_written_weights, written_weights
+from accel.parallel.pipeline.packing import longest_row, packed, packing_of, tokens_if_joined, with_rows
 from accel.parallel.pipeline.plan.deployment import Chunk, Deployment
 from accel.parallel.pipeline.plan.profiling import Profiler
 from accel.parallel.pipeline.plan.search import Problem, candidates, search
@@ -50,6 +51,7 @@ class Hardware:
 @dataclass(frozen=True)
 class Example:
     batch: Mapping[str, Any]
+    """As it is padded. The graph takes it packed."""
     graph: CutGraph
 
 
@@ -76,10 +78,10 @@ def plan_deployment(
     rates = ACCELERATOR_RATES if hardware.is_accelerator else HOST_RATES
     profiler = Profiler(graph, layers, model, hardware.device, hardware.amp_dtype)
     microbatch_rows = [candidate.rows for candidate in candidates(problem, len(layers))]
-    profiles: dict[int, list[LayerCost]] = {}
-    deferrable_profiles: dict[int, list[LayerCost]] = {}
-    for rows, batch in _batches_to_profile(example, microbatch_rows, hardware.device).items():
-        logger.info("%s each part on %d rows.", "Profiling" if measure else "Estimating", rows)
+    profiles: dict[float, list[LayerCost]] = {}
+    deferrable_profiles: dict[float, list[LayerCost]] = {}
+    for rows, batch in _batches_to_profile(model, example, microbatch_rows, hardware.device).items():
+        logger.info("%s each part on %.4g rows.", "Profiling" if measure else "Estimating", rows)
         profiles[rows] = profiler.measure(batch) if measure else profiler.estimate(batch, rates)
         deferrable_profiles[rows] = profiler.deferrable(batch, profiles[rows])
 
@@ -118,8 +120,15 @@ def parameter_shapes(model: nn.Module) -> dict[str, list[int]]:
     return {name: list(parameter.shape) for name, parameter in model.named_parameters()}
 
 
-def _batches_to_profile(example: Example, microbatch_rows: list[int], device: torch.device) -> dict[int, FlatBatch]:
+def _batches_to_profile(
+    model: nn.Module, example: Example, microbatch_rows: list[int], device: torch.device
+) -> dict[float, FlatBatch]:
     """By their rows: near the smallest and the largest microbatch in question, if the graph holds for those."""
+    packing = packing_of(model)
+
+    def in_rows(batch: Mapping[str, Any], rows: int) -> float:
+        return tokens_if_joined(batch, packing) / longest_row(example.batch, packing) or rows
+
     batches = {}
     if own_rows := count_rows(example.batch):
         most = _MOST_PROFILED_TOKENS // row_size(example.batch)
@@ -128,13 +137,13 @@ def _batches_to_profile(example: Example, microbatch_rows: list[int], device: to
 
         for wanted in (min(microbatch_rows), max(microbatch_rows)):
             rows = max(2, min(wanted, most))  # one row may need a graph of its own
-            [repeated] = take_rows(example.batch, [[row % own_rows for row in range(rows)]])
-            batch = FlatBatch.of(repeated)
+            repeated = with_rows(example.batch, rows, packing)
+            batch = packed(model, repeated)
             if example.graph.capture.bind(batch) is not None:
-                batches[rows] = batch
+                batches[in_rows(repeated, rows)] = batch
 
     # Where rows can't be counted, the loader's batches are the microbatches, and the example stands for them.
-    return batches or {own_rows or max(microbatch_rows): FlatBatch.of(example.batch)}
+    return batches or {in_rows(example.batch, own_rows or max(microbatch_rows)): packed(model, example.batch)}
 
 
 def _cuts_before(names: Sequence[str], layers: list[Layer], model: nn.Module) -> tuple[int, ...]:

@@ -7,13 +7,13 @@ the chunks finds them exactly; a run of layers that doesn't fit in memory takes 
 
 import logging
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from accel.common.errors import ConfigurationError
-from accel.costs.layers import ModelCosts
+from accel.costs.layers import ModelCosts, least_largest
 from accel.parallel.pipeline.plan.schedules import Schedule, chunks_per_rank, open_schedules
 from accel.parallel.pipeline.plan.tables import Candidate, Plan, Tables
 
@@ -41,6 +41,8 @@ class Problem:
     can_defer: bool = True
     """Whether a backward pass can put off its weights' part, as a zero-bubble schedule needs."""
     shard_optimizer: bool = False
+    rows_within_limit: int | None = None
+    """Under a limit on tokens: how many of the longest rows a microbatch may have. It may have more shorter ones."""
 
 
 def search(costs: ModelCosts, problem: Problem, deferrable: ModelCosts | None = None) -> Plan:
@@ -84,12 +86,12 @@ def candidates(problem: Problem, num_layers: int) -> Iterator[Candidate]:
             replica_rows = math.ceil(problem.global_batch_size / replicas)
 
         for recompute in recompute_choices:
-            for count in _microbatch_counts(problem, replica_rows):
+            for count in _microbatch_counts(problem, replica_rows, stages, schedule):
                 yield Candidate(
                     num_stages=stages,
                     replicas=replicas,
                     num_microbatches=count,
-                    rows=math.ceil(replica_rows / count),
+                    rows=min(math.ceil(replica_rows / count), problem.rows_within_limit or replica_rows),
                     replica_rows=replica_rows,
                     recompute=recompute,
                     schedule=schedule,
@@ -97,14 +99,18 @@ def candidates(problem: Problem, num_layers: int) -> Iterator[Candidate]:
                 )
 
 
-def _microbatch_counts(problem: Problem, replica_rows: int) -> list[int]:
+def _microbatch_counts(problem: Problem, replica_rows: int, stages: int, schedule: Schedule) -> list[int]:
     fewest = math.ceil(replica_rows / problem.batch_size)
+    if problem.rows_within_limit:
+        # A step of long rows has more microbatches than planned. Only under GPipe does memory go on growing with them.
+        with_longest_rows = math.ceil(replica_rows / problem.rows_within_limit)
+        fewest = max(fewest, with_longest_rows if schedule == "gpipe" else min(with_longest_rows, 2 * stages))
     if not problem.can_split_batches:
         return [fewest]
     if problem.num_microbatches:
         return [min(max(problem.num_microbatches, fewest), replica_rows)]
     sizes = [2**power for power in range(problem.batch_size.bit_length())]
-    return sorted({fewest, *(math.ceil(replica_rows / size) for size in sizes)})
+    return sorted({fewest, *(max(fewest, math.ceil(replica_rows / size)) for size in sizes)})
 
 
 def _arrangements(problem: Problem, num_layers: int) -> list[tuple[int, Schedule]]:
@@ -150,36 +156,10 @@ def _stage_counts(problem: Problem, schedule: Schedule, num_layers: int) -> list
 def _fastest_that_fits(tables: Tables, problem: Problem) -> Plan | None:
     allowed = problem.memory_limit / tables.per_rank
     seconds = (np.where(tables.memory(chunk) <= allowed, tables.seconds, np.inf) for chunk in range(tables.chunks))
-    bounds = _min_max(seconds, problem.cuts)
+    bounds = least_largest(seconds, problem.cuts)
     return None if bounds is None else tables.plan(bounds)
 
 
 def _least_memory(tables: Tables, problem: Problem) -> float:
-    bounds = _min_max(map(tables.memory, range(tables.chunks)), problem.cuts)
+    bounds = least_largest(map(tables.memory, range(tables.chunks)), problem.cuts)
     return math.inf if bounds is None else max(tables.plan(bounds).memory) * tables.per_rank
-
-
-def _min_max(tables: Iterable[np.ndarray], cuts: Sequence[int] | None) -> list[int] | None:
-    """The bounds for which the largest entry, each chunk's from its own table, is least; `None` if that is infinite."""
-    # For each place, the least that the largest entry can be if the chunks so far end there: (layers + 1,)
-    worst = np.empty(0)
-    best_starts = []
-
-    for chunk, table in enumerate(tables):
-        places = np.arange(len(table))
-        if chunk == 0:
-            worst = np.where(places == 0, -np.inf, np.inf)
-        elif cuts is not None:
-            worst = np.where(places == cuts[chunk - 1], worst, np.inf)
-
-        has_layers = places[:, None] < places[None, :]  # (start, stop)
-        options = np.where(has_layers, np.maximum(worst[:, None], table), np.inf)
-        worst = options.min(axis=0)
-        best_starts.append(options.argmin(axis=0))
-
-    if worst[-1] == np.inf:
-        return None
-    bounds = [len(worst) - 1]
-    for starts in reversed(best_starts):
-        bounds.insert(0, int(starts[bounds[0]]))
-    return bounds

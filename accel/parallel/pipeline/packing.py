@@ -1,0 +1,80 @@
+"""The pipeline's side of packing: rows are split first, each part is then packed, and the graph takes that."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from accel.common.errors import ConfigurationError
+from accel.costs.packing import Packing
+from accel.data.row_tree import batch_tokens, joined_tokens, rows_of, texts_of
+from accel.parallel.pipeline.graph.batches import FlatBatch, count_rows, row_size, take_rows
+from accel.parallel.pipeline.program import Bound, Program
+
+Batch = Mapping[str, Any]
+
+
+def packing_of(model: nn.Module) -> Packing:
+    return getattr(model, "packed_parts", Packing())
+
+
+def packed(model: nn.Module, batch: Batch, join: bool = True) -> FlatBatch:
+    """Rows are joined even where that saves nothing, since a batch of another form would need another capture."""
+    if not hasattr(model, "packed_parts"):  # a plain module, whose `pack` could be anything
+        return FlatBatch.of(batch)
+    pack: Any = model.pack
+    return FlatBatch.of(pack(dict(batch), join=join))
+
+
+def tokens_if_joined(batch: Batch, packing: Packing) -> int:
+    """The tokens that the model computes, or 0 if it doesn't join this batch's rows."""
+    return batch_tokens(dict(batch), packing) if packing.joins_rows else 0
+
+
+def longest_row(batch: Batch, packing: Packing) -> int:
+    """In the tokens by which a microbatch is limited: joined ones, or else padded ones."""
+    rows = rows_of(dict(batch)) if packing.joins_rows else []
+    return max((joined_tokens([texts_of(row)], packing) for row in rows), default=0) or row_size(batch)
+
+
+def with_rows(batch: Batch, rows: int, packing: Packing) -> dict[str, Any]:
+    """That many of the batch's rows, repeated if need be. Texts begin apart, so that they cost what most rows do."""
+    own_rows = count_rows(batch) or 1
+    [repeated] = take_rows(batch, [[row % own_rows for row in range(rows)]])
+    if packing.shares_prefixes:
+        for key, tokens in repeated.items():
+            if key.endswith("tokens") and torch.is_tensor(tokens) and tokens.dim() == 2:
+                numbers = torch.arange(rows)
+                firsts = tokens[numbers, numbers % tokens.shape[1]]  # (rows,)
+                repeated[key] = torch.cat([firsts[:, None], tokens[:, 1:]], 1)
+    return repeated
+
+
+def capture_example(model: nn.Module, program: Program, example: Batch) -> Bound:
+    """The example's graph. A part of packing that can't be captured is turned off, or refused if it was asked for."""
+
+    def fault_of(batch: FlatBatch) -> Exception | None:
+        try:
+            program.bind(batch)
+        except Exception as error:
+            return error
+        return None
+
+    parts = packing_of(model)
+    if (parts.joins_rows or parts.chunks_head) and (fault := fault_of(packed(model, example))):
+        unjoined_fault = fault_of(packed(model, example, join=False)) if parts.joins_rows else fault
+        if unjoined_fault:
+            program.bind(FlatBatch.of(example))  # raises what has nothing to do with packing
+            _turn_off(model, "chunks_head", unjoined_fault)
+            fault = fault_of(packed(model, example))
+        if fault:
+            _turn_off(model, "joins_rows", fault)
+    return program.bind(packed(model, example))
+
+
+def _turn_off(model: Any, part: str, fault: Exception) -> None:
+    cause = str(fault).strip().partition("\n")[0]
+    if not isinstance(fault, ConfigurationError):
+        cause = f"{type(fault).__name__}: {cause}"
+    model.limit_packing(part, f"the pipeline can't capture that ({cause})")
