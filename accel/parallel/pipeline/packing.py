@@ -24,7 +24,7 @@ def packed(model: nn.Module, batch: Batch, join: bool = True) -> FlatBatch:
     if not hasattr(model, "packed_parts"):  # a plain module, whose `pack` could be anything
         return FlatBatch.of(batch)
     pack: Any = model.pack
-    return FlatBatch.of(pack(dict(batch), join=join))
+    return FlatBatch.of(pack(dict(batch), join=join) if packing_of(model).joins_rows else pack(dict(batch)))
 
 
 def tokens_if_joined(batch: Batch, packing: Packing) -> int:

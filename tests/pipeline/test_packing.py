@@ -1,0 +1,127 @@
+"""Packed batches and portable dropout in the pipeline, against padded batches on the `torch` backend."""
+
+import logging
+import random
+from functools import partial
+
+import pytest
+import torch
+
+import accel
+from accel.models.huggingface import head
+from accel.parallel.spans import on_host
+from tests.models import tuning
+from tests.support import on_ranks
+
+PREFIXES = [[5 + index % 7 for index in range(9)], [20 - index for index in range(9)]]
+
+
+class PrefixedReader(accel.DatasetReader):
+    """Rows of several lengths, most of which begin with one of two prefixes."""
+
+    def __init__(self, task):
+        super().__init__()
+        self.task = task
+
+    def read(self, path):
+        draws = random.Random(0)
+
+        def text():
+            return [draws.randrange(5, len(tuning.WORDS)) for _ in range(draws.randint(1, 3))]
+
+        for number in range(11):
+            prompt = [*PREFIXES, []][number % 3] + text() + text()
+            sides = {side: tuning.shifted(prompt, text()) for side in ("chosen", "rejected")}
+            if self.task == "preference":
+                yield {f"{side}_{key}": value for side, fields in sides.items() for key, value in fields.items()}
+            elif self.task == "sequence_classification":
+                yield {"tokens": prompt, "mask": [1] * len(prompt), "labels": number % 2}
+            else:
+                yield sides["chosen"]
+
+
+def build_trainer(folder, run, backend, base, task, loading=None, **options):
+    accelerator = accel.DdpAccelerator.from_config(backend)
+    torch.manual_seed(tuning.SEED)
+    section = {"type": "huggingface", "model_name": str(folder / base), "task": task, **options}
+    model = accel.Model.from_config(section, ddp_accelerator=accelerator)
+    loading = accel.LoaderSettings(global_batch_size=7, **loading or {"batch_size": 7})
+    settings = accel.TrainerSettings.from_config({"optimizer": {"type": "sgd", "lr": 0.1}, "num_epochs": 1})
+    loader = accel.DataLoader(PrefixedReader(task), __file__, loading)
+    return accel.GradientDescentTrainer(model, loader, folder / run, settings, ddp_accelerator=accelerator)
+
+
+# The model, the pipeline's options, and the loader's.
+CASES = {
+    "shared prefixes": (
+        {"base": "llama", "task": "causal_lm"},
+        {"schedule": "interleaved_zero_bubble", "num_microbatches": 3},
+        {"max_tokens": 32},
+    ),
+    "dropout and recomputation": (
+        {"base": "gpt2", "task": "causal_lm", "dropout": 0.3},
+        {"schedule": "zero_bubble", "num_microbatches": 4, "recompute": True},
+        None,
+    ),
+    "pairs with an adapter": (
+        {"base": "llama", "task": "preference", "lora": tuning.LORA | {"dropout": 0.3}},
+        {"num_microbatches": 3},
+        None,
+    ),
+    "a classifier with dropout": (
+        {"base": "bert", "task": "sequence_classification", "dropout": 0.3},
+        {"num_microbatches": 4},
+        None,
+    ),
+}
+
+
+def train_both_ways(folder, job):
+    captures = {}
+    for name, (model, options, loading) in CASES.items():
+        plain = build_trainer(folder, f"{name}, plain", "torch", packing=False, **model)
+        staged = build_trainer(folder, name, {"type": "pipeline", **options}, loading=loading, packing=True, **model)
+        plain.train()
+        staged.train()
+        weights = [trainer.wrapped.full_state_dict() for trainer in (staged, plain)]
+        torch.testing.assert_close(*weights, atol=1e-5, rtol=1e-5, msg=partial("{}: {}".format, name))
+        captures[name] = staged.wrapped.program.captures
+    return captures
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tuning.save_models(tmp_path_factory.mktemp("models"))
+
+
+@pytest.mark.slow
+def test_one_capture_trains_on_packed_batches_with_the_masks_of_one_process(folder):
+    assert on_ranks(partial(train_both_ways, folder), device="cpu", time_limit=400) == [dict.fromkeys(CASES, 1)] * 2
+    for name in CASES:
+        assert tuning.losses_of(folder / name) == pytest.approx(tuning.losses_of(folder / f"{name}, plain"), abs=1e-5)
+
+
+def branching(function):
+    def call(tensor, *args, **kwargs):
+        first = tensor[0] if isinstance(tensor, list | tuple) else tensor
+        assert not first.isnan().any()
+        return function(tensor, *args, **kwargs)
+
+    return call
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("owner", "name", "kept"), [(on_host, "attend", (False, True)), (head, "score_targets", (True, False))]
+)
+def test_a_part_that_export_cannot_take_is_turned_off_or_refused(folder, monkeypatch, caplog, owner, name, kept):
+    monkeypatch.setattr(owner, name, branching(getattr(owner, name)))
+    build = partial(build_trainer, folder, name, "pipeline", "llama", "causal_lm", config={"num_hidden_layers": 1})
+    with caplog.at_level(logging.INFO, "accel"):
+        parts = build().model.packed_parts
+    assert (parts.joins_rows, parts.chunks_head) == kept
+    assert caplog.text.count("since the pipeline can't capture that") == 1
+
+    if owner is on_host:
+        with pytest.raises(accel.ConfigurationError, match=r"model\.packing: .* join rows, since the pipeline"):
+            build(packing=True)
