@@ -35,7 +35,8 @@ def partition(
 
     accelerator = rehearsal.experiment.build_accelerator(world_size, device=target.device)
     if not isinstance(accelerator, PipelineAccelerator):
-        accelerator = PipelineAccelerator(world_size=world_size, cuda_device=target.device)
+        limit = getattr(accelerator, "memory_limit_gb", None)  # as `auto` has
+        accelerator = PipelineAccelerator(memory_limit_gb=limit, world_size=world_size, cuda_device=target.device)
     accelerator.configure(model, rehearsal.options)
 
     if target.missing and (not accelerator.memory_limit_gb or estimate is False):
