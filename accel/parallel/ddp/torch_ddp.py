@@ -1,7 +1,7 @@
 """The `torch` backend: DistributedDataParallel, tuned."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,7 @@ from accel.common.errors import ConfigurationError, some_of
 from accel.common.ranks import Ranks
 from accel.common.torch_versions import ddp_options_to_leave_buffers
 from accel.costs.bank import bank_key, look_up
+from accel.costs.layouts import Layout
 from accel.costs.memory import ModelSize, rank_bytes
 from accel.costs.readiness import Gradient, trace_gradients
 from accel.parallel.accelerator import DdpAccelerator, M
@@ -23,6 +24,7 @@ from accel.parallel.ddp.frozen import leave_out_equal
 from accel.parallel.ddp.shared_memory import SharedMemoryReducer
 from accel.parallel.ddp.splits import bucket_sizes, check_split_indices
 from accel.parallel.microbatches import Microbatch, StepResult, to_device
+from accel.parallel.offers import Offer, Offered, Prospect
 from accel.parallel.options import TrainingOptions
 from accel.parallel.rank_mesh import RankMesh
 from accel.parallel.state import gradients, optimizer_state
@@ -84,6 +86,14 @@ class TorchDdpAccelerator(DdpAccelerator):
     def wrap_model(self, model: M) -> tuple[M, "TorchDdpWrappedModel"]:
         self._is_settled = False
         return model, TorchDdpWrappedModel(model.to(self.device), self)
+
+    @classmethod
+    def offer_layouts(cls, prospect: Prospect) -> Iterator[Offered]:
+        replicas = prospect.world_size
+        yield Offer(Layout(replicas=replicas, shares_memory=prospect.is_on_host))
+        if replicas > 1 and prospect.options.optimizer_states:
+            layout = Layout(replicas=replicas, shares_memory=prospect.is_on_host, shard_optimizer=True)
+            yield Offer(layout, {"shard_optimizer": True})
 
     def estimate_memory(self, size: ModelSize, options: TrainingOptions) -> int:
         optimizer_shards = self.world_size if self.shard_optimizer else 1
