@@ -91,6 +91,14 @@ class TiedModel(Model):
         counts = {"both": (predicted & actual).sum(), "either": predicted.sum() + actual.sum(), "rows": tokens.shape[0]}
         return {"loss": total / real.sum(), "counts": counts}
 
+    def tensor_parallel_plan(self) -> dict[str, str]:
+        """The 13 features between a block's layers divide among no ranks, so each layer is split on its own."""
+        return {
+            "blocks.*.up": "rowwise_split_input",
+            "blocks.*.down": "colwise_gather_output",
+            "head": "colwise_gather_output",
+        }
+
     def summarize(self, counts: dict[str, Any]) -> dict[str, float]:
         return {"f1": 2 * counts["both"] / max(counts["either"], 1), "rows": counts["rows"]}
 
