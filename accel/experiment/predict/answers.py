@@ -46,12 +46,18 @@ class Answerer:
             outputs = self._row_outputs([row for query in queries for row in query.rows])
             return [self._answer_one(query, outputs) for query in queries]
 
+    def rows_in_pass(self, length: int) -> int:
+        """How many rows of that length may be run at once."""
+        limit = self._trained.max_tokens
+        return min(self._batch_size, max(limit // max(length, 1), 1)) if limit else self._batch_size
+
     # Running the model.
 
     def _row_outputs(self, rows: Sequence[Instance]) -> Iterator[RowOutput]:
         """Lazily, since one record may be more rows than fit in a pass."""
-        for start in range(0, len(rows), self._batch_size):
-            some = rows[start : start + self._batch_size]
+        size = self.rows_in_pass(max(map(instance_length, rows), default=1))
+        for start in range(0, len(rows), size):
+            some = rows[start : start + size]
             columns = self._columns(self._forward(some), len(some))
             for index in range(len(some)):
                 yield {name: column[index] for name, column in columns.items()}

@@ -36,7 +36,7 @@ def answer_all(records: Records, answerer: Answerer, batch_size: int) -> Iterato
     with bar:
         task = bar.add_task("Predicting", total=records.count)
         while window := list(itertools.islice(queries, batch_size * _BATCHES_IN_WINDOW)):
-            batches = _batches(window, batch_size)
+            batches = _batches(window, answerer)
             answers: dict[int, Answer] = {}
             for start in range(0, len(batches), ranks.size):
                 turn = batches[start : start + ranks.size]
@@ -57,10 +57,16 @@ def _take_turn(
     return dict(zip(indices, answers, strict=True))
 
 
-def _batches(window: Sequence[Query | Prompt], batch_size: int) -> list[list[int]]:
+def _batches(window: Sequence[Query | Prompt], answerer: Answerer) -> list[list[int]]:
     """Indices into the window. The longest come first, so that a lack of memory shows at once."""
     order = sorted(range(len(window)), key=lambda index: -_length(window[index]))
-    return [order[start : start + batch_size] for start in range(0, len(order), batch_size)]
+    batches = []
+    start = 0
+    while start < len(order):
+        size = answerer.rows_in_pass(_length(window[order[start]]))
+        batches.append(order[start : start + size])
+        start += size
+    return batches
 
 
 def _length(query: Query | Prompt) -> int:
