@@ -118,7 +118,13 @@ def write_adapter(
 ) -> None:
     """A folder that peft loads. With the model's config in it, transformers would take it for a whole model."""
     if files:
-        shutil.copytree(files, folder, ignore=shutil.ignore_patterns(*_NOT_FOR_AN_ADAPTER), dirs_exist_ok=True)
+        # Only at the top: a folder within may have a config of its own.
+        shutil.copytree(
+            files,
+            folder,
+            ignore=lambda place, _: _NOT_FOR_AN_ADAPTER if Path(place) == files else (),
+            dirs_exist_ok=True,
+        )
     write_safetensors(folder / "adapter_model.safetensors", source, advance)
     write_json(folder / "adapter_config.json", dict(config))
 

@@ -237,7 +237,7 @@ def _restore_precision(
 def _check_report(model: Any, report: dict[str, Any], origin: Origin, head: Head) -> None:
     def is_new_head(key: str) -> bool:
         is_in_body = key.startswith(f"{model.base_model_prefix}.") and ".pooler." not in key
-        return head.has_own_head and not is_in_body
+        return (head.has_own_head and not is_in_body) or key.startswith("pooler.")  # a bare body's is never used
 
     resized = sorted(key for key, *_ in report["mismatched_keys"])
     if misfits := [key for key in resized if not is_new_head(key)]:

@@ -5,11 +5,12 @@ from typing import Any
 from accel.common.errors import ConfigurationError
 from accel.models.huggingface.loading import Origin
 from accel.models.huggingface.tasks.classifiers import Regression, SequenceClassification, TokenClassification
+from accel.models.huggingface.tasks.embedding import Embedding
 from accel.models.huggingface.tasks.language_models import CausalLm, MaskedLm, Seq2Seq
 from accel.models.huggingface.tasks.objective import Objective
 from accel.models.huggingface.tasks.preference import Preference
 
-_CLASSES = (CausalLm, MaskedLm, Seq2Seq, SequenceClassification, TokenClassification, Regression, Preference)
+_CLASSES = (CausalLm, MaskedLm, Seq2Seq, SequenceClassification, TokenClassification, Regression, Preference, Embedding)
 TASKS: dict[str, type[Objective]] = {task.name: task for task in _CLASSES}
 
 
