@@ -98,6 +98,14 @@ def count_pass(
         fake_logger.disabled = was_disabled
 
 
+def begun_apart(batch: dict[str, Any]) -> dict[str, Any]:
+    """With another first token in each text, so that copies of a row share no prefix. Only their shapes count."""
+    texts = {key: value.clone() for key, value in batch.items() if key.endswith("tokens") and torch.is_tensor(value)}
+    for number, tokens in enumerate(texts.values()):
+        tokens[:, 0] = torch.arange(len(tokens)) * len(texts) + number  # (rows, length)
+    return batch | texts
+
+
 def _follow(
     model: nn.Module, batch: dict[str, Any], blocks: Sequence[nn.Module], amp_dtype: torch.dtype | None
 ) -> PassCounts:

@@ -153,10 +153,15 @@ class _Choosing:
         hardware, limit = self.auto.measure(settings.half_dtype if settings.use_amp else None)
 
         def search() -> dict[str, Any]:
+            alone = DdpAccelerator(world_size=1)  # the other ranks are waiting
             with self.config.naming_errors(), _quietly():  # the real model will give the same warnings
-                alone = DdpAccelerator(world_size=1)  # the other ranks are waiting
                 rehearsal = Rehearsal.around(
-                    experiment, self.job.world_size, Target(self.job.device), self.loader, alone
+                    experiment,
+                    self.job.world_size,
+                    Target(self.job.device),
+                    self.loader,
+                    alone,
+                    packs_by_default=not self.record.keeps_first_defaults,
                 )
             return search_for(self.config, rehearsal, hardware, limit).ranking().model_dump(mode="json")
 

@@ -56,9 +56,11 @@ class Rehearsal:
         loader: DataLoader,
         accelerator: DdpAccelerator,
         allocate: bool = False,
+        packs_by_default: bool = True,
     ) -> "Rehearsal":
         """For data that has been read already. The accelerator is only asked what it can do."""
         model = _build_model(experiment, loader.reader, allocate)
+        model.packs_by_default = packs_by_default
         adapt(model, experiment.trainer)
         plan_steps(model, accelerator, experiment.trainer, loader)
         example = find_example(model, loader, world_size)

@@ -107,7 +107,7 @@ class RowSample:
 
     @property
     def _padded_longest(self) -> int:
-        return rounded_total(self.longest) if self.packing.repeats_shapes else self.longest
+        return rounded_total(self.longest) if self.packing.joins_rows and self.rounds_lengths else self.longest
 
     def _deal(self, lengths: list[int], dealing: Dealing) -> list[list[_Microbatch]]:
         """For each rank, its microbatches."""

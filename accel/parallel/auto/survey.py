@@ -1,8 +1,6 @@
 """All that `auto` needs to know of a job, found without running it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,7 +8,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from accel.common.randomness import seeded
-from accel.costs.counts import PassCounts, count_pass
+from accel.costs.counts import begun_apart, count_pass
 from accel.costs.packing import Packing
 from accel.costs.workload import Workload
 from accel.data.collation import Batch, Instance
@@ -63,7 +61,7 @@ class Survey:
         count = 2 if _has_batch_statistics(model) else 1  # batch norm refuses one row
         while len(batches) < 2 or max(batches) < min(rows.step_rows * length, _MOST_COUNTED_TOKENS):
             with seeded(0):
-                batches[count * length] = loader.reader.collate([row] * count)
+                batches[count * length] = _packed(model, loader.reader.collate([row] * count), not rows.is_uniform)
             count *= 4 if count * length < _MOST_COUNTED_TOKENS else 2
         return Survey(model, options, pins, rows, _count(model, batches, length, options, fuses_dropout), is_on_host)
 
@@ -74,7 +72,13 @@ class Survey:
         count, length = _shape_of(example)
         step_rows = options.global_batch_size or (options.batch_size or count) * world_size
         rows = RowSample([[length] * step_rows], step_rows, length)
-        workload = _count(model, {count * length: example}, length, options, fuses_dropout=not is_on_host)
+        workload = _count(
+            model,
+            {count * length: _packed(model, example, is_ragged=False)},
+            length,
+            options,
+            fuses_dropout=not is_on_host,
+        )
         sizing = Sizing(options.batch_size or count, options.max_tokens)
         pins = Pins(sizing, recompute=options.activation_checkpointing or None)
         return Survey(model, options, pins, rows, workload, is_on_host)
@@ -96,29 +100,22 @@ def _count(
     model: nn.Module, batches: dict[int, Batch], length: int, options: TrainingOptions, fuses_dropout: bool
 ) -> Workload:
     blocks = find_blocks(model)
-    pack = getattr(model, "pack", dict)
-    passes: dict[int, PassCounts] = {}
-    with _sharing_nothing(model):
-        for tokens, batch in batches.items():
-            passes[tokens] = count_pass(
-                model, pack(batch) if batch else {}, blocks, options.amp_dtype, not fuses_dropout
-            )
+    passes = {
+        tokens: count_pass(model, batch, blocks, options.amp_dtype, is_on_host=not fuses_dropout)
+        for tokens, batch in batches.items()
+    }
     has_step_loss = getattr(model, "has_step_loss", False)
     return Workload.of(model, blocks, passes, length, options.optimizer_states, has_step_loss)
 
 
-@contextmanager
-def _sharing_nothing(model: Any) -> Iterator[None]:
-    """The counted rows are copies of one, and would be computed once."""
+def _packed(model: Any, batch: Batch, is_ragged: bool) -> Batch:
+    """The counted rows are copies of one. They stand for rows that share nothing, and may have padding to lose."""
     packing = packing_of(model)
-    if not packing.shares_prefixes:
-        yield
-        return
-    model.packed_parts = replace(packing, shares_prefixes=False)
-    try:
-        yield
-    finally:
-        model.packed_parts = packing
+    if packing == Packing():
+        return batch
+    if packing.shares_prefixes:
+        batch = begun_apart(batch)
+    return model.pack(batch, join=True if is_ragged and packing.joins_rows else None)
 
 
 def _longest_with_targets(model: nn.Module, loader: DataLoader) -> Instance:
