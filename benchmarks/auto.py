@@ -131,9 +131,7 @@ def candidates_for(case):
     search = search_for(config, rehearsal, hardware, limit)
     say(f"\n{case.title}" + (f", within {case.limit_mb} MB" if case.limit_mb else ""))
     rates = hardware.rates
-    say(
-        f"  {rates}, {rates.attention_share:.2f} of it in attention, {rates.operation_seconds * 1e6:.1f} us an operation"
-    )
+    say(f"  {rates}, {rates.attention_share:.2f} in attention, {rates.operation_seconds * 1e6:.1f} us an operation")
     links = hardware.network.between
     say("  " + ", ".join(f"{kind} {link}".removesuffix(" (measured)") for kind, link in links.items()))
 
