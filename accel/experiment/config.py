@@ -181,6 +181,7 @@ class Experiment(Configurable):
             return reader
         with located("validation_dataset_reader"):
             other = self.validation_dataset_reader.build()
+            other.set_task(self.model.arguments.get("task"))
         restore_state(other, stored_state(reader))
         return other
 

@@ -115,7 +115,7 @@ def _readable(reader: DatasetReader, fields: dict[str, Any]) -> dict[str, list[S
                 marked.add(labels_key)
 
     for key, value in fields.items():
-        is_plain_mask = key == "mask" and isinstance(value, list) and all(item == 1 for item in value)
+        is_plain_mask = key in ("mask", "target_mask") and isinstance(value, list) and all(item == 1 for item in value)
         if key not in readable and key not in marked and not is_plain_mask:
             readable[key] = [_labels(reader, value) if key == "labels" else Span(_short(value))]
     return readable

@@ -92,6 +92,8 @@ class Architecture:
 
     def loss(self, model):
         """The mean over all targets of transformers' own loss, with each row alone and so without padding."""
+        if self.options.get("output_router_logits"):
+            return self._loss_of_one_batch(model)
         total = 0
         targets = 0
         for row in self.rows():
@@ -100,6 +102,14 @@ class Architecture:
             total = total + count * model(**self._arguments(row, model)).loss
             targets += count
         return total / targets
+
+    def _loss_of_one_batch(self, model):
+        """Experts are balanced over all rows together, without their padding."""
+        tokens, labels = (
+            torch.nn.utils.rnn.pad_sequence([torch.tensor(row[key]) for row in self.rows()], True, fill)
+            for key, fill in [("tokens", 1), ("labels", -100)]
+        )
+        return model(input_ids=tokens, attention_mask=(labels != -100).long(), labels=labels, shift_labels=labels).loss
 
     def _row(self, ids, words):
         if self.task == "causal_lm":
@@ -123,8 +133,6 @@ class Architecture:
             return {**batch, "input_ids": tokens, "attention_mask": torch.ones_like(tokens), "use_cache": False}
         if self.task != "causal_lm":
             return {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "labels": labels}
-        if self.rows_interact:  # the last token, which predicts nothing, would count in an auxiliary loss
-            return {"input_ids": tokens, "labels": labels, "shift_labels": labels}
         whole = torch.cat([tokens[:, :1], labels], 1)
         return {"input_ids": whole, "labels": whole}
 
@@ -158,9 +166,9 @@ ARCHITECTURES = [
     Architecture("granite", "causal_lm", {"logits_scaling": 4.0}),
     Architecture("cohere", "causal_lm"),
     Architecture("mamba", "causal_lm", {"state_size": 4}),
-    Architecture("mixtral", "causal_lm", _BALANCED, stored_as=torch.bfloat16, rows_interact=True),
+    Architecture("mixtral", "causal_lm", _BALANCED, stored_as=torch.bfloat16),
     Architecture("qwen2_moe", "causal_lm"),
-    Architecture("gpt_oss", "causal_lm", _BALANCED, rows_interact=True),
+    Architecture("gpt_oss", "causal_lm", _BALANCED),
     Architecture("bert", "causal_lm", reference_options={"is_decoder": True}),
     Architecture("bert", "masked_lm", stored_as=torch.bfloat16),
     Architecture("roberta", "masked_lm"),
