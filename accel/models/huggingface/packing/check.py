@@ -78,13 +78,13 @@ def _check_twin(model: Any, task: PackableTask, head: Head | None, parts: list[s
         with interface.audited() as audit:
             try:
                 obstacle = _difference(_packed_values(twin, task, head, text, packing), expected)
-                if packing.joins_rows and not obstacle:  # an unpacked pass must stay what it was
+                if part == "joins_rows" and not obstacle:  # an unpacked pass must stay what it was
                     obstacle = _difference(task.trial_values(twin, text, None), expected)
             except interface.NotJoinable as error:
                 obstacle = str(error)
             except Exception as error:
                 logger.debug("A packed pass fails.", exc_info=True)
-                is_unused = packing.joins_rows and not audit.head_sizes
+                is_unused = packing.joins_rows and not traits.knows_interface(twin)
                 obstacle = _NO_INTERFACE if is_unused else f"a packed pass fails ({_named(error)})"
             else:
                 obstacle = _NO_INTERFACE if packing.joins_rows and not audit.head_sizes else obstacle

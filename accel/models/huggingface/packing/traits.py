@@ -1,6 +1,7 @@
 """What a model's config and layers say about packing, and a short batch can't show."""
 
 import re
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -28,6 +29,12 @@ def obstacle_to_joining(model: Any) -> str | None:
     if any(isinstance(module, _BatchNorm) for module in _text_modules(model, type(text))):
         return "it normalises over the batch"
     return None
+
+
+def knows_interface(model: Any) -> bool:
+    """Whether any of the model's code refers to transformers' attention interface."""
+    files = {sys.modules.get(type(module).__module__) for module in model.modules()}
+    return any(hasattr(file, "ALL_ATTENTION_FUNCTIONS") for file in files)
 
 
 def position_padding(model: Any) -> int | None:

@@ -27,7 +27,7 @@ from accel.models.huggingface.head import Head
 from accel.models.huggingface.loading import quietly
 
 _MOST_DENSE_ELEMENTS = 2**16
-_RANK = 32
+_RANK = 16
 
 
 def make_twin(model: Any, head: Head | None, seed: int) -> Any:
@@ -38,6 +38,10 @@ def make_twin(model: Any, head: Head | None, seed: int) -> Any:
         copies[id(parameter)] = nn.Parameter(_stand_in(name, parameter.shape, generator), requires_grad=False)
     for name, buffer in model.named_buffers():
         copies[id(buffer)] = _copy_of_buffer(name, buffer, generator)
+    for module in model.modules():
+        for name, value in vars(module).items():
+            if isinstance(value, Tensor) and id(value) not in copies:  # a table, or state from an earlier pass
+                copies[id(value)] = _copy_of_buffer(name, value.detach(), generator)
     twin = copy.deepcopy(model, copies).eval()
 
     for module in twin.modules():
