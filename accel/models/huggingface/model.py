@@ -203,7 +203,10 @@ class HuggingfaceModel(Model):
 
     def split_tokens(self, split: TokenSplit) -> None:
         """From now on, this rank computes only its slice of each microbatch's joined tokens."""
+        if not self._packer.is_settled:
+            self.settle_packing()
         self._packer.split_tokens(split)
+        self.packed_parts = self._packer.parts(is_training=True)
 
     def pack(self, batch: dict[str, Any], join: bool | None = None) -> dict[str, Any]:
         return self._packer.pack(batch, self.training, join)

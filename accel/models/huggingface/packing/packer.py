@@ -1,8 +1,9 @@
 """Which parts of packing a model has in force, and packing its batches by them."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -11,7 +12,7 @@ from accel.common import devices
 from accel.common.errors import ConfigurationError
 from accel.costs.packing import Packing
 from accel.models.huggingface.head import Head, UnknownHead
-from accel.models.huggingface.packing import interface, traits
+from accel.models.huggingface.packing import interface, rotary, traits
 from accel.models.huggingface.packing.check import check
 from accel.models.huggingface.packing.passes import PackedPass
 from accel.models.huggingface.packing.tables import Rules, make_tables
@@ -38,6 +39,7 @@ class Packer:
         self._exact = Packing()
         self._obstacles: dict[str, str] = {}
         self._split: TokenSplit | None = None
+        self._settle_again: Callable[[], None] | None = None
         self._noise: traits.Noise | None = None
         self._has_portable_dropout = False
         self._takes_types = False
@@ -72,14 +74,17 @@ class Packer:
     ) -> None:
         """`models` are the one that trains, and then its copies. An `obstacle` is one to all parts."""
         self._models = models
+        self._settle_again = partial(self.settle, models, example, device, by_default, portable_dropout, obstacle)
         self._has_portable_dropout = portable_dropout
         self._exact = Packing()
         self._obstacles = {}
-        if self._wish is False or (self._wish == "auto" and not by_default):
+        is_off = self._wish is False or (self._wish == "auto" and not by_default)
+        if is_off and self._split is None:
             self._turn_off({})
             return
 
-        parts = self._task.packable_parts()
+        # Ranks share the tokens of joined rows, so that much stays.
+        parts = ["joins_rows"] if is_off else self._task.packable_parts()
         obstacles, head_sizes = self._find_obstacles(models[0], parts, example, obstacle)
         self._noise = traits.Noise(models[0]) if "shares_prefixes" in parts else None
         self._exact = Packing(**dict.fromkeys(parts, True), repeats_shapes=not devices.is_host(device))
@@ -105,12 +110,17 @@ class Packer:
             logger.info("Packing: %s does not %s, since %s.", self._name, _DEEDS[part], reason)
 
     def split_tokens(self, split: TokenSplit) -> None:
-        if not self._exact.joins_rows:
-            reason = self._obstacles.get("joins_rows", "`packing` is off")
-            raise ConfigurationError(
-                f"model: ranks can share a row only if rows are joined, and {self._name}'s are not, since {reason}."
-            )
+        """After `settle`."""
         self._split = split
+        if not self._exact.joins_rows and "joins_rows" not in self._obstacles and self._settle_again:
+            self._settle_again()
+        self._refuse_split(self._obstacles)
+        for model in self._models if self._depends_on_width else ():
+            rotary.show_all_positions(model, split)
+
+    @property
+    def is_settled(self) -> bool:
+        return self._settle_again is not None
 
     def pack(self, batch: dict[str, Any], is_training: bool, join: bool | None) -> dict[str, Any]:
         parts = self.parts(is_training)
@@ -136,7 +146,9 @@ class Packer:
             return PackedPass(head=self.head) if is_head_split else None
         texts = {name: Spans(**spans) for name, spans in tables.get("joined", {}).items()}
         head = self.head if self._exact.chunks_head or is_head_split else None
-        return PackedPass(texts, tables.get("targets"), head, self._position_padding, self._split)
+        return PackedPass(
+            texts, tables.get("targets"), head, self._position_padding, self._split, tables.get("own_targets")
+        )
 
     def _find_obstacles(
         self, model: Any, parts: list[str], example: Mapping[str, Any] | None, obstacle: str | None
@@ -157,12 +169,19 @@ class Packer:
         findings = check(model, self._task, self.head, open_parts, tokens, self._takes_types)
         return obstacles | findings.obstacles, findings.head_sizes
 
-    def _turn_off(self, obstacles: dict[str, str]) -> None:
-        if obstacles and (self._wish is True or (self._split and "joins_rows" in obstacles)):
-            way_out = "Set it to 'auto', which keeps the parts that are exact, or to false."
-            way_out = way_out if self._wish is True else "Ranks can't share a row without that."
+    def _refuse_split(self, obstacles: Mapping[str, str]) -> None:
+        if self._split is not None and "joins_rows" in obstacles:
             raise ConfigurationError(
-                f"model.packing: {self._name} can't {'; nor '.join(_clauses(obstacles))}. {way_out}"
+                f"model: ranks can't share a row of {self._name}, since {obstacles['joins_rows']}. "
+                "Set context_parallel to 1."
+            )
+
+    def _turn_off(self, obstacles: dict[str, str]) -> None:
+        self._refuse_split(obstacles)
+        if obstacles and self._wish is True:
+            raise ConfigurationError(
+                f"model.packing: {self._name} can't {'; nor '.join(_clauses(obstacles))}. "
+                "Set it to 'auto', which keeps the parts that are exact, or to false."
             )
         self._obstacles |= obstacles
         self._exact = replace(self._exact, **dict.fromkeys(obstacles, False))

@@ -41,6 +41,8 @@ class PackedPass:
     position_padding: int | None = None
     """A token that the model doesn't count in its positions, which then start after that token's id."""
     split: TokenSplit | None = None
+    own_targets: Tensor | None = None
+    """Which of the `targets` are in this rank's slice."""
 
     def score(
         self, model: Any, inputs: dict[str, Any], labels: Tensor, summed: bool = False, with_correct: bool = False
@@ -48,12 +50,11 @@ class PackedPass:
         """Run a model that predicts tokens. `inputs` and `labels` (rows, length) are the padded batch's."""
         wanted = labels.flatten() if self.targets is None else labels.flatten().index_select(0, self.targets)
         spans = next(iter(self.texts.values()), None)
-        is_split = spans is not None and self.split is not None
         outputs: list[Any] = []
 
         def run(places: Tensor | None, own_labels: Tensor) -> tuple[Tensor, ...]:
             with self._placing_targets(model, labels if spans is None else inputs["input_ids"], places):
-                output, *values = self._run(model, inputs, places, own_labels, summed and not is_split, with_correct)
+                output, *values = self._run(model, inputs, places, own_labels, summed, with_correct)
             outputs.append(output)
             return tuple(values)
 
@@ -64,9 +65,9 @@ class PackedPass:
             inputs = inputs | self._joined_inputs(inputs, spans)
             places = spans.grid.flatten().index_select(0, self.targets)
             with self._joining(spans):
-                surprisal, *likeliest = self._split.score(run, places, wanted)
+                surprisal, *likeliest = self._split.score(run, places, wanted, spans.places.shape[0], self.own_targets)
         correct = (likeliest[0] == wanted).sum() if with_correct else None
-        return Scores(surprisal.sum() if summed else surprisal, correct, outputs[0])
+        return Scores(surprisal, correct, outputs[0])
 
     def padded(self, values: Tensor) -> Tensor:
         """From a value for each token that the model saw, (tokens, ...), to one for each place of the padded batch."""

@@ -57,6 +57,10 @@ def make_tables(texts: Mapping[str, Text], rules: Rules) -> dict[str, Any]:
             if not len(targets):
                 return {}
             tables["targets"] = targets
+            if rules.split is not None and "joined" in tables:
+                (joined_text,) = tables["joined"].values()
+                own = rules.split.own_targets(joined_text["grid"].flatten()[targets], len(joined_text["places"]))
+                tables |= {} if own is None else {"own_targets": own}
     return tables
 
 
