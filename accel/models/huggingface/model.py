@@ -30,7 +30,9 @@ from accel.models.huggingface.export import Exporter
 from accel.models.huggingface.loading import Origin, add_embeddings, load_pretrained, start_at_random
 from accel.models.huggingface.lora import Adapters, LoraSettings
 from accel.models.huggingface.packing.packer import Packer
+from accel.models.huggingface.packing.tables import Text
 from accel.models.huggingface.tasks import TASKS, check_ability
+from accel.models.huggingface.tasks.embedding import Embedding
 from accel.models.huggingface.tasks.preference import DEFAULT_BETA, Preference
 from accel.models.model import Model
 from accel.models.trial_batches import shortened
@@ -38,7 +40,14 @@ from accel.parallel.accelerator import DdpAccelerator
 from accel.parallel.spans.split import TokenSplit
 
 Task = Literal[
-    "causal_lm", "masked_lm", "seq2seq", "sequence_classification", "token_classification", "regression", "preference"
+    "causal_lm",
+    "masked_lm",
+    "seq2seq",
+    "sequence_classification",
+    "token_classification",
+    "regression",
+    "preference",
+    "embedding",
 ]
 
 
@@ -51,6 +60,7 @@ class HuggingfaceModel(Model):
     `labels` is the token after the one at its place. `lora` freezes the model and trains adapters. Frozen weights are
     held in `frozen_dtype`. `beta` is for the task `preference`; unset, it is 0.1. `packing` computes no padding, a
     shared prefix once, and the head only at targets: `'auto'` as far as that is exact, and true or is refused.
+    `temperature` divides the similarities of the task `embedding`; unset, it is 0.05.
     """
 
     def __init__(
@@ -68,6 +78,7 @@ class HuggingfaceModel(Model):
         frozen_dtype: Literal["float32", "bfloat16", "float16"] = "float32",
         beta: PositiveFloat | None = None,
         packing: Literal["auto"] | bool = "auto",
+        temperature: PositiveFloat | None = None,
     ) -> None:
         super().__init__()
         self.task = task
@@ -75,6 +86,10 @@ class HuggingfaceModel(Model):
         if beta is not None and not self.objective.needs_reference:
             raise ConfigurationError(f"`beta` is for the task 'preference', not '{task}'.")
         self.beta = beta or DEFAULT_BETA
+        if temperature is not None:
+            if not isinstance(self.objective, Embedding):
+                raise ConfigurationError(f"`temperature` is for the task 'embedding', not '{task}'.")
+            self.objective.temperature = temperature
         self._frozen_dtype = None if frozen_dtype == "float32" else dtype_named(frozen_dtype)
         accelerator = ddp_accelerator or DdpAccelerator()
         changes = config or {}
@@ -137,6 +152,9 @@ class HuggingfaceModel(Model):
         chosen_labels: torch.Tensor | None = None,
         rejected_tokens: torch.Tensor | None = None,
         rejected_labels: torch.Tensor | None = None,
+        target_tokens: torch.Tensor | None = None,
+        target_mask: torch.Tensor | None = None,
+        target_token_types: torch.Tensor | None = None,
         packed: dict[str, Any] | None = None,
     ) -> dict[str, Any]:
         """Without labels, returns the `logits`. For `seq2seq`, they then go on from `decoder_tokens`."""
@@ -151,6 +169,10 @@ class HuggingfaceModel(Model):
                 "rejected_labels": rejected_labels,
             }
             return self.objective.compare(self.pretrained, self._as_reference(), pairs, self.beta, tables)
+
+        if isinstance(self.objective, Embedding):
+            target = None if target_tokens is None else Text(target_tokens, target_mask, target_token_types)
+            return self.objective.embed(self.pretrained, Text(tokens, mask, token_types), target, tables)
 
         inputs = self.objective.inputs(tokens, mask, token_types)
         if labels is None:
@@ -174,6 +196,16 @@ class HuggingfaceModel(Model):
             )
         self.objective.check_batch(batch)
         return self.objective.loss_weight(batch)
+
+    @property
+    def has_step_loss(self) -> bool:
+        return self.objective.has_step_loss or type(self).step_loss is not HuggingfaceModel.step_loss
+
+    def offer_step_loss(self, is_offered: bool) -> None:
+        self.objective.offer_step_loss(is_offered)
+
+    def step_loss(self, features: dict[str, torch.Tensor]) -> dict[str, Any]:
+        return self.objective.step_loss(features)
 
     def summarize(self, counts: dict[str, Any]) -> dict[str, float]:
         return self.objective.summarize(counts)
@@ -255,6 +287,7 @@ class HuggingfaceModel(Model):
     def save_files(self, serialization_dir: Path) -> None:
         folder = serialization_dir / HUGGINGFACE_FILES
         self._exporter.save_files(self.pretrained, folder, follows_origin=self._base is None)
+        self.objective.save_files(folder)
 
     def _note_limits(self, model: Any, reader: DatasetReader | None) -> None:
         self.longest_input = configuration.longest_input(model)

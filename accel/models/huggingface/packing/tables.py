@@ -31,6 +31,8 @@ class Text:
     """Whether no label depends on the tokens after it."""
     examples: int | None = None
     """If there are fewer than rows: row `n` is then of example `n % examples`."""
+    needs_all_tokens: bool = False
+    """Whether those of the mask that no label depends on must be computed too."""
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,7 @@ def _needed_lengths(text: Text) -> list[int] | None:
         lengths = (text.mask != 0).sum(1)
         if not torch.equal(text.mask != 0, ends <= lengths[:, None]):
             return None
-    if text.labels is None:
+    if text.labels is None or text.needs_all_tokens:
         return lengths.tolist() if lengths.all() else None
     if text.labels.shape != text.tokens.shape or not width:
         return None

@@ -2,6 +2,8 @@
 
 import inspect
 import logging
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -11,6 +13,7 @@ from accel.common.errors import ConfigurationError, DataError
 from accel.data.collation import IGNORED_LABEL
 from accel.data.reader import DatasetReader
 from accel.models.huggingface import configuration
+from accel.models.huggingface.balancing import Balance
 from accel.models.huggingface.generation import decoder_start
 from accel.models.huggingface.packing.passes import PackedPass
 from accel.models.huggingface.packing.tables import Text
@@ -31,19 +34,36 @@ class _TokenPrediction(Objective):
         super().prepare(model, reader)
         parts = [part for _, part in configuration.parts(model.config)]
         balances_experts = any(getattr(part, "output_router_logits", False) for part in parts)
-        self._has_auxiliary_loss = balances_experts or any(getattr(part, "z_loss_coefficient", 0) for part in parts)
-        if self._has_auxiliary_loss:
-            logger.warning(
-                "The model's auxiliary loss is taken over each microbatch, as in transformers, "
-                "so it depends on which rows share one. With data_loader.batch_size 1 it doesn't."
-            )
+        has_z_loss = any(getattr(part, "z_loss_coefficient", 0) for part in parts)
+        self._has_auxiliary_loss = balances_experts or has_z_loss
+        self._balance = Balance.of(model) if balances_experts and not has_z_loss else None
+        if self._has_auxiliary_loss and self._balance is None:
+            _warn_of_microbatches("The model's auxiliary loss is taken")
+        if model.config.model_type == "nllb-moe":
+            _warn_of_microbatches("The capacity of the model's experts is counted")
+
+    def offer_step_loss(self, is_offered: bool) -> None:
+        self.has_step_loss = is_offered and self._balance is not None
+        if self._balance is not None and not is_offered:
+            _warn_of_microbatches("The model's auxiliary loss is taken")
+
+    def step_loss(self, features: dict[str, torch.Tensor]) -> dict[str, Any]:
+        assert self._balance is not None
+        return {"loss": self._balance.loss(features)}
 
     def run(self, model: Any, inputs: dict[str, Any], labels: torch.Tensor) -> dict[str, Any]:
         output = self._own_pass(model, inputs, labels)
-        logits = output.logits.detach()  # (rows, length, vocabulary)
-        surprisal = _cross_entropy(logits, labels) if self._has_auxiliary_loss else output.loss
-        correct = (logits.argmax(-1) == labels).sum()
-        return {"loss": output.loss, "counts": _counts(surprisal, labels) | {"correct": correct}}
+        surprisal = _cross_entropy(output.logits, labels) if self._has_auxiliary_loss else output.loss
+        correct = (output.logits.argmax(-1) == labels).sum()
+        counts = _counts(surprisal, labels) | {"correct": correct}
+        if self._balance is None:
+            return {"loss": output.loss, "counts": counts}
+        source_mask = inputs.get("attention_mask", torch.ones_like(inputs["input_ids"]))
+        features = {
+            "encoder": self._balance.sums(output.encoder_router_logits, source_mask),
+            "decoder": self._balance.sums(output.decoder_router_logits, labels != IGNORED_LABEL),
+        }
+        return self._balanced(surprisal, counts, features)
 
     def run_packed(
         self, model: Any, inputs: dict[str, Any], labels: torch.Tensor, packed: PackedPass
@@ -69,6 +89,11 @@ class _TokenPrediction(Objective):
 
     def summarize(self, counts: dict[str, Any]) -> dict[str, float]:
         return {"perplexity": perplexity(counts), "accuracy": counts["correct"] / max(counts["targets"], 1)}
+
+    def _balanced(self, surprisal: torch.Tensor, counts: Any, features: dict[str, torch.Tensor]) -> dict[str, Any]:
+        if self.has_step_loss:
+            return {"loss": surprisal, "counts": counts, "features": features}
+        return {"loss": surprisal + self.step_loss(features)["loss"], "counts": counts}
 
     def _own_pass(self, model: Any, inputs: dict[str, Any], labels: torch.Tensor) -> Any:
         return model(**inputs, labels=labels)
@@ -172,7 +197,7 @@ class CausalLm(_TokenPrediction):
 
     def prepare(self, model: Any, reader: DatasetReader | None) -> None:
         super().prepare(model, reader)
-        if not self._has_auxiliary_loss:
+        if not self._has_auxiliary_loss or self._balance is not None:
             return
         if "loss_function" not in inspect.unwrap(type(model).forward).__code__.co_names:
             raise ConfigurationError(
@@ -190,18 +215,25 @@ class CausalLm(_TokenPrediction):
         check_shifted(tokens, labels)
 
     def run(self, model: Any, inputs: dict[str, Any], labels: torch.Tensor) -> dict[str, Any]:
-        output = self._own_pass(model, self._for_auxiliary_loss(inputs, labels), labels)
-        return self._result(_cross_entropy(output.logits, labels), output, labels)
+        inputs = self._for_auxiliary_loss(inputs, labels)
+        output = self._own_pass(model, inputs, labels)
+        return self._result(_cross_entropy(output.logits, labels), output, inputs, labels, PackedPass())
 
     def run_packed(
         self, model: Any, inputs: dict[str, Any], labels: torch.Tensor, packed: PackedPass
     ) -> dict[str, Any]:
+        inputs = self._for_auxiliary_loss(inputs, labels)
         with one_text_a_row(labels.device):
-            scores = packed.score(model, self._for_auxiliary_loss(inputs, labels), labels, summed=True)
-        return self._result(scores.surprisal / (labels != IGNORED_LABEL).sum(), scores.output, labels)
+            scores = packed.score(model, inputs, labels, summed=True)
+        return self._result(scores.surprisal / (labels != IGNORED_LABEL).sum(), scores.output, inputs, labels, packed)
 
     def obstacle_to_packing(self, part: str) -> str | None:
-        return None if part == "chunks_head" else super().obstacle_to_packing(part)
+        return None if part == "chunks_head" or self._balance is not None else super().obstacle_to_packing(part)
+
+    def texts(self, batch: Mapping[str, Any]) -> dict[str, Text]:
+        """Every token of a given mask counts in the balance, also after its row's last target."""
+        counts_all = self._balance is not None and batch.get("mask") is not None
+        return {name: replace(text, needs_all_tokens=counts_all) for name, text in super().texts(batch).items()}
 
     def summarize(self, counts: dict[str, Any]) -> dict[str, float]:
         return {"perplexity": perplexity(counts)}
@@ -215,11 +247,18 @@ class CausalLm(_TokenPrediction):
             return inputs
         # Padding must not count in the balance of the experts. It is what follows a row's last target.
         targets_to_come = (labels != IGNORED_LABEL).flip(1).cumsum(1).flip(1)  # (rows, length)
-        return {"attention_mask": (targets_to_come > 0).long(), **inputs, "labels": labels}
+        inputs = {"attention_mask": (targets_to_come > 0).long(), **inputs}
+        return inputs if self._balance is not None else inputs | {"labels": labels}
 
-    def _result(self, surprisal: torch.Tensor, output: Any, labels: torch.Tensor) -> dict[str, Any]:
-        loss = surprisal + output.loss if self._has_auxiliary_loss else surprisal
-        return {"loss": loss, "counts": _counts(surprisal, labels)}
+    def _result(
+        self, surprisal: torch.Tensor, output: Any, inputs: dict[str, Any], labels: torch.Tensor, packed: PackedPass
+    ) -> dict[str, Any]:
+        counts = _counts(surprisal, labels)
+        if self._balance is None:
+            return {"loss": surprisal + output.loss if self._has_auxiliary_loss else surprisal, "counts": counts}
+        # Spread over the padded rows again, a token that several of them share counts once for each.
+        layers = [packed.padded(logits) for logits in output.router_logits]
+        return self._balanced(surprisal, counts, {"decoder": self._balance.sums(layers, inputs["attention_mask"])})
 
 
 def check_shifted(tokens: torch.Tensor, labels: torch.Tensor) -> None:
@@ -233,6 +272,14 @@ def check_shifted(tokens: torch.Tensor, labels: torch.Tensor) -> None:
             "The reader's `labels` equal its `tokens`, which would teach the model to copy. Unlike in "
             "transformers, each label must be the token after the one at its place: give ids[:-1] and ids[1:]."
         )
+
+
+def _warn_of_microbatches(what: str) -> None:
+    logger.warning(
+        "%s over each microbatch, as in transformers, so it depends on which rows share one. "
+        "With data_loader.batch_size 1 it doesn't.",
+        what,
+    )
 
 
 def _cross_entropy(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:

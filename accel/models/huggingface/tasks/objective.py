@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
@@ -39,6 +40,8 @@ class Objective(nn.Module, PackableTask):
     needs_reference = False
     """Whether the loss compares the model with itself as it was loaded."""
     generates = False
+    has_step_loss = False
+    """Whether a pass returns `features` for `step_loss`."""
 
     @classmethod
     def suits(cls, config: Any) -> bool:
@@ -103,6 +106,15 @@ class Objective(nn.Module, PackableTask):
         """The same, by a packed batch's tables. The `inputs` and the `labels` are padded."""
         with packed.joining_in_body(model, ["tokens"]):
             return self.run(model, inputs, labels)
+
+    def offer_step_loss(self, is_offered: bool) -> None:
+        """For a task that can do without one."""
+
+    def step_loss(self, features: dict[str, torch.Tensor]) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def save_files(self, folder: Path) -> None:
+        """Add what an export needs beside transformers' own files."""
 
     def trial_values(self, model: Any, text: Text, packed: PackedPass | None) -> torch.Tensor:
         assert text.mask is not None
