@@ -8,8 +8,8 @@ import math
 import weakref
 from bisect import bisect_right
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -92,12 +92,11 @@ class Ledger(TorchDispatchMode):
         if operation.namespace == "prim":  # a question, such as for the device
             return operation(*args, **kwargs)
         inputs = _tensors((args, kwargs))
-        if operation.namespace != "aten" and any(map(is_hollow, inputs)):
-            # A custom operation that is written in torch's own can be followed inside. Any other has a fake kernel.
-            with suppress(RuntimeError, TypeError), self:
-                if torch._library.custom_ops._maybe_get_opdef(operation):
-                    return operation.redispatch(_HOST_KERNEL, *args, **kwargs)
-        if operation.has_kernel_for_dispatch_key(_COMPOSITE):  # within a custom operation, these come whole
+        if operation.namespace == "accel" and any(map(is_hollow, inputs)):
+            # Ours are written in torch's own operations, and can be followed inside. Others have their fake kernels.
+            with self:
+                return operation.redispatch(_HOST_KERNEL, *args, **kwargs)
+        if _is_only_composite(operation):  # within a custom operation, these come whole
             with self:
                 return operation._op_dk(_COMPOSITE, *args, **kwargs)
 
@@ -142,6 +141,13 @@ class Ledger(TorchDispatchMode):
 
     def _free(self, key: int) -> None:
         self._alive_bytes -= self._alive.pop(key).nbytes
+
+
+@cache
+def _is_only_composite(operation: Any) -> bool:
+    """The dispatcher itself is asked. The operation would count kernels in Python too, which it can't call."""
+    has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, operation.name())
+    return operation.namespace == "aten" and has_kernel(_COMPOSITE) and not has_kernel(torch._C.DispatchKey.CPU)
 
 
 def _work_of(operation: Any, args: Any, kwargs: Any, result: Any) -> Work:

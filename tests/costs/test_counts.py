@@ -1,0 +1,93 @@
+import itertools
+
+import pytest
+import torch
+from torch import nn
+
+from accel.costs.counts import activation_bytes, count_pass
+from accel.costs.ledger import Work
+from accel.models.transformer_lm import TransformerLanguageModel
+from accel.parallel.blocks import find_blocks, transform_blocks
+from accel.parallel.options import TrainingOptions
+
+TOKENS = torch.arange(4 * 64).remainder(200).view(4, 64)
+BATCH = {"tokens": TOKENS, "labels": TOKENS}
+
+
+def language_model(layers=4):
+    return TransformerLanguageModel(hidden_size=32, num_layers=layers, vocab_size=200, max_length=64)
+
+
+def allocator_peak(model, batch):
+    """Of a pass that adds to existing gradients, as torch's profiler sees it."""
+    model(**batch)["loss"].backward()
+    with torch.profiler.profile(profile_memory=True, activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        model(**batch)["loss"].backward()
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return max(itertools.accumulate(event.nbytes() for event in events))
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("frozen", ["", "embeddings blocks.0 blocks.1"])
+def test_a_pass_without_memory_predicts_the_peak_of_a_real_one(recompute, frozen):
+    with torch.device("meta"):
+        hollow = language_model()
+    real = language_model()
+    for model, name in itertools.product([hollow, real], frozen.split()):
+        model.get_submodule(name).requires_grad_(False)
+    transform_blocks(real, TrainingOptions(activation_checkpointing=recompute))
+
+    predicted = activation_bytes(hollow, BATCH, find_blocks(hollow), recompute=recompute)
+    assert predicted == pytest.approx(allocator_peak(real, BATCH), rel=0.1)
+
+
+def test_one_block_is_run_for_all_that_are_like_it():
+    model = language_model(layers=6)
+    runs = []
+    for block in model.blocks:
+        block.up.register_forward_hook(lambda *_: runs.append(1))
+    layers = count_pass(model, BATCH, find_blocks(model), None).layers
+
+    products = 2 * TOKENS.numel() * (4 * 32 * 32 + 2 * 32 * 128)
+    assert len(runs) == 1
+    assert Work(*layers.forward).flops[1:-1].tolist() == [products] * 6
+    assert Work(*layers.backward).flops[1:-1].tolist() == [2 * products] * 6
+
+
+class Mixture(nn.Module):
+    """It sizes its work by its batch and by its router, counts its calls, and draws random numbers."""
+
+    def __init__(self):
+        super().__init__()
+        self.router = nn.Linear(8, 4, bias=False)
+        self.experts = nn.Parameter(torch.ones(4, 8, 8))
+        self.register_buffer("calls", torch.zeros((), dtype=torch.long))
+
+    def forward(self, inputs, mask):
+        self.calls += 1
+        self.last = inputs[mask] + torch.rand(8)
+        shares, chosen = self.router(self.last).topk(1)
+        outputs = [self.last[chosen[:, 0] == number] @ expert for number, expert in enumerate(self.experts)]
+        return {"loss": torch.cat(outputs).sum() + shares.sum()}
+
+
+def test_a_model_may_size_its_work_by_its_batch_and_its_router_and_is_left_as_it_was():
+    model = Mixture()
+    draws = torch.get_rng_state()
+    counts = count_pass(model, {"inputs": torch.ones(20, 8), "mask": torch.arange(20) < 12}, [], None)
+
+    assert counts.obstacle is None
+    assert Work(*counts.layers.forward).flops.sum() == 2 * 12 * (8 * 4 + 8 * 8)
+    assert model.calls == 0 and not hasattr(model, "last") and model.experts.grad is None
+    assert type(model.experts) is nn.Parameter and torch.equal(draws, torch.get_rng_state())
+
+
+def test_a_model_that_needs_its_values_is_guessed_at_and_says_why():
+    class Picky(nn.Linear):
+        def forward(self, inputs):
+            outputs = super().forward(inputs)
+            return {"loss": outputs[outputs > 0].sum()}
+
+    counts = count_pass(Picky(8, 4), {"inputs": torch.ones(10, 8)}, [], None)
+    assert counts.obstacle and Work(*counts.layers.forward).flops.sum() == 2 * 10 * 8 * 4
