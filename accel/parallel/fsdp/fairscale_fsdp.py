@@ -1,6 +1,6 @@
 """The `fairscale_fsdp` backend: FairScale's FullyShardedDataParallel."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, Literal
 
@@ -11,11 +11,13 @@ from torch import nn
 from accel.checkpoint.regions import even_share
 from accel.checkpoint.tensors import dtype_name, plain_name
 from accel.common.errors import ConfigurationError
+from accel.costs.layouts import Layout
 from accel.parallel.accelerator import DdpAccelerator, M
 from accel.parallel.fsdp.flat_members import FlatMembers
 from accel.parallel.fsdp.route import RoutedWrappedModel
 from accel.parallel.fsdp.sharding import ShardingAccelerator, autocast_forward, keeps_float32
 from accel.parallel.microbatches import Microbatch
+from accel.parallel.offers import Offer, Offered, Prospect
 from accel.parallel.state.optimizer_trial import OptimizerFactory
 from accel.parallel.state.shards import ModelOutline, Shard, flat_shards
 from accel.parallel.state.stash import retire
@@ -47,6 +49,17 @@ class FairScaleFsdpAccelerator(ShardingAccelerator):
         self.reshard_after_forward = reshard_after_forward
         self.flatten_parameters = flatten_parameters
         self.allows_skipped_layers = self.world_size == 1
+
+    @classmethod
+    def offer_layouts(cls, prospect: Prospect) -> Iterator[Offered]:
+        shards = prospect.world_size
+        all_train = all(parameter.requires_grad for parameter in prospect.model.parameters())
+        is_flat = all_train and not prospect.options.has_parameter_groups
+        # Parameters that are kept apart take a collective each, so torch_fsdp does the same work with fewer.
+        if shards > 1 and is_flat:
+            yield Offer(Layout(shards=shards, gathers_units=True, is_flat=True))
+            layout = Layout(shards=shards, gathers_units=True, is_flat=True, keeps_gathered=True)
+            yield Offer(layout, {"reshard_after_forward": False})
 
     def wrap_model(self, model: M) -> tuple[M, "FairScaleFsdpWrappedModel"]:
         from accel.parallel.fsdp.fairscale_cpu import adapt_fairscale

@@ -16,11 +16,13 @@ from accel.checkpoint.regions import FlatRange, even_share
 from accel.common import devices
 from accel.common.errors import ConfigurationError
 from accel.common.torch_versions import allow_fsdp_to_finish_backward, fsdp_parameter_groups
+from accel.costs.layouts import Layout
 from accel.costs.memory import ModelSize, rank_bytes
 from accel.parallel.accelerator import DdpAccelerator, M
 from accel.parallel.fsdp.route import RoutedWrappedModel
 from accel.parallel.fsdp.sharding import ShardingAccelerator, autocast_forward, keeps_float32
 from accel.parallel.microbatches import Microbatch, StepResult, tensors_in
+from accel.parallel.offers import Offer, Offered, Prospect
 from accel.parallel.options import TrainingOptions
 from accel.parallel.rank_mesh import Axis, RankMesh
 from accel.parallel.state.optimizer_trial import FLAT_RANGES, Holding
@@ -68,6 +70,15 @@ class TorchFsdpAccelerator(ShardingAccelerator):
     def is_offloading(self) -> bool:
         """On the CPU the shards are in main memory as it is."""
         return self.cpu_offload and not devices.is_host(self.device)
+
+    @classmethod
+    def offer_layouts(cls, prospect: Prospect) -> Iterator[Offered]:
+        for shards in prospect.shard_counts(prospect.world_size):
+            replicas = prospect.world_size // shards
+            options = {"shard_size": shards} if replicas > 1 else {}
+            yield Offer(Layout(replicas=replicas, shards=shards, gathers_units=True), options)
+            layout = Layout(replicas=replicas, shards=shards, gathers_units=True, keeps_gathered=True)
+            yield Offer(layout, options | {"reshard_after_forward": False})
 
     def estimate_memory(self, size: ModelSize, options: TrainingOptions) -> int:
         return rank_bytes(size, options.optimizer_states, shards=self.shard_size, is_offloaded=self.is_offloading)
