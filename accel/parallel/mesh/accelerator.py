@@ -1,5 +1,6 @@
 """The `mesh` backend's options, and the order in which it changes a model."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,8 +11,10 @@ from accel.common.errors import ConfigurationError
 from accel.costs.memory import ModelSize, rank_bytes
 from accel.parallel.accelerator import DdpAccelerator, M
 from accel.parallel.fsdp.torch_fsdp import TorchFsdpAccelerator
+from accel.parallel.mesh.offers import offer_meshes
 from accel.parallel.mesh.splits import Splits
 from accel.parallel.mesh.wrapped_model import MeshWrappedModel
+from accel.parallel.offers import Offered, Prospect
 from accel.parallel.options import TrainingOptions
 from accel.parallel.rank_mesh import Axis, RankMesh
 from accel.parallel.state.shards import ModelOutline
@@ -76,6 +79,10 @@ class MeshAccelerator(TorchFsdpAccelerator):
 
     def estimate_memory(self, size: ModelSize, options: TrainingOptions) -> int:
         return rank_bytes(size, options.optimizer_states, shards=self.shard_count, is_offloaded=self.is_offloading)
+
+    @classmethod
+    def offer_layouts(cls, prospect: Prospect) -> Iterator[Offered]:
+        return offer_meshes(prospect)
 
     def configure(self, model: nn.Module, options: TrainingOptions) -> None:
         self._splits_of(model)  # within what is recomputed or compiled
