@@ -12,9 +12,10 @@ from accel.data.reader import DatasetReader
 from accel.models.classification import class_counts, class_metrics
 from accel.models.model import Model
 from accel.models.regression import regression_counts, regression_metrics, squared_error
-from accel.models.transformer import BLOCKS_PLAN, Embeddings, build_blocks, linear
+from accel.models.transformer import BLOCKS_PLAN, Embeddings, build_blocks, hand_out, linear
 from accel.models.trial_batches import shortened
 from accel.parallel.accelerator import DdpAccelerator
+from accel.parallel.spans.split import TokenSplit
 
 
 @Model.register("text_classifier")
@@ -41,6 +42,7 @@ class TextClassifier(Model):
         super().__init__()
         self.task = task
         self._num_heads = num_heads
+        self.split = TokenSplit()
         self._is_regression = task == "regression"
         if getattr(dataset_reader, "real_labels", self._is_regression) != self._is_regression:
             raise ConfigurationError("`task: 'regression'` and the reader's `real_labels` go together; set both.")
@@ -62,10 +64,11 @@ class TextClassifier(Model):
     ) -> dict[str, Any]:
         """Without a `mask`, token 0 is padding. Without labels, returns the `logits`. `token_types` are not used."""
         real = (tokens if mask is None else mask) != 0  # (rows, length)
-        hidden = self.embeddings(tokens)
-        for block in self.blocks:
-            hidden = block(hidden, real[:, None, None, :])
-        total = (self.norm(hidden) * real[..., None]).sum(1)  # (rows, hidden)
+        with self.split.placing(tokens):
+            hidden = self.embeddings(tokens)
+            for block in self.blocks:
+                hidden = block(hidden, self.split.filled(real)[:, None, None, :])
+        total = self.split.sum((self.norm(hidden) * self.split.take(real)[..., None]).sum(1))  # (rows, hidden)
         pooled = total / real.sum(1, keepdim=True)
         logits = self.head(pooled)  # (rows, classes)
 
@@ -75,6 +78,9 @@ class TextClassifier(Model):
             scores = logits.squeeze(-1)  # (rows,)
             return {"loss": squared_error(scores, labels), "counts": regression_counts(scores, labels)}
         return {"loss": F.cross_entropy(logits.float(), labels), "counts": class_counts(logits, labels)}
+
+    def split_tokens(self, split: TokenSplit) -> None:
+        hand_out(self, split)
 
     def tensor_parallel_plan(self) -> dict[str, str]:
         return dict(BLOCKS_PLAN)

@@ -1,6 +1,7 @@
 """The layers that the built-in models share."""
 
 import math
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +10,7 @@ from torch import nn
 from accel.common.errors import ConfigurationError, DataError
 from accel.data.reader import DatasetReader
 from accel.parallel.accelerator import DdpAccelerator
+from accel.parallel.spans.split import TokenSplit
 
 INIT_STD = 0.02
 # For a model whose reader says nothing of them.
@@ -32,6 +34,7 @@ class Block(nn.Module):
         self.num_heads = num_heads
         self.head_size = hidden_size // num_heads
         self.dropout = dropout
+        self.split = TokenSplit()
         # Each of the 2 * depth branches adds to one stream, whose variance should not grow with the depth.
         output_std = INIT_STD / math.sqrt(2 * depth)
 
@@ -48,13 +51,18 @@ class Block(nn.Module):
         projected = self.query_key_value(self.attention_norm(hidden))  # (rows, length, 3 * hidden)
         heads = projected.unflatten(-1, (3, -1, self.head_size))  # (rows, length, 3, heads, head_size)
         query, key, value = heads.permute(2, 0, 3, 1, 4).unbind(0)  # each (rows, heads, length, head_size)
-        attended = F.scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None)
-        update = self.attention_output(attended.transpose(1, 2).flatten(2))  # (rows, length, hidden)
+        attended = self.split.around_attention(partial(_attend, mask=mask), query, key, value)
+        update = self.attention_output(attended.flatten(2))  # (rows, length, hidden)
         hidden = hidden + F.dropout(update, self.dropout, self.training)
 
         expanded = F.gelu(self.up(self.feedforward_norm(hidden)))  # (rows, length, feedforward)
         update = self.down(expanded)
         return hidden + F.dropout(update, self.dropout, self.training)
+
+
+def _attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
+    """From (rows, heads, length, head_size) to (rows, length, heads, head_size)."""
+    return F.scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None).transpose(1, 2)
 
 
 class Embeddings(nn.Module):
@@ -70,6 +78,7 @@ class Embeddings(nn.Module):
             raise ConfigurationError(f"vocab_size is {vocab_size}, but the reader's tokenizer has {needed} tokens.")
         if max_length and longest and max_length < longest:
             raise ConfigurationError(f"max_length is {max_length}, but the reader's sequence_length is {longest}.")
+        self.split = TokenSplit()
         self.tokens = nn.Embedding(vocab_size or needed or _DEFAULT_VOCAB_SIZE, hidden_size)
         self.positions = nn.Embedding(max_length or longest or _DEFAULT_MAX_LENGTH, hidden_size)
         nn.init.normal_(self.tokens.weight, std=INIT_STD)
@@ -80,8 +89,16 @@ class Embeddings(nn.Module):
             raise DataError(
                 f"A row has {tokens.shape[1]} tokens, and the model's max_length is {self.positions.num_embeddings}."
             )
-        embedded = self.tokens(tokens)  # (rows, length, hidden)
-        return embedded + self.positions(torch.arange(tokens.shape[1], device=tokens.device))
+        positions = torch.arange(tokens.shape[1], device=tokens.device)[None]
+        embedded = self.tokens(self.split.take(tokens))  # (rows, slice, hidden)
+        return embedded + self.positions(self.split.take(positions))
+
+
+def hand_out(model: nn.Module, split: TokenSplit) -> None:
+    """Have the model, and these layers in it, work on a slice of each row."""
+    for module in model.modules():
+        if module is model or isinstance(module, Block | Embeddings):
+            vars(module)["split"] = split
 
 
 def linear(inputs: int, outputs: int, std: float = INIT_STD) -> nn.Linear:

@@ -12,10 +12,11 @@ from torch.distributed.tensor import DTensor
 from accel.data.collation import IGNORED_LABEL
 from accel.data.reader import DatasetReader
 from accel.models.model import Model
-from accel.models.transformer import BLOCKS_PLAN, INIT_STD, Embeddings, build_blocks
+from accel.models.transformer import BLOCKS_PLAN, INIT_STD, Embeddings, build_blocks, hand_out
 from accel.models.trial_batches import shortened
 from accel.parallel.accelerator import DdpAccelerator
 from accel.parallel.head.surprisal import score_targets
+from accel.parallel.spans.split import TokenSplit
 
 _LARGEST_EXPONENT = 700
 """Not far above it, `math.exp` overflows."""
@@ -41,6 +42,7 @@ class TransformerLanguageModel(Model):
         super().__init__()
         self.task = "causal_lm"
         self._num_heads = num_heads
+        self.split = TokenSplit()
         self.embeddings = Embeddings(hidden_size, vocab_size, max_length, dataset_reader)
         self.blocks = build_blocks(num_layers, hidden_size, num_heads, feedforward_size, dropout, ddp_accelerator)
         self.norm = nn.LayerNorm(hidden_size)
@@ -61,13 +63,14 @@ class TransformerLanguageModel(Model):
 
         Padding is on the right, where causal attention never looks, so a `mask` is not used.
         """
-        hidden = self.embeddings(tokens)
-        for block in self.blocks:
-            hidden = block(hidden)
+        with self.split.placing(tokens):
+            hidden = self.embeddings(tokens)
+            for block in self.blocks:
+                hidden = block(hidden)
         hidden = self.norm(hidden)  # (rows, length, hidden)
         if labels is None:
-            return {"logits": self.head(hidden)}
-        total = self._surprisal(hidden, labels)
+            return {"logits": self.head(self.split.gather(hidden, tokens.shape[1]))}
+        total = self.split.sum(self._surprisal(hidden, self.split.take(labels, IGNORED_LABEL)))
         targets = (labels != IGNORED_LABEL).sum()
         return {"loss": total / targets, "counts": {"surprisal": total.detach(), "targets": targets}}
 
@@ -78,6 +81,9 @@ class TransformerLanguageModel(Model):
             return score_targets(hidden.flatten(0, 1), weight, None, labels.flatten(), summed=True).surprisal
         logits = self.head(hidden)  # (rows, length, vocab_size)
         return F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), reduction="sum")
+
+    def split_tokens(self, split: TokenSplit) -> None:
+        hand_out(self, split)
 
     def tensor_parallel_plan(self) -> dict[str, str]:
         return BLOCKS_PLAN | {"head": "colwise_gather_output"}

@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 from torch import nn
 
-from accel.common.errors import ConfigurationError
+from accel.parallel.mesh.context import ContextSplit
 from accel.parallel.mesh.tensor import TensorSplit
 
 
@@ -15,15 +14,14 @@ from accel.parallel.mesh.tensor import TensorSplit
 class Splits:
     model: nn.Module
     tensor: TensorSplit | None
-    context: Any
+    context: ContextSplit | None
 
     @staticmethod
     def of(model: nn.Module, tensor_parallel: int, context_parallel: int, slice_activations: bool) -> "Splits":
         """Refuses sizes that don't fit the model. Doesn't communicate."""
         tensor = TensorSplit(model, tensor_parallel, slice_activations) if tensor_parallel > 1 else None
-        if context_parallel > 1:
-            raise ConfigurationError("context_parallel must be 1.")
-        return Splits(model, tensor, None)
+        context = ContextSplit(model, context_parallel, tensor_parallel) if context_parallel > 1 else None
+        return Splits(model, tensor, context)
 
     @contextmanager
     def suspended(self) -> Iterator[None]:

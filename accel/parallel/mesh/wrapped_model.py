@@ -112,7 +112,7 @@ class MeshWrappedModel(TorchFsdpWrappedModel):
                 is_judged = check_plan(self, tensor, args, batch)
             self._is_checked = is_judged
         if context is not None and self._is_checked:
-            context.check(self, batch)
+            context.check(self, batch, args)
         self._units[0].set_requires_gradient_sync(self._is_syncing)
         self._has_unreduced = False
 
