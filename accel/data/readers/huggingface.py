@@ -118,9 +118,10 @@ class MaskedTextReader(TextReader):
 
 @DatasetReader.register("text_pairs")
 class TextPairsReader(RecordReader):
-    """Records with a source and a target text, for sequence-to-sequence models.
+    """Records with a source and a target text, for sequence-to-sequence models and for embeddings.
 
-    Longer texts are cut off, and counted in a warning.
+    Longer texts are cut off, and counted in a warning. For the task `embedding` a target is an input too: it is
+    tokenised as a source is, but for the prefix, and `sequence_length` bounds it as well.
     """
 
     def __init__(
@@ -140,56 +141,76 @@ class TextPairsReader(RecordReader):
         self.encoding = encoding
         self.sequence_length = sequence_length
         self._target_length = target_length
-        self._prefix = source_prefix
+        self.source_prefix = source_prefix
+        self._embeds = False
         self._check_languages()
+
+    def set_task(self, task: str | None) -> None:
+        self._embeds = task == "embedding"
 
     def records(self, path: str) -> Iterator[Record]:
         return read_records(path, self.fields, self.encoding)
 
     def cache_key(self) -> object:
-        return self.tokenizer.fingerprint(), self._prefix, self.sequence_length, self._target_length
+        key = (self.tokenizer.fingerprint(), self.source_prefix, self.sequence_length, self._target_length)
+        return (*key, "embedding") if self._embeds else key
 
     def examples(self, record: Record, cuts: CutOff) -> Iterator[Instance]:
-        tokens, tokens_lost = self._encode_source(record)
-        target = as_text(record.values[1], self.fields[1], record.place)
-        labels, labels_lost = self._encode(self._target_length, text_target=target)
-        cuts.add(record.place, tokens_lost, "sequence_length")
-        cuts.add(record.place, labels_lost, "target_length")
-        yield {"tokens": tokens, "labels": labels}
+        source, source_lost = self._encode_source(record)
+        text = as_text(record.values[1], self.fields[1], record.place)
+        limit = min(self._target_length, self.sequence_length) if self._embeds else self._target_length
+        target, target_lost = self._encode(limit, **{"text" if self._embeds else "text_target": text})
+        cuts.add(record.place, source_lost, "sequence_length")
+        cuts.add(record.place, target_lost, "target_length" if limit == self._target_length else "sequence_length")
+        if self._embeds:
+            yield source | {f"target_{name}": ids for name, ids in target.items()}
+        else:
+            yield {"tokens": source["tokens"], "labels": target["tokens"]}
 
     def instance(self, example: Instance) -> Instance:
-        return as_lists(example)
+        instance = as_lists(example)
+        if "target_tokens" in instance:
+            instance["target_mask"] = [1] * len(instance["target_tokens"])
+        return instance
 
-    def file_queries(self, path: str) -> Iterator[Prompt]:
+    def file_queries(self, path: str) -> Iterator[Query | Prompt]:
         with self.counting_cuts(path) as cuts:
             for record in read_records(path, self.fields[:1], self.encoding, optional=self.fields[1:]):
-                tokens, tokens_lost = self._encode_source(record)
-                cuts.add(record.place, tokens_lost)
+                source, source_lost = self._encode_source(record)
+                cuts.add(record.place, source_lost)
+                if self._embeds:
+                    yield Query(record.place, [self.instance(source)])
+                    continue
                 target = record.values[1]
                 has_target = field_text(target, self.fields[1], record.place).strip()
                 reference = as_text(target, self.fields[1], record.place) if has_target else None
-                yield Prompt(record.place, tokens, reference=reference)
+                yield Prompt(record.place, source["tokens"], reference=reference)
 
     def prompt(self, text: Any) -> Prompt:
-        tokens, _ = self._encode_source(Record("the prompt", (text,)))
-        return Prompt("the prompt", tokens)
+        source, _ = self._encode_source(Record("the prompt", (text,)))
+        return Prompt("the prompt", source["tokens"])
 
     def length(self, instance: Instance) -> int:
-        return len(instance["tokens"]) + len(instance["labels"])
+        return sum(len(instance[key]) for key in self._sides)
 
     def padded_length(self, instances: Sequence[Instance]) -> int:
-        return sum(max(len(instance[key]) for instance in instances) for key in ("tokens", "labels"))
+        return sum(max(len(instance[key]) for instance in instances) for key in self._sides)
 
-    def _encode_source(self, record: Record) -> tuple[list[int], int]:
+    @property
+    def _sides(self) -> tuple[str, str]:
+        return "tokens", "target_tokens" if self._embeds else "labels"
+
+    def _encode_source(self, record: Record) -> tuple[Instance, int]:
         source = as_text(record.values[0], self.fields[0], record.place)
-        return self._encode(self.sequence_length, text=self._prefix + source)
+        return self._encode(self.sequence_length, text=self.source_prefix + source)
 
-    def _encode(self, limit: int, **text: str) -> tuple[list[int], int]:
-        """The ids, and how many did not fit."""
-        whole = self.tokenizer.inner(**text, verbose=False)["input_ids"]
-        if len(whole) <= limit:
+    def _encode(self, limit: int, **text: str) -> tuple[Instance, int]:
+        """The model's inputs, and how many tokens did not fit."""
+        whole = model_inputs(self.tokenizer.inner(**text, verbose=False))
+        lost = len(whole["tokens"]) - limit
+        if lost <= 0:
             return whole, 0
-        return self.tokenizer.inner(**text, truncation=True, max_length=limit)["input_ids"], len(whole) - limit
+        return model_inputs(self.tokenizer.inner(**text, truncation=True, max_length=limit)), lost
 
     def _check_languages(self) -> None:
         """A multilingual tokenizer marks each text with its language. It takes a wrong code for the unknown token."""
