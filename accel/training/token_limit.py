@@ -16,10 +16,8 @@ from accel.common import devices
 from accel.common.randomness import preserved_randomness
 from accel.common.ranks import Ranks
 from accel.costs import capacity
-from accel.costs.counts import activation_bytes
+from accel.costs.counts import activation_bytes, begun_apart
 from accel.costs.memory import ModelSize
-from accel.costs.packing import Packing
-from accel.data.collation import Batch
 from accel.data.loader import DataLoader
 from accel.data.row_tree import batch_tokens
 from accel.models.model import Model
@@ -107,21 +105,12 @@ def _limit_by_free_memory(
 
 def _pass_of_longest(model: Model, loader: DataLoader, rows: int) -> tuple[dict[str, Any], int]:
     """What the model gets for that many copies of the longest example, and the tokens that it computes."""
-    packing: Packing = getattr(model, "packed_parts", Packing())
+    packing = model.packed_parts
     batch = loader.longest_batch(rows)
     if packing.shares_prefixes:
-        batch = _begun_apart(batch)
+        batch = begun_apart(batch)
     joined = batch_tokens(batch, packing) if packing.joins_rows else 0
-    pack = getattr(model, "pack", dict)
-    return pack(batch), joined or rows * loader.longest_length()
-
-
-def _begun_apart(batch: Batch) -> Batch:
-    """With another first token in each text, so that the copies share nothing. Only their shapes count."""
-    texts = {key: value.clone() for key, value in batch.items() if key.endswith("tokens") and torch.is_tensor(value)}
-    for number, tokens in enumerate(texts.values()):
-        tokens[:, 0] = torch.arange(len(tokens)) * len(texts) + number  # (rows, length)
-    return batch | texts
+    return model.pack(batch), joined or rows * loader.longest_length()
 
 
 def _reach(first: tuple[int, float], second: tuple[int, float], memory: float) -> float:
