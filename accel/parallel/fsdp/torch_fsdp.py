@@ -195,6 +195,19 @@ class TorchFsdpWrappedModel(RoutedWrappedModel):
             self._is_filling = False
 
     @contextmanager
+    def accumulating(self) -> Iterator[None]:
+        """Weights that stay gathered from a forward pass to its backward pass also stay for the step's next pass."""
+        groups = [group for unit in self._units for group in fsdp_parameter_groups(unit._get_fsdp_state())]
+        staying = [group for group in groups if self._is_filling and not group._reshard_after_forward]
+        for group in staying:
+            group.reshard_after_backward = False
+        try:
+            yield
+        finally:
+            for group in staying:
+                group.reshard_after_backward = True
+
+    @contextmanager
     def no_sync(self) -> Iterator[None]:
         """Each rank holds whole gradients until they are reduced."""
         before = self._is_syncing
