@@ -65,6 +65,7 @@ class MeshAccelerator(TorchFsdpAccelerator):
                 f"tensor_parallel ({tensor_parallel}) times context_parallel ({context_parallel}) must divide the "
                 f"number of processes ({self.world_size})."
             )
+        self.splits_activations = ranks_with_same_rows > 1
         data_ranks = self.world_size // ranks_with_same_rows
         self.shard_size = shard_size or data_ranks
         if data_ranks % self.shard_size:
