@@ -40,6 +40,8 @@ class DdpAccelerator(Registrable):
     """Whether each rank may skip layers of its own choice in a pass, as under layerdrop."""
     runs_whole_microbatches = True
     """Whether it calls the model once on each microbatch, in order. Step losses and batch statistics count on that."""
+    splits_activations = False
+    """Whether ranks with the same seed compute parts of one tensor. torch's own dropout would give all one mask."""
 
     def __init__(
         self,

@@ -8,7 +8,7 @@ that, by each rank into its own part.
 
 import logging
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -87,6 +87,8 @@ def prepare_for_training(
     seed: int = 0,
 ) -> Prepared:
     """Collective."""
+    if accelerator.splits_activations and settings.portable_dropout is None:
+        settings = replace(settings, portable_dropout=True)
     modes = adapt(model, settings)
     arithmetic = Arithmetic.of(model)
     _describe(model)
