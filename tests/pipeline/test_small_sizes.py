@@ -15,6 +15,7 @@ WAYS = {
     "branching on one row": (lambda hidden: -hidden if hidden.shape[0] == 1 else hidden, [1, 2, 2]),
     "branching on none": (lambda hidden: hidden if hidden.shape[0] else hidden.sum() + 1, [1, 1, 2]),
     "dividing by at least one": (lambda hidden: (hidden.sum() + 1) / max(hidden.shape[0], 1), [1, 1, 2]),
+    "branching on a sum": (lambda hidden: -hidden if hidden.shape[0] - 1 >= 2 else hidden, [1, 2, 3]),
     "squeezing": (lambda hidden: hidden * hidden.squeeze().dim(), [1, 2, 2]),
     "taking two rows": (lambda hidden: hidden * hidden[:2].shape[0], [1, 2, 3]),
 }

@@ -73,7 +73,27 @@ def test_the_weights_of_products_get_their_gradients_only_when_asked(amp_dtype):
     assert whole.deferred_bytes(bound.sizes) == 10 * (7 + 8 + 8 + 8 + 6) * (2 if amp_dtype else 4)
 
 
+class Positioned(nn.Module):
+    """For one row, the gradient of `positions` is a view of that of the second product."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(4, 4) for _ in range(3))
+        self.positions = nn.Parameter(torch.randn(5, 4))
+
+    def forward(self, inputs):
+        for layer in self.layers:
+            inputs = layer(inputs)
+        return {"loss": (inputs + self.positions[None]).square().mean()}
+
+
 def every_way(job):
+    torch.manual_seed(0)
+    rows = [{"inputs": torch.randn(3, 5, 4)}]
+    assert_gradients_match(
+        job, Positioned(), rows, schedule="zero_bubble", num_microbatches=3, split_points=["layers.1", "layers.2"]
+    )
+
     batches = [pad(make_rows(rows, seed=rows)) for rows in (7, 2, 5)]
     for schedule, recompute, frozen in [("zero_bubble", True, None), ("interleaved_zero_bubble", False, "blocks.1")]:
         model = build_model()

@@ -137,6 +137,9 @@ class Step:
 
         if task.chunk:
             self._send(task, [torch.zeros_like(x) if x.grad is None else x.grad.to_dense() for x in inputs])
+        if products := self._products.get((task.chunk, task.microbatch)):
+            subgraph = self._works[task.microbatch].bound.variant.chunk(task.chunk)
+            products.part_from_gradients(map(self._state, subgraph.state_names))
 
     def _weights_pass(self, task: Task) -> None:
         if products := self._products.pop((task.chunk, task.microbatch), None):

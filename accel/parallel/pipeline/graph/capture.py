@@ -92,13 +92,13 @@ class Capture:
         if any(sympy.sympify(size).xreplace(values) != actual for size, actual in pairs):
             return None
 
-        is_small = any(value < _LEAST_TRACED_SIZE for value in values.values())
         try:
-            if any(guard.xreplace(values) is sympy.false for guard in self._guards):
-                return None
+            broken = frozenset(guard for guard in self._guards if guard.xreplace(values) is sympy.false)
         except ZeroDivisionError:
             return None
-        return None if is_small and not self._small_sizes.hold(values) else values
+        if not broken and all(value >= _LEAST_TRACED_SIZE for value in values.values()):
+            return values
+        return values if self._small_sizes.hold(values, broken) else None
 
     def _pair_sizes(self, batch: FlatBatch) -> list[tuple[Any, int]]:
         """Each size as the graph has it, and as the batch has it."""

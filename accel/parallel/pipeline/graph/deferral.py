@@ -6,7 +6,7 @@ nodes are such products. Their backward pass sets its two factors aside, and eve
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -29,6 +29,14 @@ class WeightProducts:
     def add(self, weight: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
         """The weight's gradient is `left.T @ right`. Both have a row for each token."""
         self._factors.append((weight, left, right))
+
+    def part_from_gradients(self, state: Iterable[torch.Tensor]) -> None:
+        """After the backward pass. Autograd may have made a factor a weight's `grad`, to which the next pass adds."""
+        storages = {factor.untyped_storage() for _, *factors in self._factors for factor in factors}
+        for tensor in state:
+            gradient = tensor.grad
+            if gradient is not None and not gradient.is_sparse and gradient.untyped_storage() in storages:
+                tensor.grad = gradient.clone()
 
     @torch.no_grad()
     def finish(self) -> None:

@@ -93,13 +93,16 @@ class SmallSizes:
         self._traced = traced
         self._device = device
         self._amp_dtype = amp_dtype
-        self._trials: dict[tuple[int, ...], bool] = {}
+        self._trials: dict[object, bool] = {}
 
-    def hold(self, sizes: Sizes) -> bool:
+    def hold(self, sizes: Sizes, broken_guards: frozenset[Any]) -> bool:
+        """`broken_guards` are those of export's noted assumptions that these sizes don't meet."""
+        if not all(map(_only_excludes_small_sizes, broken_guards)):
+            return False
         try:
             if any(comparison.at(sizes) != comparison.at(self._traced) for comparison in self._comparisons):
                 return False
-            key = tuple(min(int(size), _AMPLE_SIZE) for size in sizes.values())
+            key = (broken_guards, *(min(int(size), _AMPLE_SIZE) for size in sizes.values()))
             if key not in self._trials:
                 self._trials[key] = self._shapes_hold(sizes)
             return self._trials[key]
@@ -143,6 +146,12 @@ def _is_models_own(caller: FrameType) -> bool:
             caller = caller.f_back
     file = caller.f_code.co_filename
     return file == _TENSOR_METHODS or not file.startswith(_TRACER_FILES)
+
+
+def _only_excludes_small_sizes(guard: Any) -> bool:
+    """Of a size that is worked out from others, export does note that it is neither 0 nor 1."""
+    relation = (getattr(guard, "rel_op", None), getattr(guard, "rhs", None))
+    return relation in [("!=", 0), ("!=", 1), (">", 1), (">=", 2)]
 
 
 def _value(size: Any, sizes: Mapping[Any, int]) -> Any:
