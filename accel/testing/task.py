@@ -15,6 +15,7 @@ from accel.common import devices
 from accel.data.reader import DatasetReader
 from accel.models.model import Model
 from accel.parallel.accelerator import DdpAccelerator
+from accel.parallel.spans.split import TokenSplit
 
 VOCAB = 19
 WIDTH = 10
@@ -55,11 +56,16 @@ class Block(nn.Module):
         self.gate = nn.Parameter(torch.tensor(0.7))
         self.shift = nn.Parameter(torch.tensor([0.1]))
         self.dropout = nn.Dropout(dropout)
+        self.split = TokenSplit()
 
-    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
-        # The running sum mixes a row's tokens as causal attention would, so padding on the right changes nothing.
-        normed = self.norm(hidden.cumsum(1).flatten(0, 1)).view_as(hidden)
+    def forward(self, hidden: torch.Tensor, length: int | None = None) -> torch.Tensor:
+        """`length` is that of the whole rows, if `hidden` is a slice of them."""
+        normed = self.split.mix(self._running_sum, hidden, length)
         return hidden + self.gate * self.dropout(self.down(torch.tanh(self.up(normed) + self.shift)))
+
+    def _running_sum(self, hidden: torch.Tensor) -> torch.Tensor:
+        """It mixes a row's tokens as causal attention would, so padding on the right changes nothing."""
+        return self.norm(hidden.cumsum(1).flatten(0, 1)).view_as(hidden)
 
 
 class TiedModel(Model):
@@ -77,12 +83,10 @@ class TiedModel(Model):
         self.head.weight = self.embed.weight
         self.order: torch.Tensor
         self.register_buffer("order", torch.randperm(VOCAB))
+        self.split: TokenSplit | None = None
 
     def forward(self, tokens: torch.Tensor, labels: torch.Tensor) -> dict[str, Any]:
-        hidden = first = self.embed(self.order[tokens])
-        for block in self.blocks:
-            hidden = block(hidden)
-        logits = self.head(hidden + first).float()
+        logits = self.head(self._hidden(tokens)).float()
         real = labels != -100
         # Odd tokens are the positive class of an F1.
         predicted = (logits.argmax(-1) % 2 == 1) & real
@@ -98,6 +102,19 @@ class TiedModel(Model):
             "blocks.*.down": "colwise_gather_output",
             "head": "colwise_gather_output",
         }
+
+    def split_tokens(self, split: TokenSplit) -> None:
+        for module in (self, *self.blocks):
+            vars(module)["split"] = split
+
+    def _hidden(self, tokens: torch.Tensor) -> torch.Tensor:
+        split = self.split or TokenSplit()
+        length = () if self.split is None else (tokens.shape[1],)  # tests put blocks of their own here
+        with split.placing(tokens):
+            hidden = first = self.embed(self.order[split.take(tokens)])
+            for block in self.blocks:
+                hidden = block(hidden, *length)
+        return split.gather(hidden + first, *length)
 
     def summarize(self, counts: dict[str, Any]) -> dict[str, float]:
         return {"f1": 2 * counts["both"] / max(counts["either"], 1), "rows": counts["rows"]}
