@@ -10,27 +10,22 @@ from torch import nn
 from accel.common.errors import ConfigurationError
 from accel.models.model import Model
 from accel.testing.bench import Bench, check
-from accel.testing.task import SEED, VOCAB, WIDTH, Block, Reference, Row, build_model, make_rows, pad
+from accel.testing.task import SEED, VOCAB, Reference, Row, TiedModel, build_model, make_rows, pad
 
 
-class MatchingModel(Model):
+class MatchingModel(TiedModel):
     """Each row must be matched with the next one of its step, so the loss depends on all rows and on their order.
 
     It has a learned temperature, features of several types and lengths, and a loss of its own beside them.
     """
 
     def __init__(self) -> None:
-        super().__init__()
         torch.manual_seed(SEED)
-        self.embed = nn.Embedding(VOCAB, WIDTH)
-        self.blocks = nn.ModuleList(Block(dropout=0.0, batch_norm=False) for _ in range(2))
-        self.head = nn.Linear(WIDTH, VOCAB)
+        super().__init__()
         self.log_scale = nn.Parameter(torch.tensor(0.5))
 
     def forward(self, tokens: torch.Tensor, labels: torch.Tensor) -> dict[str, Any]:
-        hidden = self.embed(tokens)  # (rows, length, width)
-        for block in self.blocks:
-            hidden = block(hidden)
+        hidden = self._hidden(tokens)  # (rows, length, width)
         total = F.cross_entropy(self.head(hidden).flatten(0, 1).float(), labels.flatten(), reduction="sum")
         return {
             "loss": total / (labels != -100).sum(),
@@ -45,6 +40,9 @@ class MatchingModel(Model):
         following = torch.arange(len(scores), device=scores.device).roll(-1)
         loss = (F.cross_entropy(scores.float(), following, reduction="none") * features["ids"] / VOCAB).mean()
         return {"loss": loss, "counts": {"steps": 1, "pairs": scores.numel()}}
+
+    def summarize(self, counts: dict[str, Any]) -> dict[str, float]:
+        return counts
 
 
 def loss_over_step(model: Model, rows: Sequence[Row]) -> torch.Tensor:
