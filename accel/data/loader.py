@@ -1,9 +1,11 @@
 """From a data path to this rank's microbatches of each step."""
 
+import copy
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,7 +19,7 @@ from accel.data.corpus_reading import corpus_for
 from accel.data.dealing import Dealer
 from accel.data.hands import Hands
 from accel.data.mixing import MixedOrder
-from accel.data.order import Position
+from accel.data.order import ExampleKey, Position
 from accel.data.ordering import make_order
 from accel.data.reader import DatasetReader
 from accel.data.settings import LoaderSettings
@@ -30,6 +32,11 @@ from accel.data.workers import WorkerDied, Workers
 logger = logging.getLogger(__name__)
 
 _DEATHS_AT_ONE_STEP = 2
+
+
+class Example(NamedTuple):
+    key: ExampleKey
+    instance: Instance
 
 
 class DataLoader:
@@ -96,6 +103,7 @@ class DataLoader:
             ranks, batch_size, balance=balance, repeat_shapes=rounds_rows, max_tokens=self.max_tokens, **costs
         )
         hands = Hands(dealer, self.reader, packing, head_share, least_microbatches)
+        self._hands = hands
         self._source = StepSource(self.order, hands, rank, self._seed, self.settings)
         wants_pinning = pin_by_default if self.settings.pin_memory is None else self.settings.pin_memory
         self._pins = wants_pinning and torch.accelerator.is_available()
@@ -147,6 +155,27 @@ class DataLoader:
         steps = self._from_workers(start, done_in_epoch) if self.settings.num_workers else self._source.steps()
         for step in steps:
             yield step.pin_memory() if self._pins else step
+
+    def examples_at(self, position: Position, seed: int = 0) -> list[Example]:
+        """All of a step's, whichever ranks they go to. `seed` is for what the reader draws though it shouldn't."""
+        rows = next(self.order.rows_from(position))
+        with seeded(seed):
+            places = range(len(rows.lengths))
+            return [Example(self._source.key(rows, row), self._source.instance(rows, row)) for row in places]
+
+    def within_limit(self, instances: Sequence[Instance]) -> list[range]:
+        """These rows in runs that keep to `max_tokens`."""
+        return self._hands.within_limit(instances)
+
+    def resized(self, batch_size: int | None, max_tokens: int | None) -> "DataLoader":
+        """Another loader of the same steps, for which the data need not be read again."""
+        other = copy.copy(self)
+        other._workers = None
+        other.settings = replace(self.settings, batch_size=batch_size, max_tokens=max_tokens).resolved(1)
+        other.goes_by_memory = batch_size is None and max_tokens is None
+        other.max_tokens = max_tokens
+        other.distribute(rank=0, ranks=1)
+        return other
 
     def close(self) -> None:
         """End the workers."""

@@ -94,19 +94,19 @@ class StepSource:
 
         spare = None
         if len(hand.batches) < hand.passes_needed:
-            pair = [self._instance(rows, lengths.index(min(lengths)))] * min(2, self._dealer.batch_size)
+            pair = [self.instance(rows, lengths.index(min(lengths)))] * min(2, self._dealer.batch_size)
             spare = collate(pair[: self._hands.rows_that_fit(pair, longest)])  # batch norm refuses one row
 
         batches = []
         keys = []
         work = Work()
         for dealt in hand.batches:
-            instances = [self._instance(rows, row) for row in dealt]
+            instances = [self.instance(rows, row) for row in dealt]
             runs = self._hands.within_limit(instances, longest)
             passes = [instances[run.start : run.stop] for run in runs]
             work += self._hands.work(passes, [lengths[row] for row in dealt], longest)
             batches += map(collate, passes)
-            keys += [tuple(self._key(rows, dealt[index]) for index in run) for run in runs]
+            keys += [tuple(self.key(rows, dealt[index]) for index in run) for run in runs]
         return Step(
             batches=batches,
             spare=spare,
@@ -128,9 +128,9 @@ class StepSource:
         with seeded(self._seed):  # the real rows draw what they would without it
             return self._reader.randomize(longest, (self._seed,))
 
-    def _key(self, rows: Rows, row: int) -> ExampleKey:
+    def key(self, rows: Rows, row: int) -> ExampleKey:
         step_size = self._settings.global_batch_size or 1
         return ExampleKey(rows.position.cycle, rows.position.step * step_size + row)
 
-    def _instance(self, rows: Rows, row: int) -> Instance:
-        return self._reader.randomize(rows.instance(row), (self._seed, *self._key(rows, row)))
+    def instance(self, rows: Rows, row: int) -> Instance:
+        return self._reader.randomize(rows.instance(row), (self._seed, *self.key(rows, row)))
