@@ -5,7 +5,8 @@ its result while that is still (chosen, features). A traced graph has no marks.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -18,7 +19,8 @@ _MARK = "_accel_gather"
 _SELECTIONS = (torch.index_select, torch.Tensor.index_select)
 
 
-class Gather(NamedTuple):
+@dataclass(frozen=True)
+class Gather:
     index: torch.Tensor
     """Integers or a mask, over the batch's tokens one row after the other."""
     tokens: int

@@ -47,7 +47,7 @@ def survey(
 
     def run(rows: int) -> _Trial:
         trial = _Trial(plan, device)
-        trial.run(model, names, to_device(_variations(example, rows), device), rows)
+        trial.run(model, names, example, rows)
         return trial
 
     fewer = run(1)
@@ -106,7 +106,7 @@ class _Trial:
         self._running: list[tuple[nn.Module, str]] = []
         self._mark: object = None
 
-    def run(self, model: nn.Module, names: Mapping[nn.Module, str], batch: dict[str, Any], rows: int) -> None:
+    def run(self, model: nn.Module, names: Mapping[nn.Module, str], example: dict[str, Any], rows: int) -> None:
         self._rows = rows
         with ExitStack() as contexts:
             for module, name in names.items():
@@ -122,6 +122,7 @@ class _Trial:
             self._mark = self._generators()
             forward = Pass(self._plan, rows, [Scope("", 0, is_traced=False)], observer=self)
             try:
+                batch = to_device(_variations(example, rows), self._device)
                 with torch.no_grad(), torch.compiler.set_stance("force_eager"), intercepted(forward):
                     model(**batch)
                 self.is_complete = True
