@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -160,6 +161,17 @@ def test_rows_with_padding_before_their_tokens_stay_padded(built_once, mask):
     assert assert_as_padded(built_once("gpt2"), collate(rows))["packed"].keys() == {"targets"}
 
 
+def test_both_sides_of_an_embedding_are_joined(build):
+    model = build(Architecture("bert", "masked_lm"), "embedding")
+    texts = [([5, 6, 7, 8], [9]), ([10], [11, 12, 13]), ([14, 15], [16, 17])]
+    batch = collate(
+        [{"tokens": a, "mask": [1] * len(a), "target_tokens": b, "target_mask": [1] * len(b)} for a, b in texts]
+    )
+    packed = model.pack(batch)
+    assert [len(spans["places"]) for spans in packed["packed"]["joined"].values()] == [7, 6]
+    torch.testing.assert_close(model(**packed)["features"], model(**batch)["features"], atol=1e-6, rtol=0)
+
+
 def test_tokens_of_another_type_are_not_shared(build):
     model = build(Architecture("bert", "causal_lm"))
     batch = collate([chat(20, 21) | {"token_types": [kind] * 11} for kind in (0, 1, 1)])
@@ -269,7 +281,6 @@ def test_a_subclass_that_does_not_know_of_packing_gets_padded_batches(tmp_path):
 
 def test_the_check_leaves_no_trace(build):
     model = build(Architecture("gpt2", "causal_lm"), settles=False, dropout=0.3).train()
-    model.stop_tokens = []
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     answers = model.eval().generate([PROMPT, PROMPT[:3]], 4)
     stored = model.train().pretrained.config.to_dict()
@@ -295,6 +306,7 @@ def test_a_large_model_is_checked_without_its_weights(tmp_path):
 DROPPING = {
     "gpt2": (Architecture("gpt2", "causal_lm"), None, CHATS, 12 + 10 + 4),
     "opt": (Architecture("opt", "causal_lm"), None, CHATS, 12 + 10 + 4),
+    "capped": (Architecture("gemma2", "causal_lm"), None, CHATS, 12 + 10 + 4),
     "pairs": (Architecture("gpt2", "causal_lm"), "preference", PAIRS, 13 + 14),
     "masked": (Architecture("bert", "masked_lm"), None, None, 31),
     "rows": (Architecture("distilbert", "sequence_classification"), None, None, 31),
@@ -302,8 +314,11 @@ DROPPING = {
 }
 
 
+@pytest.mark.parametrize("as_on_a_device", [False, True])
 @pytest.mark.parametrize("case", DROPPING)
-def test_packing_changes_no_mask_of_dropout(build, case):
+def test_packing_changes_no_mask_of_dropout(build, case, as_on_a_device, monkeypatch):
+    if as_on_a_device:
+        monkeypatch.setattr("accel.parallel.spans.attention.devices", SimpleNamespace(is_host=lambda device: False))
     architecture, task, batch, tokens = DROPPING[case]
     batch = batch or collate(architecture.rows())
     model = moved(build(architecture, task, settles=False, dropout=0.3, lora={"r": 2, "dropout": 0.3})).train()

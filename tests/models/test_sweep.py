@@ -1,11 +1,11 @@
-"""One step of plain gradient descent on each architecture, against transformers used directly.
+"""One step of plain gradient descent on each architecture, packed, against transformers used directly.
 
 With a rate of 1, the change of the weights is the gradient, so the exported files show the gradient too.
 """
 
 import json
 import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pytest
@@ -15,6 +15,8 @@ from safetensors.torch import load_file
 import accel
 from accel.checkpoint.consolidate import consolidate
 from accel.checkpoint.sources import open_saved
+from accel.costs.packing import Packing
+from accel.data.collation import collate
 from accel.data.loader import DataLoader
 from accel.data.settings import LoaderSettings
 from accel.training.settings import TrainerSettings
@@ -26,6 +28,11 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
 SHARDED = ["torch_fsdp", "fairscale_fsdp"]
 each_architecture = pytest.mark.parametrize("architecture", ARCHITECTURES, ids=lambda entry: entry.name)
+
+# Packing has all parts that mean something for the task, but for these.
+OWN_ATTENTION = {"bloom", "falcon", "mamba", "deberta-v2", "xlnet", "convbert", "mpnet"}
+TWO_STACKS = {"t5", "mt5", "bart", "mbart", "marian", "m2m_100", "fsmt", "encoder-decoder"}
+OWN_LOGITS = {"bart", "mbart", "marian", "fsmt"}
 
 
 class Rows(accel.DatasetReader):
@@ -51,6 +58,17 @@ def take_a_step(architecture, folder, run, accelerator):
         }
     )
     GradientDescentTrainer(model, loader, folder / run, settings, ddp_accelerator=accelerator).train()
+    assert replace(model.packed_parts, repeats_shapes=False) == exact_parts(architecture)
+
+
+def exact_parts(architecture):
+    joins_rows = architecture.model_type not in OWN_ATTENTION | TWO_STACKS
+    predicts_tokens = architecture.task in ("causal_lm", "masked_lm", "seq2seq")
+    return Packing(
+        joins_rows=joins_rows,
+        shares_prefixes=joins_rows and architecture.task == "causal_lm",
+        chunks_head=predicts_tokens and architecture.model_type not in OWN_LOGITS,
+    )
 
 
 @dataclass
@@ -130,6 +148,31 @@ def test_one_process(root, architecture):
     folder = prepared(root, architecture)
     take_a_step(architecture, folder, "alone", accel.DdpAccelerator.from_config("torch"))
     assert_as_transformers(architecture, folder, "alone")
+
+
+@pytest.mark.parametrize(
+    "architecture",
+    [entry for entry in ARCHITECTURES if exact_parts(entry).shares_prefixes],
+    ids=lambda entry: entry.name,
+)
+def test_shared_prefixes(root, architecture):
+    model = accel.Model.by_name("huggingface")(
+        str(prepared(root, architecture) / "model"), "causal_lm", 0, packing=True
+    )
+    rows = []
+    for row, length in zip(architecture.rows(), (20, 20, 10, 0), strict=True):
+        prefix = list(range(10, 10 + length))
+        rows.append({"tokens": prefix + row["tokens"], "labels": [word + 1 for word in prefix] + row["labels"]})
+    padded = collate(rows)
+    packed = model.pack(padded)
+    assert len(packed["packed"]["joined"]["tokens"]["places"]) == sum(len(row["tokens"]) for row in rows) - 31
+
+    gradients = []
+    for batch in (padded, packed):
+        model.zero_grad()
+        model(**batch)["loss"].backward()
+        gradients.append(torch.cat([weight.grad.flatten() for weight in model.parameters() if weight.grad is not None]))
+    torch.testing.assert_close(*gradients, rtol=0, atol=1e-5 * gradients[0].abs().max())
 
 
 @pytest.mark.parametrize("backend", SHARDED)

@@ -136,6 +136,16 @@ def test_dropout_draws_by_each_key_s_position(is_causal, monkeypatch):
     assert_as_row_by_row(on_the_host, spans, Reach(is_causal), with_sinks=True, seeds=seeds, dropout=0.3)
 
 
+def test_padded_rows_keep_no_more_for_the_backward_pass_than_the_joined_tokens():
+    spans = laid_out([(0,) * 40 + (row,) for row in range(1, 21)])
+    assert_as_row_by_row(on_device.on_padded_rows, spans, Reach(True), with_sinks=True, cap=2.0)
+    query = torch.randn(60, HEADS, SIZE, requires_grad=True)
+    kept = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor.numel()), lambda _: None):
+        on_device.on_padded_rows(query, query, query, spans, Reach(True), 1.0, cap=2.0)
+    assert max(kept) <= query.numel()
+
+
 def test_the_host_takes_one_call_for_each_span_and_one_for_equal_rows():
     def planned(rows):
         spans = laid_out(rows)

@@ -7,13 +7,17 @@ variable-length kernel takes them as they are. For what that can't do, attention
 import inspect
 import logging
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import varlen
+from torch.utils.checkpoint import checkpoint
 
+from accel.common.arithmetic import ceil_div
 from accel.parallel.dropout.attention import attention_seeds
 from accel.parallel.dropout.hashing import span_mask
 from accel.parallel.dropout.places import TokenPlaces, current_places, placed
@@ -63,6 +67,34 @@ def on_padded_rows(
     sinks: Tensor | None = None,
     dropout: float = 0.0,
 ) -> Tensor:
+    """Padded rows may be many times the joined tokens, for which the microbatch was sized.
+
+    They then go a few at a time, and are padded again for the backward pass.
+    """
+    attend = partial(_attend_padded, reach=reach, scale=scale, cap=cap, dropout=dropout)
+    # A graph can't hold a loop over the rows, and portable dropout tells its masks apart by the count of calls.
+    if torch.compiler.is_compiling() or dropout or spans.grid.numel() <= 2 * len(query):
+        output = attend(query, key, value, sinks, spans)
+    else:
+        grids = spans.grid.split(ceil_div(len(query), spans.grid.shape[1]))
+        parts = (replace(spans, grid=grid) for grid in grids)
+        output = torch.cat([checkpoint(attend, query, key, value, sinks, part, use_reentrant=False) for part in parts])
+    return output.flatten(0, 1).index_select(0, spans.places)
+
+
+def _attend_padded(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sinks: Tensor | None,
+    spans: Spans,
+    *,
+    reach: Reach,
+    scale: float,
+    cap: float | None,
+    dropout: float,
+) -> Tensor:
+    """(rows, length, heads, size)"""
     # Given grouped heads, torch may turn to the kernel that holds all scores.
     repeats = query.shape[1] // key.shape[1]
     if repeats > 1:
@@ -78,7 +110,7 @@ def on_padded_rows(
         else:
             assert mask is not None
             output = _weights(query, key, mask, scale, cap, sinks, dropout).to(value.dtype) @ value
-    return output.transpose(1, 2).flatten(0, 1).index_select(0, spans.places)
+    return output.transpose(1, 2)
 
 
 def _mask(spans: Spans, reach: Reach) -> Tensor:
