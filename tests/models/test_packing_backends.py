@@ -53,11 +53,10 @@ CASES = {
     "dpo-lora-recomputed": Case("preference", {"r": 2}, {"activation_checkpointing": True}),
     "compiled": Case("causal_lm", trainer={"compile": True}),
 }
-# The pipeline takes seconds to capture each model.
+# The pipeline takes seconds to capture each model, and test_tuning_backends.py has it pack pairs.
 PLACED = [
     *((backend, "chat") for backend in BACKENDS),
-    *((backend, "dpo") for backend in BACKENDS if backend != "pipeline"),
-    *((backend, "dpo-lora-recomputed") for backend in BACKENDS),
+    *((backend, name) for backend in BACKENDS if backend != "pipeline" for name in ("dpo", "dpo-lora-recomputed")),
     ("torch", "compiled"),
 ]
 
