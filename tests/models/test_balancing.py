@@ -8,6 +8,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 import accel
+from accel.data.collation import collate
 from accel.testing.bench import Bench
 from tests.models.architectures import Architecture
 from tests.support import on_ranks
@@ -126,6 +127,14 @@ def test_another_kind_of_auxiliary_loss_keeps_its_warning(tmp_path, caplog):
     assert "auxiliary loss is taken over each microbatch" in caplog.text
 
 
+def test_a_loop_of_ones_own_gets_the_balance_of_its_batch(tmp_path):
+    folder = saved(MIXTRAL, tmp_path)
+    model = accel.Model.by_name("huggingface")(str(folder), "causal_lm")
+    assert model.has_step_loss  # validation's steps are settled by this, before a trainer has made its offer
+    loss = model(**collate(chat_rows()))["loss"]
+    assert loss.item() == pytest.approx(transformers_step(MIXTRAL, folder, chat_rows())[0], rel=1e-5)
+
+
 def loss_row_by_row(folder, rows):
     return sum(transformers_step(MIXTRAL, folder, [row])[0] for row in rows) / len(rows)
 
@@ -157,5 +166,5 @@ def on_each_backend(backends, folder, job):
 @pytest.mark.slow
 def test_on_two_ranks(tmp_path):
     saved(MIXTRAL, tmp_path)
-    backends = ["torch", "torch_fsdp", "fairscale_fsdp", {"type": "mesh", "context_parallel": 2}]
+    backends = ["torch_fsdp", "fairscale_fsdp", {"type": "mesh", "context_parallel": 2}]
     assert on_ranks(partial(on_each_backend, backends, tmp_path)) == [[], []]

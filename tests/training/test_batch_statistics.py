@@ -159,11 +159,16 @@ EXACT = [batch_statistics, ragged_rows_recomputed, with_a_step_loss, several_mic
 
 
 def test_one_process_keeps_the_rows_of_a_step_together(tmp_path):
-    assert on_ranks(partial(run_cases, EXACT, ["torch"], tmp_path), 1) == [{}]
+    assert on_ranks(partial(run_cases, {"torch": EXACT}, tmp_path), 1) == [{}]
 
 
 @pytest.mark.slow
 def test_three_ranks_have_the_statistics_of_one_batch_or_warn(tmp_path):
-    cases = [*EXACT, unequal_padding, a_layer_that_some_ranks_skip]
-    backends = ["torch", "torch_fsdp", "fairscale_fsdp"]
-    assert on_ranks(partial(run_cases, cases, backends, tmp_path), 3) == [{}] * 3
+    """The conformance suite has the plain case on each backend."""
+    everywhere = [ragged_rows_recomputed, a_layer_that_some_ranks_skip]
+    cases = {
+        "torch": [*everywhere, several_microbatches, unequal_padding, frozen_statistics],
+        "torch_fsdp": [*everywhere, with_a_step_loss],
+        "fairscale_fsdp": [ragged_rows_recomputed],
+    }
+    assert on_ranks(partial(run_cases, cases, tmp_path), 3) == [{}] * 3

@@ -62,9 +62,10 @@ class WholeSteps:
             self._peers = find_peers(wrapped.data_parallel_rank)
 
         self._synchronizer: Synchronizer | None = None
-        self.wants_one_microbatch = bool(self._statistics) and self._can_be_exact()
+        can_be_exact = self._can_be_exact()
+        self.wants_one_microbatch = can_be_exact and bool(self._statistics.in_use())
         """Whether a rank's rows should stay together, whatever their padding costs."""
-        if self.wants_one_microbatch and plan.can_synchronize and self._peers:
+        if can_be_exact and plan.can_synchronize and self._peers:
             self._synchronizer = Synchronizer(self._statistics, self._peers)
 
     @property
