@@ -43,7 +43,7 @@ def steps_beside_a_plain_loop(job):
     """Returns where a later step read the device. Each replica has its own batches."""
     from accel.testing.simulated_device import counting_reads
 
-    wrapped, plain = wrap(job, num_microbatches=2), build_model()
+    wrapped, plain = wrap(job, num_microbatches=2, schedule="zero_bubble"), build_model()
     replicas = wrapped.data_parallel_size
     for step in range(2):
         hands = [ragged_step(step + 3 * replica) for replica in range(replicas)]

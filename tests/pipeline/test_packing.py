@@ -13,6 +13,7 @@ from accel.parallel.spans import on_host
 from tests.models import tuning
 from tests.support import on_ranks
 
+ONE_BLOCK = {"num_hidden_layers": 1}
 PREFIXES = [[5 + index % 7 for index in range(9)], [20 - index for index in range(9)]]
 
 
@@ -43,7 +44,7 @@ class PrefixedReader(accel.DatasetReader):
 def build_trainer(folder, run, backend, base, task, loading=None, **options):
     accelerator = accel.DdpAccelerator.from_config(backend)
     torch.manual_seed(tuning.SEED)
-    section = {"type": "huggingface", "model_name": str(folder / base), "task": task, **options}
+    section = {"type": "huggingface", "model_name": str(folder / base), "task": task, "config": ONE_BLOCK, **options}
     model = accel.Model.from_config(section, ddp_accelerator=accelerator)
     loading = accel.LoaderSettings(global_batch_size=7, **loading or {"batch_size": 7})
     settings = accel.TrainerSettings.from_config({"optimizer": {"type": "sgd", "lr": 0.1}, "num_epochs": 1})
@@ -59,7 +60,7 @@ CASES = {
         {"max_tokens": 32},
     ),
     "dropout and recomputation": (
-        {"base": "gpt2", "task": "causal_lm", "dropout": 0.3},
+        {"base": "gpt2", "task": "causal_lm", "dropout": 0.3, "config": None},
         {"schedule": "zero_bubble", "num_microbatches": 4, "recompute": True},
         None,
     ),
@@ -116,7 +117,7 @@ def branching(function):
 )
 def test_a_part_that_export_cannot_take_is_turned_off_or_refused(folder, monkeypatch, caplog, owner, name, kept):
     monkeypatch.setattr(owner, name, branching(getattr(owner, name)))
-    build = partial(build_trainer, folder, name, "pipeline", "llama", "causal_lm", config={"num_hidden_layers": 1})
+    build = partial(build_trainer, folder, name, "pipeline", "llama", "causal_lm")
     with caplog.at_level(logging.INFO, "accel"):
         parts = build().model.packed_parts
     assert (parts.joins_rows, parts.chunks_head) == kept

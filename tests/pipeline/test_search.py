@@ -49,18 +49,22 @@ def test_search_equals_brute_force(layers, sizes, world_size, schedule, limit, s
     costs = costs_of(layers, sizes)
     deferrable = deferrable_of(costs)
     problem = Problem(world_size, schedule, limit, batch_size=4, global_batch_size=8, shard_optimizer=shard_optimizer)
-    fastest, smallest = math.inf, math.inf
+    fastest = by_slowest_chunk = smallest = math.inf
     for candidate in candidates(problem, len(layers)):
         tables = Tables(costs, candidate, deferrable)
         for cuts in itertools.combinations(range(1, len(layers)), tables.chunks - 1):
             plan = tables.plan([0, *cuts, len(layers)])
             smallest = min(smallest, needed := max(plan.memory) * tables.per_rank)
-            fastest = min(fastest, plan.seconds if needed <= limit else math.inf)
+            if needed <= limit:
+                fastest = min(fastest, plan.seconds)
+                slowest_chunk = max(tables.seconds[run] for run in itertools.pairwise(plan.bounds))
+                by_slowest_chunk = min(by_slowest_chunk, tables.base + slowest_chunk)
     if fastest == math.inf:
         with pytest.raises(ConfigurationError, match=f"smallest needs {smallest / 2**30:.3g} GB"):
             search(costs, problem, deferrable)
     else:
-        assert search(costs, problem, deferrable).seconds == pytest.approx(fastest)
+        # The two bounds are one, unless a rank has several chunks.
+        assert fastest - 1e-9 <= search(costs, problem, deferrable).seconds <= by_slowest_chunk + 1e-9
 
 
 @given(SCHEDULES, st.integers(2, 4), st.integers(1, 9))

@@ -1,8 +1,9 @@
 """The search over stages, replicas, schedules, microbatches, recomputation and cuts for the shortest step.
 
 All but the cuts make a `Candidate`, and there are few enough of those to try each. A candidate's step is as slow as its
-slowest chunk, so its best cuts are those whose largest entry in the table of times is least. Dynamic programming over
-the chunks finds them exactly; a run of layers that doesn't fit in memory takes for ever.
+slowest rank, so it takes the cuts whose largest entry in the table of times is least. Dynamic programming over the
+chunks finds them exactly; a run of layers that doesn't fit in memory takes for ever. Where a rank has two chunks, other
+cuts might even the ranks out a little better.
 """
 
 import logging

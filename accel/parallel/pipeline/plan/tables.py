@@ -59,7 +59,7 @@ class Tables:
     """For one candidate, the time and memory of every run of layers.
 
     A step takes one microbatch's way through all chunks, less what a zero-bubble schedule saves (`base`), plus what the
-    slowest rank spends on everything else (the largest of its chunks' `seconds`). `deferrable` prices the part of the
+    slowest rank spends on everything else (the mean of its chunks' `seconds`). `deferrable` prices the part of the
     layers' backward passes that such a schedule puts off.
     """
 
@@ -110,7 +110,8 @@ class Tables:
 
     def plan(self, bounds: Sequence[int]) -> Plan:
         runs = list(itertools.pairwise(bounds))
-        seconds = self.base + max(self.seconds[run] for run in runs)
+        by_chunk = np.array([self.seconds[run] for run in runs]).reshape(self.per_rank, -1)  # (per_rank, stages)
+        seconds = self.base + by_chunk.mean(axis=0).max()
         memory = [float(self.memory(chunk)[run]) for chunk, run in enumerate(runs)]
         return Plan(self._candidate, tuple(bounds), float(seconds), memory)
 
