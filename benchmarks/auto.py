@@ -1,12 +1,12 @@
 """`auto`'s choice against trying every layout, and its predictions against what is measured.
 
-    python -m benchmarks.auto [--tiny] [--only memory|time] [CASE...]
+    python -m benchmarks.auto [--tiny] [--only memory|time] [--backend NAME] [CASE...]
     tests/rigs/two-hosts --rate 1gbit python -m benchmarks.auto two_hosts    (as root)
 
 Memory is the peak of a rank's resident set as the kernel counts it, less what the process had before the model was
 built: weights, gradients, optimizer state, activations, messages, and whatever else the backend keeps. The C library is
-told to hand back freed blocks at once, so that the peak is of memory in use. "step" is the peak in the second and third
-steps, which is what is predicted; "ever" includes the start-up and the first step, and is what a limit is held to.
+told to hand back freed blocks at once, so that the peak is of memory in use. It runs from the building of the model
+through the first steps. "later" leaves out the start-up and the first step.
 
 Time is taken with the C library's usual habits. Each layout is tried from its largest microbatch down, until that makes
 it slower, and with recomputation where it doesn't fit without. The quickest few then take turns with `auto`'s choice.
@@ -40,6 +40,7 @@ from benchmarks.harness import Accel, is_a_rank, median_seconds, race
 
 MB = 2**20
 _FINALISTS = 3
+_RAGGED_STEPS = 20
 _NEAR_THE_LIMIT = 1.15
 """What is predicted to take more than this many times the limit is not tried."""
 _C_LIBRARY = ctypes.CDLL(None)
@@ -86,7 +87,7 @@ class Case:
 
 
 CASES = {
-    "small": Case("3M parameters, 8 rows of 64", width=256, layers=4, length=64, rows=8),
+    "small": Case("3M parameters, 4 rows of 64", width=256, layers=4, length=64, rows=4),
     "large": Case("28M parameters, 4 rows of 16", width=768, layers=4, length=16, rows=4),
     "long": Case("A small Llama, 2 rows of 1,024", width=128, layers=4, length=1024, rows=2, llama_words=512),
     "ragged": Case(
@@ -122,7 +123,7 @@ def label(candidate):
     return f"{candidate.backend}: {candidate.layout}; {candidate.describe_microbatches()}{recompute}"
 
 
-def candidates_for(case):
+def candidates_for(case, backends):
     """Collective. As `auto` ranks them, with its choice first."""
     config = Config.load(case.config())
     auto = accel.AutoAccelerator(memory_limit_gb=case.limit_mb and case.limit_mb / 1024)
@@ -137,6 +138,7 @@ def candidates_for(case):
 
     # Recomputation only adds work, so it is of no use to a layout that fits without.
     everything = [each for each in search.all_candidates() if each.memory <= _NEAR_THE_LIMIT * limit]
+    everything = [each for each in everything if each.backend in (backends or [each.backend])]
     fitting = {label(each) for each in everything if each.fits}
     return [each for each in everything if not each.recompute or label(_plain(each)) not in fitting]
 
@@ -174,7 +176,7 @@ def forget_peak():
 
 
 def measure_memory(case, candidate):
-    """Collective. The most of any rank: in a step, and ever."""
+    """Collective. The most of any rank: after the first step, and in all."""
     forget_peak()
     idle = resident_bytes()
     if not (run := start(case, candidate)):
@@ -182,19 +184,21 @@ def measure_memory(case, candidate):
     run.step()
     at_first = devices.peak_memory(devices.HOST)
     forget_peak()
-    run.step()
-    run.step()
+    # The prediction is for the largest microbatch that the data can make, and ragged rows seldom make that.
+    for _ in range(_RAGGED_STEPS if case.is_ragged and case.length > 16 else 1):
+        run.step()
     in_steps = devices.peak_memory(devices.HOST)
     return Ranks().table([in_steps - idle, max(at_first, in_steps) - idle]).amax(0).tolist()
 
 
-def compare_memory(case, warmed):
-    """Of each layout's best, and of all that a limit may or may not hold. Returns their peaks, by label."""
-    candidates = candidates_for(case)
-    doubtful = [each for each in candidates if case.limit_mb and not each.fits]
-    chosen = {label(each): each for each in [candidates[0], *(group[0] for group in by_layout(candidates)), *doubtful]}
+def compare_memory(case, backends, warmed):
+    """Of each backend's best, and of all that would beat the choice if they fitted. Returns their peaks, by label."""
+    candidates = candidates_for(case, backends)
+    bests = {(each.backend, each.backend == "mesh" and each.layout): each for each in reversed(candidates)}
+    doubtful = [each for each in candidates if not each.fits and each.seconds < 1.1 * candidates[0].seconds]
+    chosen = {label(each): each for each in [candidates[0], *bests.values(), *doubtful]}
 
-    say(f"  {'MB':<72}{'predicted':>11}{'step':>8}{'ratio':>7}{'ever':>8}")
+    say(f"  {'MB':<72}{'predicted':>11}{'measured':>10}{'ratio':>7}{'later':>8}")
     peaks = {}
     for name, candidate in chosen.items():
         kind = (candidate.backend, candidate.layout if candidate.backend == "mesh" else "", bool(case.llama_words))
@@ -202,18 +206,19 @@ def compare_memory(case, warmed):
             measure_memory(replace(case, length=16, width=32), candidate)
             warmed.add(kind)
         if measured := measure_memory(case, candidate):
-            in_steps, peaks[name] = measured
-            figures = f"{candidate.memory / MB:>9.1f}{in_steps / MB:>8.1f}{candidate.memory / in_steps:>7.2f}"
+            later, peak = measured
+            peaks[name] = peak
+            figures = f"{candidate.memory / MB:>9.1f}{peak / MB:>10.1f}{candidate.memory / peak:>7.2f}"
             mark = "*" if candidate is candidates[0] else " "
-            say(f"{mark} {name:<74}{figures}{peaks[name] / MB:>8.1f}")
+            say(f"{mark} {name:<74}{figures}{later / MB:>8.1f}")
     return peaks
 
 
 # Time.
 
 
-def compare_time(case, peaks):
-    candidates = candidates_for(case)
+def compare_time(case, backends, peaks):
+    candidates = candidates_for(case, backends)
     choice = candidates[0]
 
     def fits(candidate):
@@ -282,6 +287,7 @@ def on_each_rank(command):
         os.environ.update(RANK=os.environ["NODE_RANK"], WORLD_SIZE="2", OMP_NUM_THREADS="1")
     accel.init_distributed(device="cpu")
     torch.set_num_threads(1)
+    began = time.perf_counter()
     cases = {name: CASES[name].tiny() if command.tiny else CASES[name] for name in command.cases if name in CASES}
 
     # Memory comes first, while the heap has no holes.
@@ -289,13 +295,14 @@ def on_each_rank(command):
     if command.only != "time":
         _C_LIBRARY.mallopt(_M_MMAP_THRESHOLD, 32 << 10)
         warmed = set()
-        peaks = {name: compare_memory(case, warmed) for name, case in cases.items()}
+        peaks = {name: compare_memory(case, command.backend, warmed) for name, case in cases.items()}
     if command.only != "memory":
         # Where glibc's own thresholds end up in a process that trains.
         _C_LIBRARY.mallopt(_M_MMAP_THRESHOLD, 32 * MB)
         _C_LIBRARY.mallopt(_M_TRIM_THRESHOLD, 64 * MB)
-        verdicts = {name: compare_time(case, peaks.get(name, {})) for name, case in cases.items()}
+        verdicts = {name: compare_time(case, command.backend, peaks.get(name, {})) for name, case in cases.items()}
         say("\n" + "\n".join(f"{name:<15}{verdict}" for name, verdict in verdicts.items()))
+    say(f"This took {time.perf_counter() - began:.0f} s.")
     dist.barrier()
 
 
@@ -303,6 +310,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--tiny", action="store_true", help="shrink the work, to check only that the benchmark runs")
     parser.add_argument("--only", choices=["memory", "time"])
+    parser.add_argument("--backend", action="append", help="leave out all others; may be given again")
     parser.add_argument("--plan", action="store_true", help=argparse.SUPPRESS)
     usual = [*(name for name in CASES if name != "two_hosts"), "70b"]
     parser.add_argument("cases", nargs="*", default=usual, metavar="CASE", help=", ".join([*CASES, "70b"]))

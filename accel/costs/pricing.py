@@ -26,7 +26,7 @@ _OPERATIONS_TO_MOVE_A_FLAT_MEMBER = 2
 _OPERATIONS_OF_A_COLLECTIVE = 30
 
 _BUCKET_BYTES = 25 << 20
-"""DDP's."""
+"""DDP's for its all-reduces, and FairScale's for its scatters."""
 
 
 @dataclass(frozen=True)
@@ -81,6 +81,11 @@ class _Rank:
         self._weights = work.by_layer.nbytes / self._parts
         self._trainable = work.by_layer.trainable_bytes / self._parts
 
+    @property
+    def _stays_for_step(self) -> bool:
+        """FSDP2 keeps what it keeps gathered from one microbatch to the next. FairScale gathers it anew."""
+        return self._layout.keeps_gathered and not self._layout.is_flat and self._load.can_accumulate
+
     # Time.
 
     def step_seconds(self) -> float:
@@ -120,7 +125,12 @@ class _Rank:
                 total += self._rates.seconds(nbytes=16 * states, operations=4 * runs * _OPERATIONS_OF_A_COLLECTIVE)
             return total
 
-        return seconds(sums=2), seconds(sums=2)
+        backward = seconds(sums=2)
+        if layout.splits_states and layout.tensor > 1:  # each rank has kept a slice, and needs the whole again
+            kept = tokens[..., None] / most * self._work.counts[most].kept_states * self._work.is_block
+            calls = kept / np.maximum(states, 1)
+            backward += self._tensor.seconds("gather", kept, calls) + self._rates.seconds(nbytes=2 * kept)
+        return seconds(sums=2), backward
 
     def _averaging_seconds(self, backward: np.ndarray) -> float:
         """What is left of the gradients' all-reduce when the last backward pass ends."""
@@ -155,7 +165,11 @@ class _Rank:
         gathered_again = 0 if layout.keeps_gathered else self._weights[work.is_block].sum()
         units_again = 0 if layout.keeps_gathered else units - 1
 
-        forward_link = self._shards.seconds("gather", weights, units)
+        # The share of the microbatches for which weights are gathered at all.
+        gathering = 1 / self._load.microbatches if self._stays_for_step else 1.0
+        weights *= gathering
+
+        forward_link = self._shards.seconds("gather", weights, units * gathering)
         backward_link = self._shards.seconds("gather", gathered_again, units_again)
         backward_link += self._shards.seconds("scatter", trainable, units)
         backward_link += self._replicas.seconds("all_reduce", trainable / self._shards.size, units)
@@ -246,7 +260,7 @@ class _Rank:
 
         # Beside a block, the one before it is gathered ahead.
         gathered = block_weights.cumsum() if layout.keeps_gathered else block_weights + np.roll(block_weights, 1)
-        gathered = gathered + own_weights
+        gathered = own_weights + (block_weights.sum() if self._stays_for_step else gathered)
         head_gradients = (self._trainable[-1] - self._work.by_layer.tied_bytes[-1] / self._parts[-1]) * is_block
         standing = gathered + head_gradients + self._gradients_by_then() / shards
 
@@ -255,6 +269,14 @@ class _Rank:
         last_message = np.roll(block_gradients, -1)
         computing = counts.in_use(recompute) + last_message * (not layout.is_flat)
         held = counts.held(recompute)
-        scattering = held.cumsum() - held + counts.working * is_block + copies * block_gradients - block_weights
+        scattering = held.cumsum() - held + counts.working * is_block + copies * block_gradients
+        scattering -= block_weights * (not self._stays_for_step)
         at_the_end = self._trainable.sum() / shards + max(copies * own_gradients, own_weights + 2 * own_gradients)
+        if layout.is_flat:  # from the first small unit on, FairScale has a bucket and this rank's part of it
+            bucket = _BUCKET_BYTES * (1 + 1 / shards)
+            is_small = is_block & (block_gradients < _BUCKET_BYTES)
+            has_bucket = is_small[::-1].cumsum()[::-1] > 0
+            computing = computing + bucket * np.append(has_bucket[1:], False)
+            scattering = scattering + bucket * has_bucket
+            at_the_end += bucket * (is_small.any() or own_gradients < _BUCKET_BYTES)
         return float(max((standing + np.maximum(computing, scattering)).max(), at_the_end))
