@@ -57,8 +57,8 @@ class WeightTables(NamedTuple):
 class ModelCosts:
     """A model on some hardware."""
 
-    profiles: dict[int, list[LayerCost]]
-    """By the rows of the microbatch."""
+    profiles: dict[float, list[LayerCost]]
+    """By the rows of the microbatch. Joined rows count as their tokens over those of the longest."""
     weights: list[Weight]
     optimizer_states: int
     seconds_per_byte: float
