@@ -32,6 +32,9 @@ import transformers
 import accel
 from accel.common import devices
 from accel.common.ranks import Ranks
+from accel.costs.calibration import measure_network, measure_rates_together
+from accel.costs.capacity import least_free_memory
+from accel.costs.pricing import Hardware
 from accel.experiment.choosing import search_for
 from accel.experiment.config import Config
 from accel.experiment.dry_run import describe_plan
@@ -126,9 +129,10 @@ def label(candidate):
 def candidates_for(case, backends):
     """Collective. As `auto` ranks them, with its choice first."""
     config = Config.load(case.config())
-    auto = accel.AutoAccelerator(memory_limit_gb=case.limit_mb and case.limit_mb / 1024)
-    hardware, limit = auto.measure(None)
-    rehearsal = Rehearsal.build(config, auto.world_size, allocate=False)
+    # Anew for each case, and with the C library's habits of the moment.
+    hardware = Hardware(measure_rates_together(devices.HOST, None), measure_network(devices.HOST))
+    limit = case.limit_mb * MB if case.limit_mb else least_free_memory(devices.HOST)
+    rehearsal = Rehearsal.build(config, dist.get_world_size(), allocate=False)
     search = search_for(config, rehearsal, hardware, limit)
     say(f"\n{case.title}" + (f", within {case.limit_mb} MB" if case.limit_mb else ""))
     rates = hardware.rates

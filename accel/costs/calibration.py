@@ -92,7 +92,7 @@ def _memory_rate(device: torch.device, elements: int) -> float:
 
 
 def _attention_rate(device: torch.device, dtype: torch.dtype | None, length: int) -> float:
-    heads = torch.full((1, 4, length, 64), 0.01, dtype=dtype, device=device, requires_grad=True)
+    heads = torch.full((1, max(4, length // 128), length, 64), 0.01, dtype=dtype, device=device, requires_grad=True)
 
     def attend() -> None:
         with torch.enable_grad():

@@ -34,7 +34,8 @@ class Link(BaseModel):
         return _ring_hops(world_size) * self.send_seconds(nbytes / world_size)
 
     def __str__(self) -> str:
-        return f"{self.bandwidth * 8e-9:.3g} Gbit/s, {self.latency * 1e6:.0f} us ({self.source})"
+        gbit = f"{self.bandwidth * 8e-9:.3g}"
+        return f"{float(gbit):,g} Gbit/s, {self.latency * 1e6:.0f} us ({self.source})"
 
 
 DEFAULT_LINK = Link(bandwidth=10e9 / 8, latency=100e-6, source="the default")

@@ -84,7 +84,7 @@ def test_the_config_that_it_prints_gives_the_same_layout(tmp_path):
     overrides = re.search(r"--overrides '(.*)'", log_of(tmp_path / "auto"))[1]
 
     assert accel.train(config, tmp_path / "pinned", overrides)["accelerator"] == chosen != "torch"
-    assert "Chose" not in log_of(tmp_path / "pinned")
+    assert "To pin this choice" not in log_of(tmp_path / "pinned")
     for name in ("layout-0", "layout-1"):
         assert (tmp_path / "pinned" / name).read_text() == (tmp_path / "auto" / name).read_text()
     assert logged(tmp_path / "pinned", "loss") == logged(tmp_path / "auto", "loss")
@@ -107,7 +107,7 @@ def train_by_hand(folder, job):
     trainer = bench.trainer(ROWS, loader={"global_batch_size": 7, "batch_size": 2})
     name = trainer.train()["accelerator"]
     bench.expect_trained_as(trainer, Reference().train(ROWS, 7))
-    return name, bench.faults, bench.wrapped().data_parallel_size
+    return name, bench.faults, bench.wrap().data_parallel_size
 
 
 @pytest.mark.slow

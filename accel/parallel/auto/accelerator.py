@@ -3,8 +3,10 @@
 import logging
 from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
+import torch.distributed as dist
 from pydantic import PositiveFloat
 from torch import nn
 
@@ -26,6 +28,9 @@ from accel.parallel.wrapped_model import DdpWrappedModel
 logger = logging.getLogger("accel.auto")
 
 _TIGHT_SHARE = 0.5
+
+_measured: WeakKeyDictionary[dist.ProcessGroup, dict[Any, Hardware]] = WeakKeyDictionary()
+"""A program may wrap many models in one job."""
 
 
 @DdpAccelerator.register("auto")
@@ -63,12 +68,20 @@ class AutoAccelerator(DdpAccelerator):
     def measure(self, amp_dtype: torch.dtype | None) -> tuple[Hardware, float]:
         """Collective. The job's hardware, and the bytes that a rank may use."""
         limit = self.memory_limit or least_free_memory(self.device)
-        return Hardware(measure_rates_together(self.device, amp_dtype), measure_network(self.device)), limit
+        known = _measured.setdefault(dist.group.WORLD, {}) if dist.group.WORLD else {}
+        key = (self.device, amp_dtype)
+        if key not in known:
+            known[key] = Hardware(measure_rates_together(self.device, amp_dtype), measure_network(self.device))
+        return known[key], limit
 
     def configure(self, model: nn.Module, options: TrainingOptions) -> None:
         """Collective."""
         kept = options.decisions.get("auto")
-        ranking = Ranking.model_validate(kept) if kept else self._rank(model, options)
+        ranking = (
+            Ranking.model_validate(kept)
+            if kept and kept.get("world_size") == self.world_size
+            else self._rank(model, options)
+        )
         if not ranking.fitting:
             raise ConfigurationError(f"'auto': {ranking.explain_failure()}")
         if options.is_for_trainer:  # a hand-written loop may wrap another model next

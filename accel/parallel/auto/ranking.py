@@ -138,6 +138,8 @@ def describe_layout(layout: Layout) -> str:
 
 
 def describe_bytes(nbytes: float) -> str:
+    if nbytes < 1 << 20:
+        return f"{nbytes / 2**10:,.0f} kB"
     return f"{nbytes / 2**30:,.1f} GB" if nbytes >= 10 * 2**30 else f"{nbytes / 2**20:,.{int(nbytes < 10 << 20)}f} MB"
 
 

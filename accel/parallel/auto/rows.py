@@ -103,7 +103,10 @@ class RowSample:
         most_tokens = min(sizing.batch_size or share, share) * self._padded_longest
         if sizing.max_tokens:
             most_tokens = min(most_tokens, max(sizing.max_tokens, self._padded_longest))
-        return Load(table[0], table[1], most_tokens, can_accumulate=most > 1 or not self.is_uniform)
+        # Padded rows of unlike lengths are parted to save padding, and joined ones only to keep to a limit.
+        takes_all = sizing.batch_size is None and most_tokens >= share * self.longest
+        stays_whole = self.is_uniform or (self.packing.joins_rows and takes_all)
+        return Load(table[0], table[1], most_tokens, can_accumulate=most > 1 or not stays_whole)
 
     @property
     def _padded_longest(self) -> int:

@@ -84,6 +84,8 @@ class Search:
             return "it would change the model's batch statistics"
         if not survey.options.is_for_trainer and (layout.data_ranks < layout.size or layout.shard_optimizer):
             return "a hand-written loop is taken to give each rank its own rows, and to build its own optimizer"
+        if survey.is_prepared and not survey.is_on_host and layout.tensor * layout.context > 1:
+            return "on a device it must be named before the trainer is built, which then makes dropout portable"
         return None
 
     def _sizings(self, layout: Layout) -> Iterator[tuple[Sizing, Sizing]]:

@@ -39,6 +39,8 @@ class Survey:
     rows: RowSample
     workload: Workload
     is_on_host: bool
+    is_prepared: bool = False
+    """Whether this is the model that will train, whose dropout has been settled without knowing the backend."""
 
     @staticmethod
     def of(
@@ -81,7 +83,7 @@ class Survey:
         )
         sizing = Sizing(options.batch_size or count, options.max_tokens)
         pins = Pins(sizing, recompute=options.activation_checkpointing or None)
-        return Survey(model, options, pins, rows, workload, is_on_host)
+        return Survey(model, options, pins, rows, workload, is_on_host, is_prepared=True)
 
     @property
     def has_batch_statistics(self) -> bool:
