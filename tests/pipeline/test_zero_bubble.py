@@ -70,7 +70,7 @@ def test_the_weights_of_products_get_their_gradients_only_when_asked(amp_dtype):
 
         for name, weight in model.named_parameters():
             torch.testing.assert_close(weight.grad, plain.get_parameter(name).grad)
-    assert whole.deferred_bytes(bound.sizes) == 10 * (7 + 8 + 8 + 8 + 6) * (2 if amp_dtype else 4)
+    assert whole.deferred(bound.sizes).nbytes == 10 * (7 + 8 + 8 + 8 + 6) * (2 if amp_dtype else 4)
 
 
 class Positioned(nn.Module):

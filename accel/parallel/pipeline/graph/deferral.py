@@ -7,7 +7,7 @@ nodes are such products. Their backward pass sets its two factors aside, and eve
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -64,14 +64,20 @@ def deferring_operation(graph: CutGraph, node: fx.Node) -> Callable[..., torch.T
     return operation if is_matrix and is_plain and weight in graph.differentiated else None
 
 
-def deferred_bytes(node: fx.Node, sizes: Sizes) -> int:
-    """Of the two factors that the node sets aside."""
+class ProductSize(NamedTuple):
+    nbytes: int
+    """Of the two factors that are set aside."""
+    flops: int
+
+
+def product_size(node: fx.Node, sizes: Sizes) -> ProductSize:
     arguments = arguments_of(node)
     inputs = arguments["mat1"] if node.target is aten.addmm.default else arguments["input"]
+    *rows, width_in = (evaluate(size, sizes) for size in inputs.meta["val"].shape)
     output = node.meta["val"]
-    shapes = [inputs.meta["val"].shape, output.shape]
-    elements = sum(math.prod(evaluate(size, sizes) for size in shape) for shape in shapes)
-    return int(elements * output.dtype.itemsize)
+    width_out = evaluate(output.shape[-1], sizes)
+    tokens = math.prod(rows)
+    return ProductSize(tokens * (width_in + width_out) * output.dtype.itemsize, 2 * tokens * width_in * width_out)
 
 
 def deferring_linear(

@@ -11,7 +11,7 @@ from torch import fx
 
 from accel.parallel.pipeline.graph.blocks import Operation, operation_of
 from accel.parallel.pipeline.graph.cuts import CutGraph
-from accel.parallel.pipeline.graph.deferral import deferred_bytes, deferring_operation
+from accel.parallel.pipeline.graph.deferral import ProductSize, deferring_operation, product_size
 from accel.parallel.pipeline.graph.nodes import has_known_shape, is_known_size, sources_of
 from accel.parallel.pipeline.graph.sizes import Sizes, evaluate, expression
 
@@ -82,10 +82,10 @@ class Subgraph:
         """Takes a `WeightProducts` first, and its backward pass leaves the weights' products there."""
         return self._build(self._deferring)
 
-    def deferred_bytes(self, sizes: Sizes) -> int:
-        """What the backward pass of `deferring` sets aside. A size that depends on values counts as nothing."""
-        known = [node for node in self._deferring if has_known_shape(node)]
-        return sum(deferred_bytes(node, sizes) for node in known)
+    def deferred(self, sizes: Sizes) -> ProductSize:
+        """All that the backward pass of `deferring` puts off. A size that depends on values counts as nothing."""
+        products = [product_size(node, sizes) for node in self._deferring if has_known_shape(node)]
+        return ProductSize(sum(product.nbytes for product in products), sum(product.flops for product in products))
 
     def arguments(
         self, state: Callable[[str], torch.Tensor], batch: Sequence[torch.Tensor], sizes: Sizes, device: torch.device

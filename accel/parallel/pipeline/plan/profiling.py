@@ -82,12 +82,14 @@ class Profiler:
         """Of each layer's costs, the backward seconds that a zero-bubble schedule can put off, and what it keeps."""
         sizes = self._graph.capture.bind(batch)
         assert sizes is not None
+        layers = [(part.deferred(sizes), cost) for part, cost in zip(self._parts, costs, strict=True)]
+
+        # A weight's product is as large as that of the forward pass, whose speed shows where little else is done.
+        seconds_per_flop = min((cost.forward / size.flops for size, cost in layers if size.flops), default=0.0)
         deferrable = []
-        for part, cost in zip(self._parts, costs, strict=True):
-            nbytes = part.deferred_bytes(sizes)
-            # The backward pass has two products, each as large as that of the forward pass.
-            seconds = min(cost.forward, cost.backward / 2) if nbytes else 0.0
-            deferrable.append(LayerCost(forward=0.0, backward=seconds, activation_bytes=nbytes, input_bytes=0))
+        for size, cost in layers:
+            seconds = min(size.flops * seconds_per_flop, cost.backward)
+            deferrable.append(LayerCost(forward=0.0, backward=seconds, activation_bytes=size.nbytes, input_bytes=0))
         return deferrable
 
     def _trials(self, batch: FlatBatch) -> Iterator[_Trial]:
