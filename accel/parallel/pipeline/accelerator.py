@@ -21,8 +21,9 @@ from accel.costs.memory import ModelSize, rank_bytes
 from accel.parallel.accelerator import DdpAccelerator, M
 from accel.parallel.offers import Offered, Prospect
 from accel.parallel.options import TrainingOptions, with_dense_gradients
+from accel.parallel.pipeline.example import capture_example
 from accel.parallel.pipeline.graph.batches import count_rows
-from accel.parallel.pipeline.packing import capture_example, longest_row, packing_of
+from accel.parallel.pipeline.graph.packing import longest_row, packing_of
 from accel.parallel.pipeline.plan.deployment import Deployment
 from accel.parallel.pipeline.plan.offers import offer_pipelines
 from accel.parallel.pipeline.plan.planner import Example, Hardware, plan_deployment

@@ -12,7 +12,7 @@ from accel.costs.packing import Packing
 from accel.data.packed_dealing import split_batch
 from accel.parallel.microbatches import Microbatch
 from accel.parallel.pipeline.graph.batches import count_rows, row_size, take_rows
-from accel.parallel.pipeline.packing import tokens_if_joined
+from accel.parallel.pipeline.graph.packing import tokens_if_joined
 
 LossWeight = Callable[[dict[str, Any]], float]
 

@@ -18,12 +18,13 @@ from accel.common import devices
 from accel.common.ranks import Ranks
 from accel.costs.microbatches import PLAIN_OVERHEAD
 from accel.parallel.microbatches import Microbatch, StepResult, default_loss_weight
+from accel.parallel.pipeline.example import capture_example
 from accel.parallel.pipeline.graph.batches import count_rows
+from accel.parallel.pipeline.graph.packing import longest_row, packed, packing_of, with_rows
 from accel.parallel.pipeline.graph.refusals import check_frequency_scaling, check_written_weights
 from accel.parallel.pipeline.lending import Lender, Loans
 from accel.parallel.pipeline.messages import Messenger
 from accel.parallel.pipeline.microbatches import Largest, cut_finer
-from accel.parallel.pipeline.packing import capture_example, longest_row, packed, packing_of, with_rows
 from accel.parallel.pipeline.placement import Placement
 from accel.parallel.pipeline.plan.deployment import Deployment
 from accel.parallel.pipeline.program import Program, Variant

@@ -24,8 +24,8 @@ from accel.costs.rates import ACCELERATOR_RATES, HOST_RATES
 from accel.parallel.pipeline.graph.batches import FlatBatch, count_rows, row_size
 from accel.parallel.pipeline.graph.capture import module_path
 from accel.parallel.pipeline.graph.cuts import CutGraph, Layer
+from accel.parallel.pipeline.graph.packing import longest_row, packed, packing_of, tokens_if_joined, with_rows
 from accel.parallel.pipeline.graph.refusals import check_written_weights, written_weights
-from accel.parallel.pipeline.packing import longest_row, packed, packing_of, tokens_if_joined, with_rows
 from accel.parallel.pipeline.plan.deployment import Chunk, Deployment
 from accel.parallel.pipeline.plan.profiling import Profiler
 from accel.parallel.pipeline.plan.search import Problem, candidates, search
