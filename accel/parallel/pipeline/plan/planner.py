@@ -17,10 +17,10 @@ from torch import nn
 
 from accel.common import devices
 from accel.common.errors import ConfigurationError, did_you_mean
+from accel.costs.bank import choose_rates
 from accel.costs.layers import LayerCost, ModelCosts, Weight
 from accel.costs.link import Link
 from accel.costs.passes import time_memory
-from accel.costs.rates import ACCELERATOR_RATES, HOST_RATES
 from accel.parallel.pipeline.graph.batches import FlatBatch, count_rows, row_size
 from accel.parallel.pipeline.graph.capture import module_path
 from accel.parallel.pipeline.graph.cuts import CutGraph, Layer
@@ -75,7 +75,7 @@ def plan_deployment(
         check_written_weights(graph, problem.world_size, stages)
         problem = replace(problem, num_stages=stages)
 
-    rates = ACCELERATOR_RATES if hardware.is_accelerator else HOST_RATES
+    rates = choose_rates(hardware.is_accelerator, is_half_precision=hardware.amp_dtype is not None)
     profiler = Profiler(graph, layers, model, hardware.device, hardware.amp_dtype)
     microbatch_rows = [candidate.rows for candidate in candidates(problem, len(layers))]
     profiles: dict[float, list[LayerCost]] = {}
