@@ -6,6 +6,7 @@ updated by each, and saved by the first of them.
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import nn
@@ -17,6 +18,7 @@ from accel.parallel.pipeline.borrowing import Borrowing
 from accel.parallel.pipeline.lending import broadcast_tensors
 from accel.parallel.pipeline.placement import Placement
 from accel.parallel.pipeline.stage_module import StageModule
+from accel.parallel.rank_mesh import RankMesh
 from accel.parallel.seam.step import T
 from accel.parallel.sharded_model import ShardedWrappedModel
 from accel.parallel.state import optimizer_state
@@ -121,7 +123,8 @@ class StageState(ShardedWrappedModel):
         optimizer = super().build_optimizer(factory)
         if self._optimizer_sharers is None:
             return optimizer
-        return divide_optimizer(optimizer, factory, self.shards(), self._introduce, self._optimizer_sharers.device)
+        introduce_alone = partial(self._introduce, mesh=RankMesh())
+        return divide_optimizer(optimizer, factory, self.shards(), introduce_alone, self._optimizer_sharers.device)
 
     def save_optimizer(self, state: CheckpointState, optimizer: torch.optim.Optimizer) -> None:
         own = local_part(optimizer)

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from accel.parallel.rank_mesh import RankMesh
 from accel.parallel.state.optimizer_trial import OptimizerFactory
 from accel.parallel.state.shards import Shard
 
@@ -18,10 +17,13 @@ def divide_optimizer(
     optimizer: torch.optim.Optimizer,
     factory: OptimizerFactory,
     shards: Sequence[Shard],
-    introduce: Callable[[torch.optim.Optimizer, RankMesh], None],
+    introduce: Callable[[torch.optim.Optimizer], None],
     group: dist.ProcessGroup | None = None,
 ) -> torch.optim.Optimizer:
-    """Collective over `group`. An optimizer in the place of this one, which `factory` made and which hasn't stepped."""
+    """Collective over `group`. An optimizer in the place of this one, which `factory` made and which hasn't stepped.
+
+    `introduce` is given this rank's own optimizer, whose parameters no other rank of the group updates.
+    """
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
     names = {id(shard.holder): shard.name for shard in shards}
@@ -29,7 +31,7 @@ def divide_optimizer(
     def build_local(groups: list[dict[str, Any]], **defaults: Any) -> torch.optim.Optimizer:
         own = [(names[id(parameter)], parameter) for options in groups for parameter in options["params"]]
         local_optimizer = factory(own)
-        introduce(local_optimizer, RankMesh())  # no other rank updates these parameters
+        introduce(local_optimizer)
         return local_optimizer
 
     if not any(options["params"] for options in optimizer.param_groups):  # torch's class needs one
