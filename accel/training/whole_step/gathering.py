@@ -43,7 +43,7 @@ class Gathered:
 
 def gather_features(parts: Sequence[Part], like: Features, peers: Group | None, device: torch.device) -> Gathered:
     """Collective over `peers`, which have different rows. `like` has the names and types, even without parts."""
-    own = {
+    own: dict[str, Any] = {
         "forms": [_form_of(features) for features in (like, *(part.features for part in parts))],
         "keys": [list(part.keys or [None] * count_rows(part.features)) for part in parts],
     }
