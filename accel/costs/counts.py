@@ -58,6 +58,8 @@ class PassCounts:
     """For each weight, the layers that use it."""
     obstacle: str | None = None
     """Why the pass could not be followed, if so. The counts are then a guess from the shapes of the weights."""
+    runs_in_order: bool = True
+    """Whether no block runs twice, or after a later one."""
 
 
 def activation_bytes(
@@ -127,7 +129,8 @@ def _follow(
             torch.autograd.backward(roots)
 
     users = dict(zip(weights, ledger.users, strict=True))
-    return PassCounts(_by_layer(ledger.stretches, calls), _with_members(users, blocks))
+    runs_in_order = calls.order == sorted(set(calls.order))
+    return PassCounts(_by_layer(ledger.stretches, calls), _with_members(users, blocks), runs_in_order=runs_in_order)
 
 
 def _loss_part(output: Any) -> Any:
@@ -142,10 +145,18 @@ class _BlockCalls:
         self.last_layer = last_layer
         self.repeats: list[tuple[int, Stretch]] = []
         self.widths: dict[Stretch, int] = {}
+        self.order: list[int] = []
+        self._sweep: set[int] = set()
         self._ledger = ledger
         self._firsts: dict[str, tuple[Stretch, Any]] = {}
 
     def run(self, layer: int, description: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if layer in self._sweep:  # another way through the model, perhaps with its adapters off
+            self._sweep.clear()
+            self._firsts.clear()
+        self._sweep.add(layer)
+        self.order.append(layer)
+
         inputs = _tensors((args, kwargs))
         kind = repr([description, torch.is_grad_enabled(), *map(_describe_tensor, inputs)])
         if kind in self._firsts:

@@ -46,6 +46,8 @@ class Workload:
     """If so, a rank with several microbatches runs each forward once more."""
     obstacle: str | None = None
     """Why the counts are a guess, if they are."""
+    runs_in_order: bool = True
+    """Whether the layers run once each, one after the other. Stages are priced as if they did."""
 
     @staticmethod
     def of(
@@ -66,6 +68,7 @@ class Workload:
             optimizer_states=optimizer_states,
             has_step_loss=has_step_loss,
             obstacle=obstacles[0] if obstacles else None,
+            runs_in_order=passes[max(passes)].runs_in_order,
         )
 
     @property

@@ -2,8 +2,10 @@ import itertools
 
 import pytest
 import torch
+import transformers
 from torch import nn
 
+import accel
 from accel.costs.counts import activation_bytes, count_pass
 from accel.costs.ledger import Work
 from accel.models.transformer_lm import TransformerLanguageModel
@@ -91,3 +93,35 @@ def test_a_model_that_needs_its_values_is_guessed_at_and_says_why():
 
     counts = count_pass(Picky(8, 4), {"inputs": torch.ones(10, 8)}, [], None)
     assert counts.obstacle and Work(*counts.layers.forward).flops.sum() == 2 * 10 * 8 * 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"task": "causal_lm"},
+        {"task": "causal_lm", "lora": {"r": 4}, "frozen_dtype": "bfloat16"},
+        {"task": "preference", "lora": {"r": 4}},
+    ],
+    ids=["packed", "narrow_lora", "pairs"],
+)
+def test_a_packed_llama_is_followed_into_its_attention_and_its_head(tmp_path, options):
+    sizes = {"hidden_size": 32, "intermediate_size": 96, "num_hidden_layers": 4, "num_attention_heads": 4}
+    transformers.LlamaConfig(vocab_size=1000, **sizes).save_pretrained(tmp_path)
+    model = accel.Model.from_config(
+        {"type": "huggingface", "model_name": str(tmp_path), "pretrained": False, **options}
+    )
+
+    is_real = torch.arange(64) < torch.tensor([[64], [40], [30], [12]])
+    labels = TOKENS.masked_fill(~is_real, -100)
+    batch = {"tokens": TOKENS, "labels": labels}
+    if options["task"] == "preference":
+        batch = {"chosen_tokens": TOKENS, "chosen_labels": labels}
+        batch |= {"rejected_tokens": TOKENS + 1, "rejected_labels": labels}
+    model.settle_packing(batch)
+    packed = model.pack(batch, join=True)
+
+    counts = count_pass(model, packed, find_blocks(model), None)
+    assert counts.runs_in_order == (options["task"] != "preference")
+    assert counts.obstacle is None and Work(*counts.layers.forward).attention_flops[1:-1].all()
+    assert counts.layers.in_use(recompute=False).max() == pytest.approx(allocator_peak(model, packed), rel=0.1)

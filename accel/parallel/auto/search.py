@@ -80,6 +80,8 @@ class Search:
         runs_whole = backend.runs_whole_microbatches
         if survey.workload.has_step_loss and not runs_whole:
             return "it can't compute a loss over the whole step"
+        if layout.stages > 1 and not survey.workload.runs_in_order:
+            return "the model's blocks don't run once each and in order, so its stages can't be priced"
         if survey.has_batch_statistics and (not runs_whole or layout.context > 1):
             return "it would change the model's batch statistics"
         if not survey.options.is_for_trainer and (layout.data_ranks < layout.size or layout.shard_optimizer):
