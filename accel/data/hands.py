@@ -105,7 +105,10 @@ class Hands:
         if packing.joins_rows:
             totals = list(map(self._joined_tokens, passes, texts))
             computed = sum(totals)
-            work = Work(padding=sum(map(self._rounded, totals)) - computed, skipped=max(sum(lengths) - computed, 0))
+            # The model leaves a batch as it is if rounding would make it no smaller.
+            as_padded = [len(each) * self.reader.padded_length(each) for each in passes]
+            padding = sum(map(min, map(self._rounded, totals), as_padded)) - computed
+            work = Work(padding=max(padding, 0), skipped=max(sum(lengths) - computed, 0))
         else:
             computed = sum(lengths)
             foreseen = _padded(lengths, self.reader.length(longest) if longest else 0)

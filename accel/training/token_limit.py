@@ -67,7 +67,9 @@ def training_need(model: Model, accelerator: DdpAccelerator, options: TrainingOp
     return lambda activations: accelerator.estimate_memory(replace(size, activations=activations), options)
 
 
-def tokens_that_fit(model: Model, loader: DataLoader, options: TrainingOptions, need: Need, memory: float) -> int:
+def tokens_that_fit(
+    model: Model, loader: DataLoader, options: TrainingOptions, need: Need, memory: float, is_on_host: bool = True
+) -> int:
     """In that many bytes; but no fewer than the longest example has, which must be run in any case."""
     blocks = find_blocks(model)
 
@@ -75,7 +77,10 @@ def tokens_that_fit(model: Model, loader: DataLoader, options: TrainingOptions, 
         with preserved_randomness(devices.HOST):
             batch, tokens = _pass_of_longest(model, loader, rows)
         recompute = options.activation_checkpointing
-        return tokens, need(activation_bytes(model, batch, blocks, amp_dtype=options.amp_dtype, recompute=recompute))
+        activations = activation_bytes(
+            model, batch, blocks, amp_dtype=options.amp_dtype, recompute=recompute, is_on_host=is_on_host
+        )
+        return tokens, need(activations)
 
     step_rows = loader.settings.global_batch_size or 1
     first_rows = min(_FEWEST_PROBED_ROWS, step_rows)
@@ -94,7 +99,7 @@ def _limit_by_free_memory(
 ) -> None:
     memory = capacity.least_free_memory(device) + held
     ranks = Ranks()
-    own = ranks.together(lambda: tokens_that_fit(model, loader, options, need, memory))
+    own = ranks.together(lambda: tokens_that_fit(model, loader, options, need, memory, devices.is_host(device)))
     loader.max_tokens = int(ranks.table([own]).min())
     logger.info(
         "data_loader.max_tokens is %s, chosen for the %s GB of memory that a rank can have.",

@@ -102,7 +102,7 @@ def test_each_row_is_dealt_once_within_the_limits_and_counted(texts, ranks, limi
                 tokens = rounded_total(tokens) if packing.repeats_shapes else tokens
             assert len(rows) <= (limits["batch_size"] or len(texts))
             assert len(rows) == 1 or tokens <= (limits["max_tokens"] or tokens)
-            total += tokens
+            total += min(tokens, batch["tokens"].numel())
     work = sum((step.work for step in steps), Work())
     assert steps[0].padded_tokens + work.padding - work.skipped == total
     assert work.headless == (steps[0].tokens - work.skipped - len(texts) if packing.chunks_head else 0)
