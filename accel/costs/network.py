@@ -16,6 +16,8 @@ Links = dict[Kind, Link]
 
 _WITHIN_HOST_OF_ACCELERATORS = Link(bandwidth=200e9, latency=5e-6, source="the default")
 _WITHIN_HOST = Link(bandwidth=2e9, latency=100e-6, source="the default")
+_SHARES_THAT_GLOO_REACHES = {"gather": 0.65, "scatter": 0.45, "exchange": 0.55}
+"""Of the bandwidth that its all-reduce does."""
 
 
 def hops_and_share(kind: Kind, size: int) -> tuple[int, float]:
@@ -59,9 +61,12 @@ class Network(BaseModel):
         """`link` is the slowest that the job has."""
         usual = _WITHIN_HOST_OF_ACCELERATORS if is_accelerator else _WITHIN_HOST
         within = link if is_only_host and link.source != usual.source else usual
-        return Network(
-            ranks_per_host=ranks_per_host, within=dict.fromkeys(KINDS, within), between=dict.fromkeys(KINDS, link)
-        )
+        shares = {} if is_accelerator else _SHARES_THAT_GLOO_REACHES
+
+        def by_kind(link: Link) -> Links:
+            return {kind: link.model_copy(update={"bandwidth": link.bandwidth * shares.get(kind, 1)}) for kind in KINDS}
+
+        return Network(ranks_per_host=ranks_per_host, within=by_kind(within), between=by_kind(link))
 
     def circle(self, size: int, stride: int = 1) -> Circle:
         """Of `size` ranks whose numbers are `stride` apart."""

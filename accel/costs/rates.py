@@ -36,9 +36,6 @@ def default_rates(is_accelerator: bool, is_half_precision: bool = False) -> Rate
     return Rates(5e10, 1e10, operation_seconds=10e-6)
 
 
-HOST_RATES = default_rates(is_accelerator=False)
-ACCELERATOR_RATES = default_rates(is_accelerator=True, is_half_precision=True)
-
 LAUNCH_SECONDS = 50e-6
 """Of the time that the host takes to launch the kernels that belong to one parameter, what the device doesn't hide."""
 LAYER_SECONDS = 1e-5

@@ -59,7 +59,7 @@ class Survey:
         row = _longest_with_targets(model, loader)
         length = max(loader.reader.padded_length([row]), 1)
 
-        batches = {}
+        batches: dict[int, Batch] = {}
         count = 2 if _has_batch_statistics(model) else 1  # batch norm refuses one row
         while len(batches) < 2 or max(batches) < min(rows.step_rows * length, _MOST_COUNTED_TOKENS):
             with seeded(0):
