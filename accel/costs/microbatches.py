@@ -47,7 +47,7 @@ def overhead_on(
 
 def device_overhead(arithmetic: Arithmetic, is_half_precision: bool) -> float:
     """The tokens that a device could compute in the time that one more microbatch costs it."""
-    rates = default_rates(True, is_half_precision)
+    rates = default_rates(is_accelerator=True, is_half_precision=is_half_precision)
     token_seconds = rates.seconds(flops=max(arithmetic.per_token, 1))
     traffic_seconds = rates.seconds(nbytes=arithmetic.per_token * _BYTES_PER_FLOP)
     launch_seconds = arithmetic.tensors * LAUNCH_SECONDS

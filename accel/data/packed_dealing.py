@@ -84,7 +84,7 @@ class PackedDealer:
         piles = [Pile(tree, room) for _ in range(rounds * self.ranks)]
         by_cost = [(0.0, index) for index in range(len(piles))]
         for branch in sorted(runs.branches(len(piles)), key=runs.cost, reverse=True):
-            tried = []
+            tried: list[int] = []
             is_placed = False
             while by_cost and not is_placed and len(tried) < _PILES_TRIED:
                 tried.append(heapq.heappop(by_cost)[1])

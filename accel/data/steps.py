@@ -97,7 +97,7 @@ class StepSource:
             pair = [self.instance(rows, lengths.index(min(lengths)))] * min(2, self._dealer.batch_size)
             spare = collate(pair[: self._hands.rows_that_fit(pair, longest)])  # batch norm refuses one row
 
-        batches = []
+        batches: list[Batch] = []
         keys = []
         work = Work()
         for dealt in hand.batches:

@@ -316,7 +316,7 @@ def _take(batch: Mapping[str, Any], rows: int, part: slice) -> Batch:
     return {key: taken(value) for key, value in batch.items()}
 
 
-def _in_shape_of(model: Instance, other: Instance) -> Instance:
+def _in_shape_of(model: Mapping[str, Any], other: Mapping[str, Any]) -> Instance:
     """The other's values, cut to the model's lengths. Masks and rows of labels stay, as they decide what counts."""
 
     def cut(key: str, value: Any) -> Any:

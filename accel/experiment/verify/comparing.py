@@ -89,7 +89,10 @@ class Comparison:
                 for each in differences
             ]
 
-        return replace(self, **{kind: widened(kind, getattr(self, kind)) for kind in noise})
+        if not noise:
+            return self
+        losses = widened("losses", self.losses)
+        return Comparison(losses, widened("gradients", self.gradients), widened("metrics", self.metrics), self.sizes)
 
 
 def compare(layout: Side, ours: Reading, theirs: Reading | None, step: int, precision: Precision) -> Comparison:
