@@ -43,7 +43,7 @@ from benchmarks.harness import Accel, is_a_rank, median_seconds, race
 
 MB = 2**20
 _FINALISTS = 3
-_RAGGED_STEPS = 20
+_RAGGED_STEPS = 8
 _NEAR_THE_LIMIT = 1.15
 """What is predicted to take more than this many times the limit is not tried."""
 _C_LIBRARY = ctypes.CDLL(None)
@@ -63,6 +63,11 @@ class Case:
     """Unset: the built-in model."""
     is_ragged: bool = False
     changes: dict = field(default_factory=dict)
+
+    @property
+    def work(self):
+        """The same for cases that differ only in their limit, which therefore share their measurements."""
+        return self.width, self.layers, self.length, self.rows, self.llama_words, self.is_ragged
 
     def tiny(self):
         return replace(self, width=32, layers=2, length=16, rows=2, limit_mb=None)
@@ -90,9 +95,9 @@ class Case:
 
 
 CASES = {
-    "small": Case("3M parameters, 4 rows of 64", width=256, layers=4, length=64, rows=4),
+    "small": Case("3M parameters, 4 rows of 64", width=320, layers=2, length=64, rows=4),
     "large": Case("28M parameters, 4 rows of 16", width=768, layers=4, length=16, rows=4),
-    "long": Case("A small Llama, 2 rows of 1,024", width=128, layers=4, length=1024, rows=2, llama_words=512),
+    "long": Case("A small Llama, 2 rows of 1,024", width=192, layers=2, length=1024, rows=2, llama_words=512),
     "ragged": Case(
         "A Llama with 8,192 words, 8 paragraphs of up to 256, packed",
         width=192,
@@ -104,7 +109,7 @@ CASES = {
     ),
     "tight_weights": Case("28M parameters, 4 rows of 16", width=768, layers=4, length=16, rows=4, limit_mb=350),
     "tight_rows": Case("1M parameters, 2 rows of 1,024", width=128, layers=6, length=1024, rows=2, limit_mb=45),
-    "two_hosts": Case("7M parameters, 4 rows of 128, two hosts", width=384, layers=4, length=128, rows=4),
+    "two_hosts": Case("7M parameters, 4 rows of 128, two hosts", width=512, layers=2, length=128, rows=4),
 }
 _MODELS = tempfile.TemporaryDirectory()
 
@@ -195,21 +200,27 @@ def measure_memory(case, candidate):
     return Ranks().table([in_steps - idle, max(at_first, in_steps) - idle]).amax(0).tolist()
 
 
-def compare_memory(case, backends, warmed):
+def compare_memory(case, backends, warmed, known):
     """Of each backend's best, and of all that would beat the choice if they fitted. Returns their peaks, by label."""
     candidates = candidates_for(case, backends)
     bests = {(each.backend, each.backend == "mesh" and each.layout): each for each in reversed(candidates)}
     doubtful = [each for each in candidates if not each.fits and each.seconds < 1.1 * candidates[0].seconds]
     chosen = {label(each): each for each in [candidates[0], *bests.values(), *doubtful]}
 
+    if case.llama_words and "llama" not in warmed:
+        measure_memory(replace(case, length=16, width=32), candidates[0])
+        warmed.add("llama")
+
     say(f"  {'MB':<72}{'predicted':>11}{'measured':>10}{'ratio':>7}{'later':>8}")
     peaks = {}
     for name, candidate in chosen.items():
-        kind = (candidate.backend, candidate.layout if candidate.backend == "mesh" else "", bool(case.llama_words))
+        kind = (candidate.backend, candidate.layout if candidate.backend == "mesh" else "")
         if kind not in warmed:  # what a library loads once belongs to the idle process
             measure_memory(replace(case, length=16, width=32), candidate)
             warmed.add(kind)
-        if measured := measure_memory(case, candidate):
+        if (case.work, name) not in known:
+            known[case.work, name] = measure_memory(case, candidate)
+        if measured := known[case.work, name]:
             later, peak = measured
             peaks[name] = peak
             figures = f"{candidate.memory / MB:>9.1f}{peak / MB:>10.1f}{candidate.memory / peak:>7.2f}"
@@ -221,7 +232,12 @@ def compare_memory(case, backends, warmed):
 # Time.
 
 
-def compare_time(case, backends, peaks):
+def first_seconds(run):
+    """Collective."""
+    return Ranks().broadcast(median_seconds(race({"": run}, rounds=2, warm_up=1)[""]))
+
+
+def compare_time(case, backends, peaks, known):
     candidates = candidates_for(case, backends)
     choice = candidates[0]
 
@@ -231,31 +247,34 @@ def compare_time(case, backends, peaks):
 
     say(f"  {'ms a step':<72}{'predicted':>11}{'measured':>10}{'ratio':>7}")
     finalists = []
-    own = None
     for group in by_layout([each for each in candidates if fits(each) or each is choice]):
         # One microbatch leaves a pipeline's stages taking turns.
         useful = [each for each in group if each.microbatches > 1 or each.backend != "pipeline"] or group
         before = float("inf")
         for candidate in sorted(useful, key=lambda each: each.microbatches):
-            if not (run := start(case, candidate)):
-                break
-            seconds = Ranks().broadcast(median_seconds(race({"": run}, rounds=2, warm_up=1)[""]))
+            key = (case.work, label(candidate))
+            run = None
+            if key not in known:
+                if not (run := start(case, candidate)):
+                    break
+                known[key] = first_seconds(run)
+            seconds = known[key]
             figures = f"{candidate.seconds * 1e3:>9.0f}{seconds * 1e3:>10.0f}{candidate.seconds / seconds:>7.2f}"
             say(f"{'*' if candidate is choice else ' '} {label(candidate):<74}{figures}")
-            if candidate is choice:
-                own = run
-            else:
-                finalists = sorted([*finalists, (seconds, label(candidate), run)], key=lambda each: each[:2])
-                del finalists[_FINALISTS:]
+
+            # The choice goes on to the final whatever its time.
+            finalists.append((0 if candidate is choice else seconds, candidate, run))
+            finalists = sorted(finalists, key=lambda each: each[0])[: _FINALISTS + 1]
             if seconds > before:
                 break
             before = seconds
 
-    # All must be at the same place in the data, for rows differ in length.
-    if own is None:
-        own = start(case, choice)
-        race({"": own}, rounds=2, warm_up=1)
-    results = race({label(choice): own} | {name: run for _, name, run in finalists}, rounds=10, warm_up=0)
+    runs = {label(choice): None} | {label(candidate): run for _, candidate, run in finalists}
+    for candidate in candidates:
+        if label(candidate) in runs and runs[label(candidate)] is None:
+            runs[label(candidate)] = start(case, candidate)
+            first_seconds(runs[label(candidate)])  # all must be at the same place in the data
+    results = race(runs, rounds=10, warm_up=0)
     ours = results[label(choice)]
     ratios = {
         name: statistics.median(mine / theirs for (_, mine), (_, theirs) in zip(ours, rounds, strict=True))
@@ -291,6 +310,7 @@ def on_each_rank(command):
         os.environ.update(RANK=os.environ["NODE_RANK"], WORLD_SIZE="2", OMP_NUM_THREADS="1")
     accel.init_distributed(device="cpu")
     torch.set_num_threads(1)
+    gc.freeze()  # or each collection would go through all of torch and transformers
     began = time.perf_counter()
     cases = {name: CASES[name].tiny() if command.tiny else CASES[name] for name in command.cases if name in CASES}
 
@@ -299,12 +319,16 @@ def on_each_rank(command):
     if command.only != "time":
         _C_LIBRARY.mallopt(_M_MMAP_THRESHOLD, 32 << 10)
         warmed = set()
-        peaks = {name: compare_memory(case, command.backend, warmed) for name, case in cases.items()}
+        known = {}
+        peaks = {name: compare_memory(case, command.backend, warmed, known) for name, case in cases.items()}
     if command.only != "memory":
         # Where glibc's own thresholds end up in a process that trains.
         _C_LIBRARY.mallopt(_M_MMAP_THRESHOLD, 32 * MB)
         _C_LIBRARY.mallopt(_M_TRIM_THRESHOLD, 64 * MB)
-        verdicts = {name: compare_time(case, command.backend, peaks.get(name, {})) for name, case in cases.items()}
+        known = {}
+        verdicts = {
+            name: compare_time(case, command.backend, peaks.get(name, {}), known) for name, case in cases.items()
+        }
         say("\n" + "\n".join(f"{name:<15}{verdict}" for name, verdict in verdicts.items()))
     say(f"This took {time.perf_counter() - began:.0f} s.")
     dist.barrier()

@@ -23,6 +23,8 @@ class Timetable:
     """What the schedule adds to a backward pass, as a share of it."""
     in_flight: Callable[[int, int, int], float] = field(default=_one_forward_one_backward, compare=False)
     """From the numbers of stages, of microbatches and of a chunk: how many microbatches' activations it may hold."""
+    put_off: Callable[[int, int, int], float] = field(default=lambda *_: 0, compare=False)
+    """Of those, how many may wait for their weights' gradients. Recomputation doesn't make them smaller."""
 
 
 @dataclass(frozen=True, kw_only=True)

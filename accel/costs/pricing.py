@@ -27,6 +27,8 @@ _OPERATIONS_OF_A_COLLECTIVE = 30
 
 _BUCKET_BYTES = 25 << 20
 """DDP's for its all-reduces, and FairScale's for its scatters."""
+_SHARED_BYTES_A_PAIR = 1 << 20
+_MOST_SHARED_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -246,7 +248,10 @@ class _Rank:
         if self._layout.replicas == 1:
             return float(max((in_use + self._gradients_by_then()).max(), all_gradients))
         # The buckets always stand. Gradients move into them only in a step's last microbatch.
-        return float(in_use.max() + all_gradients * (2 if self._load.can_accumulate else 1))
+        gradients = all_gradients * (2 if self._load.can_accumulate else 1)
+        on_host = min(self._situation.hardware.network.ranks_per_host, self._layout.replicas)
+        shared = min(on_host**2 * _SHARED_BYTES_A_PAIR, _MOST_SHARED_BYTES) if on_host > 1 else 0
+        return float(in_use.max() + gradients + shared * self._layout.shares_memory)
 
     def _gathering_memory(self, counts: LayerCounts) -> float:
         layout = self._layout

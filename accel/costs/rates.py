@@ -42,7 +42,3 @@ LAYER_SECONDS = 1e-5
 """What even the smallest layer takes."""
 STAGE_SECONDS = 5e-4
 """What a pipeline's stage spends on each microbatch, whatever its size."""
-
-
-def large_kernel_rates(is_half_precision: bool) -> Rates:
-    return default_rates(True, is_half_precision)

@@ -93,7 +93,8 @@ class _Pipeline:
         lasting = weights.held + self._situation.workload.optimizer_states * updated
 
         in_flight = layout.timetable.in_flight(layout.stages, load.microbatches, chunk)
-        alive = 1 if self._situation.recompute else in_flight
+        put_off = layout.timetable.put_off(layout.stages, load.microbatches, chunk)
+        alive = min(1 + put_off, in_flight) if self._situation.recompute else in_flight
         # Each microbatch on its way has its ends, and one more message is arriving, and one leaving.
         passing = alive * self._kept + self._working + (in_flight + 2) * self._messages
         if load.can_accumulate:

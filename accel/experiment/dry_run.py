@@ -62,7 +62,7 @@ def _with_token_limit(plan: Rehearsal) -> Rehearsal:
     accelerator = plan.experiment.build_accelerator(plan.world_size, device=target.device)
     need = training_need(plan.model, accelerator, plan.options)
     memory = free_memory(target.device, target.sharing_ranks)
-    loader.max_tokens = tokens_that_fit(plan.model, loader, plan.options, need, memory)
+    loader.max_tokens = tokens_that_fit(plan.model, loader, plan.options, need, memory, devices.is_host(target.device))
     return replace(plan, example=find_example(plan.model, loader, plan.world_size))
 
 
