@@ -37,6 +37,8 @@ class _TokenPrediction(Objective):
         has_z_loss = any(getattr(part, "z_loss_coefficient", 0) for part in parts)
         self._has_auxiliary_loss = balances_experts or has_z_loss
         self._balance = Balance.of(model) if balances_experts and not has_z_loss else None
+        self.has_step_loss = self._balance is not None
+        self._gives_features = False  # a hand-written loop makes no offer, and gets the balance of its own batch
         if self._has_auxiliary_loss and self._balance is None:
             _warn_of_microbatches("The model's auxiliary loss is taken")
         if model.config.model_type == "nllb-moe":
@@ -44,6 +46,7 @@ class _TokenPrediction(Objective):
 
     def offer_step_loss(self, is_offered: bool) -> None:
         self.has_step_loss = is_offered and self._balance is not None
+        self._gives_features = self.has_step_loss
         if self._balance is not None and not is_offered:
             _warn_of_microbatches("The model's auxiliary loss is taken")
 
@@ -91,7 +94,7 @@ class _TokenPrediction(Objective):
         return {"perplexity": perplexity(counts), "accuracy": counts["correct"] / max(counts["targets"], 1)}
 
     def _balanced(self, surprisal: torch.Tensor, counts: Any, features: dict[str, torch.Tensor]) -> dict[str, Any]:
-        if self.has_step_loss:
+        if self._gives_features:
             return {"loss": surprisal, "counts": counts, "features": features}
         return {"loss": surprisal + self.step_loss(features)["loss"], "counts": counts}
 
