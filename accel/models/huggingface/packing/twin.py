@@ -87,9 +87,9 @@ def _copy_of_buffer(name: str, buffer: Tensor, generator: torch.Generator) -> Te
     return torch.zeros(buffer.shape, dtype=buffer.dtype)
 
 
-def _narrow(output_layer: nn.Module, generator: torch.Generator) -> None:
+def _narrow(output_layer: Any, generator: torch.Generator) -> None:
     """The chunked head multiplies by the weight itself, so here the layer reads only a few of the features."""
-    width = output_layer.weight.shape[1]  # type: ignore[index]
+    width = output_layer.weight.shape[1]
     kept = min(width, _RANK)
     for name, layer in output_layer.named_modules():
         if isinstance(layer, nn.Linear) and "lora_B" not in name:
