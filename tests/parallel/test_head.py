@@ -93,6 +93,12 @@ def test_a_label_that_is_no_word_fails():
         score_targets(*leaves, labels)
 
 
+def test_a_second_derivative_is_refused():
+    *leaves, labels = problem()
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(score_targets(*leaves, labels, summed=True).surprisal, leaves, create_graph=True)
+
+
 class Scorer(torch.nn.Module):
     def forward(self, hidden, weight, bias, labels):
         return score_targets(hidden, weight, bias, labels, summed=True).surprisal

@@ -133,6 +133,8 @@ def _differentiate(ctx: Any, of_outputs: list[Tensor | None]) -> tuple[Any, ...]
     terms = len(ctx.needs_input_grad[0])
     wanted = [*ctx.needs_input_grad[0], *ctx.needs_input_grad[1]]
     importance = of_outputs[0]
+    if torch.is_grad_enabled():
+        raise RuntimeError("The chunked head has no second derivative, which create_graph needs. Turn `packing` off.")
     if importance is None:
         wanted = [False] * len(wanted)
         gradients = []
