@@ -40,6 +40,8 @@ _MODULES = {
     "training.callbacks.base": ["TrainerCallback", "TrainerView"],
     "training.optim.optimizers": ["Optimizer"],
     "experiment.run": ["train"],
+    "experiment.verify.report": ["Verification"],
+    "experiment.verify.run": ["verify"],
     "experiment.trained": ["load"],
     "experiment.predict.writing": ["predict"],
     "training.optim.schedulers": ["LearningRateScheduler"],

@@ -24,6 +24,8 @@ from accel.data.tokenizers import Tokenizer as Tokenizer
 from accel.experiment.predict.writing import predict as predict
 from accel.experiment.run import train as train
 from accel.experiment.trained import load as load
+from accel.experiment.verify.report import Verification as Verification
+from accel.experiment.verify.run import verify as verify
 from accel.models.model import Model as Model
 from accel.parallel.accelerator import DdpAccelerator as DdpAccelerator
 from accel.parallel.auto.accelerator import AutoAccelerator as AutoAccelerator

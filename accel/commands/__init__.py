@@ -15,6 +15,7 @@ from accel.common.streams import say, tolerant_streams
 _COMMANDS = (
     "train",
     "preview",
+    "verify",
     "evaluate",
     "predict",
     "compare",

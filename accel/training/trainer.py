@@ -164,6 +164,14 @@ class GradientDescentTrainer:
             reader = self.data_loader.reader
             return generate_during_training(self.wrapped, reader, prompts, max_new_tokens, keep_sharded)
 
+    def run_step(self, step: Step, updater: Updater) -> Outcome:
+        """One step outside `train`, of which nothing is recorded."""
+        return self._runner.train(step, updater)
+
+    def seed_generators(self, *when: int) -> None:
+        """Without `when`, as at the start of a run."""
+        self._state().seed_generators(*when)
+
     # Setting up.
 
     def _loaders(self) -> list[DataLoader]:

@@ -91,6 +91,18 @@ def test_one_process_multiplies_only_what_the_gradient_needs(base, frozen_dtype,
     assert counted.flops == 2 * TOKENS * (FORWARD + BACKWARD + recomputes * RECOMPUTED)
 
 
+def test_the_reference_of_preferences_takes_one_pass_without_adapters(base):
+    model = build(base, task="preference")
+    model.settle_packing()
+    rows = batch_of(2)
+    pair = {f"{side}_{name}": rows[name][[row]] for row, side in enumerate(("chosen", "rejected")) for name in rows}
+    with Counting() as counted:
+        model(**model.pack(pair))["loss"].backward()
+    reference = FORWARD - 2 * ADAPTERS
+    # A target's weight is known only after the pass, so the backward pass makes the logits again.
+    assert counted.flops == 2 * 2 * TOKENS * (reference + FORWARD + HEAD + BACKWARD)
+
+
 def test_an_adapted_layer_casts_its_input_once(base):
     layer = build(base).pretrained.model.layers[1].mlp.down_proj
     inputs = torch.randn(TOKENS, INNER, requires_grad=True)
@@ -100,19 +112,20 @@ def test_an_adapted_layer_casts_its_input_once(base):
     assert casts.count([TOKENS, INNER]) == 1
 
 
-def count_a_step(base, job, backend, recomputes=False):
-    """A row for each rank."""
+def count_a_step(base, job, backend, recomputes=False, rows=2):
+    """A row a microbatch. Gives the products for each token, and what this rank sends."""
     accelerator = accel.DdpAccelerator.from_config(backend, cuda_device=job.device)
     model = build(base, accelerator)
+    model.settle_packing(batch_of(2), job.device)
     accelerator.configure(model, accel.TrainingOptions(activation_checkpointing=recomputes, example_batch=batch_of(2)))
     _, wrapped = accelerator.wrap_model(model)
     wrapped.prepare(batch_of(2))
-    step = [accel.Microbatch(batch_of(1), 1 / 2)] * (2 // wrapped.data_parallel_size)
+    step = [accel.Microbatch(batch_of(1), 1 / rows)] * (rows // wrapped.data_parallel_size)
     wrapped.forward_backward(step)
     wrapped.model.zero_grad()
     with Counting() as counted:
         wrapped.forward_backward(step)
-    return Ranks().sum([counted.flops])[0] / (2 * 2 * TOKENS), +counted.sent
+    return Ranks().sum([counted.flops])[0] / (2 * rows * TOKENS), +counted.sent
 
 
 def count_on_each_backend(base, job):
@@ -128,6 +141,23 @@ def count_on_each_backend(base, job):
         for recomputes in (False, True):
             found[name, recomputes] = count_a_step(base, job, backend, recomputes)
             expected[name, recomputes] = FORWARD + BACKWARD + recomputes * RECOMPUTED, sent
+
+    # What stays gathered for a backward pass stays for the next microbatch too.
+    own = HEAD + WIDTH
+    for reshards, elements in [(True, 2 * gathered - own), (False, own + 3 * (BLOCK + NORMS) + 2 * ADAPTERS)]:
+        _, sent = count_a_step(base, job, {"type": "torch_fsdp", "reshard_after_forward": reshards}, rows=4)
+        found["two microbatches", reshards] = sent["gather"]
+        expected["two microbatches", reshards] = elements
+
+    # The ranks add up one number, the loss, beside the adapters' gradients.
+    products, sent = count_a_step(base, job, {"type": "mesh", "context_parallel": 2}, rows=1)
+    found["context"] = products, sent["gather"], sent["reduce"]
+    expected["context"] = FORWARD + BACKWARD, gathered, 2 * ADAPTERS + 1
+
+    # Both ranks compute the matrix of each adapter that is on the side that isn't split.
+    products, sent = count_a_step(base, job, {"type": "mesh", "tensor_parallel": 2}, rows=1)
+    found["tensor"] = products, sent["gather"]
+    expected["tensor"] = FORWARD + BACKWARD + (2 * 7 * 3 - 3) * RANK * WIDTH, 0
 
     # The embeddings are tied across the stages, but have no gradient to add up.
     products, sent = count_a_step(base, job, {"type": "pipeline", "num_stages": 2, "num_microbatches": 2})

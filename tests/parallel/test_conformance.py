@@ -22,6 +22,9 @@ LAYOUTS = {
     "torch_fsdp": ("torch_fsdp", 3, None),
     "pipeline": ({"type": "pipeline", "num_microbatches": 1}, 2, None),
     "pipeline_briefly": ({"type": "pipeline", "num_microbatches": 1}, 2, ["global_norm", "portable_checkpoints"]),
+    "tensor": ({"type": "mesh", "tensor_parallel": 2}, 2, None),
+    "context": ({"type": "mesh", "context_parallel": 2}, 2, None),
+    "sharded_tensor": ({"type": "mesh", "tensor_parallel": 2}, 4, ["global_norm", "optimizer_state", "uneven_data"]),
     "only_wrap_model": ("only_wrap_model", 3, None),
     "simple_sharding": ("simple_sharding", 2, None),
     "zero": (

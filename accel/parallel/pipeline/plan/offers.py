@@ -72,6 +72,7 @@ def _timetable(schedule: Schedule, stages: int, trainable_share: float) -> Timet
         bubble=idle_seconds(schedule, stages, stages, chunk) / idle_seconds("1f1b", stages, stages, TYPICAL_SECONDS),
         extra_work=_EXTRA_WORK_OF_A_SPLIT if is_zero_bubble(schedule) else 0.0,
         in_flight=partial(_microbatches_held, schedule),
+        put_off=partial(put_off, schedule),
     )
 
 
