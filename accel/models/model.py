@@ -44,7 +44,7 @@ class Model(torch.nn.Module, Registrable):
     longest_input: int | None = None
     """How many tokens the model has positions for, if that is limited."""
     packed_parts = Packing()
-    """What `pack` leaves out of a batch in training. The loader deals by it."""
+    """What `pack_microbatch` leaves out of a batch in training. The loader deals by it."""
     packs_by_default = True
     """False in a run that began before packing was the default."""
 
@@ -104,7 +104,7 @@ class Model(torch.nn.Module, Registrable):
     def limit_packing(self, part: str, reason: str) -> None:
         """Turn off a part of `packed_parts` that a backend can't run, or refuse."""
 
-    def pack(self, batch: dict[str, Any], join: bool | None = None) -> dict[str, Any]:
+    def pack_microbatch(self, batch: dict[str, Any], join: bool | None = None) -> dict[str, Any]:
         """From a padded microbatch, on the host, to what `forward` gets. `forward` must take the padded one too.
 
         With `join` true, rows are joined even where that saves nothing; with false, they stay padded.

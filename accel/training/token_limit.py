@@ -115,7 +115,7 @@ def _pass_of_longest(model: Model, loader: DataLoader, rows: int) -> tuple[dict[
     if packing.shares_prefixes:
         batch = begun_apart(batch)
     joined = batch_tokens(batch, packing) if packing.joins_rows else 0
-    return model.pack(batch), joined or rows * loader.longest_length()
+    return model.pack_microbatch(batch), joined or rows * loader.longest_length()
 
 
 def _reach(first: tuple[int, float], second: tuple[int, float], memory: float) -> float:

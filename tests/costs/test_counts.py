@@ -119,7 +119,7 @@ def test_a_packed_llama_is_followed_into_its_attention_and_its_head(tmp_path, op
         batch = {"chosen_tokens": TOKENS, "chosen_labels": labels}
         batch |= {"rejected_tokens": TOKENS + 1, "rejected_labels": labels}
     model.settle_packing(batch)
-    packed = model.pack(batch, join=True)
+    packed = model.pack_microbatch(batch, join=True)
 
     counts = count_pass(model, packed, find_blocks(model), None)
     assert counts.runs_in_order == (options["task"] != "preference")

@@ -27,7 +27,7 @@ def gradient(model, rows, batching):
     for numbers in batching:
         batch = collate([rows[number] for number in numbers])
         with running(keys_of(numbers)):
-            (model(**model.pack(batch))["loss"] * model.loss_weight(batch)).backward()
+            (model(**model.pack_microbatch(batch))["loss"] * model.loss_weight(batch)).backward()
     return flat_gradient(model).double()
 
 

@@ -95,7 +95,7 @@ def test_a_shared_token_counts_once_for_each_row(bench, caplog, packing):
     assert "auxiliary" not in caplog.text
     if packing:
         alike = trainer.data_loader.reader.collate([rows[0], rows[2]])
-        assert len(trainer.model.pack(alike)["packed"]["joined"]["tokens"]["places"]) < 50
+        assert len(trainer.model.pack_microbatch(alike)["packed"]["joined"]["tokens"]["places"]) < 50
 
 
 def test_tokens_of_a_mask_count_also_without_a_target_after_them(bench):

@@ -97,7 +97,7 @@ def test_the_reference_of_preferences_takes_one_pass_without_adapters(base):
     rows = batch_of(2)
     pair = {f"{side}_{name}": rows[name][[row]] for row, side in enumerate(("chosen", "rejected")) for name in rows}
     with Counting() as counted:
-        model(**model.pack(pair))["loss"].backward()
+        model(**model.pack_microbatch(pair))["loss"].backward()
     reference = FORWARD - 2 * ADAPTERS
     # A target's weight is known only after the pass, so the backward pass makes the logits again.
     assert counted.flops == 2 * 2 * TOKENS * (reference + FORWARD + HEAD + BACKWARD)

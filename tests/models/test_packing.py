@@ -70,7 +70,7 @@ def results(model, batch):
 
 def assert_as_padded(model, batch, join=True):
     loss, counts, gradient = results(model, batch)
-    packed = model.pack(batch, join)
+    packed = model.pack_microbatch(batch, join)
     found_loss, found_counts, found_gradient = results(model, packed)
     torch.testing.assert_close((found_loss, found_counts), (loss, counts), atol=1e-5, rtol=1e-5)
     # A pair whose sides are equal has no gradient but rounding, so the scale has a floor.
@@ -167,7 +167,7 @@ def test_both_sides_of_an_embedding_are_joined(build):
     batch = collate(
         [{"tokens": a, "mask": [1] * len(a), "target_tokens": b, "target_mask": [1] * len(b)} for a, b in texts]
     )
-    packed = model.pack(batch)
+    packed = model.pack_microbatch(batch)
     assert [len(spans["places"]) for spans in packed["packed"]["joined"].values()] == [7, 6]
     torch.testing.assert_close(model(**packed)["features"], model(**batch)["features"], atol=1e-6, rtol=0)
 
@@ -199,7 +199,7 @@ def test_what_shows_only_in_rows_longer_than_the_check_s(build, model_type, opti
     prompt = list(range(5, 30))
     trailing = {"tokens": prompt + [31] * 20, "labels": [32] * 30 + [-100] * 15}
     batch = collate([chat(*range(10, 20), prompt=prompt), trailing, chat(20, 21)])
-    found = results(model, model.pack(batch))[2]  # first, since a dynamic scaling remembers the longest row
+    found = results(model, model.pack_microbatch(batch))[2]  # first, since a dynamic scaling remembers the longest row
     expected = results(model, batch)[2]
     torch.testing.assert_close(found, expected, atol=1e-5 * expected.abs().max(), rtol=0)
 
@@ -265,7 +265,7 @@ def test_false_and_a_run_of_an_earlier_release_pack_nothing(build, packing, by_d
     model.packs_by_default = by_default
     model.settle_packing(CHATS)
     assert model.packed_parts == parts
-    assert (model.pack(CHATS) is CHATS) == (parts != ALL)
+    assert (model.pack_microbatch(CHATS) is CHATS) == (parts != ALL)
 
 
 def test_a_subclass_that_does_not_know_of_packing_gets_padded_batches(tmp_path):
@@ -276,7 +276,7 @@ def test_a_subclass_that_does_not_know_of_packing_gets_padded_batches(tmp_path):
     LLAMA.save(tmp_path)
     model = Reversed(str(tmp_path), "causal_lm")
     model.settle_packing(CHATS)
-    assert model.pack(CHATS) is CHATS
+    assert model.pack_microbatch(CHATS) is CHATS
 
 
 def test_the_check_leaves_no_trace(build):
@@ -331,5 +331,5 @@ def test_packing_changes_no_mask_of_dropout(build, case, as_on_a_device, monkeyp
 def test_with_dropout_that_is_not_portable_only_evaluation_shares(build):
     model = build(LLAMA, "preference", dropout=0.3)
     assert model.packed_parts == Packing(joins_rows=True, chunks_head=True)
-    assert computed_tokens(model.train().pack(PAIRS)) == 12 + 11 + 11 + 13
-    assert computed_tokens(model.eval().pack(PAIRS)) == 10 + 2 + 1 + 1 + 3
+    assert computed_tokens(model.train().pack_microbatch(PAIRS)) == 12 + 11 + 11 + 13
+    assert computed_tokens(model.eval().pack_microbatch(PAIRS)) == 10 + 2 + 1 + 1 + 3

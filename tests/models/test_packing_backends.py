@@ -96,13 +96,13 @@ def train_everywhere(folder, job):
         model = case.build(folder / "base", True, accelerator)
         shares = []
 
-        def pack(batch, join=None, shares=shares, own=model.pack):
+        def pack(batch, join=None, shares=shares, own=model.pack_microbatch):
             packed = own(batch, join)
             texts = packed.get("packed", {}).get("joined", {})
             shares.extend(bool((spans["parents"] >= 0).any()) for spans in texts.values())
             return packed
 
-        model.pack = pack
+        model.pack_microbatch = pack
         loader = accel.DataLoader(RandomTrees(case.task), __file__, accel.LoaderSettings(global_batch_size=STEP_ROWS))
         section = {"optimizer": {"type": "sgd", "lr": RATE}, "num_epochs": 1, "checkpointer": None, **case.trainer}
         settings = accel.TrainerSettings.from_config(section | {"enable_default_callbacks": False})

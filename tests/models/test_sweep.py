@@ -164,7 +164,7 @@ def test_shared_prefixes(root, architecture):
         prefix = list(range(10, 10 + length))
         rows.append({"tokens": prefix + row["tokens"], "labels": [word + 1 for word in prefix] + row["labels"]})
     padded = collate(rows)
-    packed = model.pack(padded)
+    packed = model.pack_microbatch(padded)
     assert len(packed["packed"]["joined"]["tokens"]["places"]) == sum(len(row["tokens"]) for row in rows) - 31
 
     gradients = []

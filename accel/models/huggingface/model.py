@@ -240,7 +240,7 @@ class HuggingfaceModel(Model):
         self._packer.split_tokens(split)
         self.packed_parts = self._packer.parts(is_training=True)
 
-    def pack(self, batch: dict[str, Any], join: bool | None = None) -> dict[str, Any]:
+    def pack_microbatch(self, batch: dict[str, Any], join: bool | None = None) -> dict[str, Any]:
         return self._packer.pack(batch, self.training, join)
 
     def tensor_parallel_plan(self) -> dict[str, str]:

@@ -117,7 +117,7 @@ def _packed(model: Any, batch: Batch, is_ragged: bool) -> Batch:
         return batch
     if packing.shares_prefixes:
         batch = begun_apart(batch)
-    return model.pack(batch, join=True if is_ragged and packing.joins_rows else None)
+    return model.pack_microbatch(batch, join=True if is_ragged and packing.joins_rows else None)
 
 
 def _longest_with_targets(model: nn.Module, loader: DataLoader) -> Instance:

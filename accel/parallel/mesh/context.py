@@ -81,7 +81,7 @@ class ContextSplit:
             on_host = {
                 name: value.to(devices.HOST) if torch.is_tensor(value) else value for name, value in given.items()
             }
-            batch = to_device(model.pack(on_host), self._device)
+            batch = to_device(model.pack_microbatch(on_host), self._device)
         if "joined" not in batch.get("packed", ()) and torch.is_grad_enabled() and not self._has_warned:
             self._has_warned = True
             logger.warning(

@@ -113,8 +113,8 @@ class StepSeam(LayoutSeam):
     def inputs_of(self, microbatch: Microbatch) -> dict[str, Any]:
         """What the model is called with: the batch as the model packs it, on the device."""
         module: Any = self.module
-        # A hand-written loop's model may be any module, whose `pack` would mean something else.
-        batch = module.pack(microbatch.batch) if hasattr(module, "packed_parts") else microbatch.batch
+        # A hand-written loop's model may be any module.
+        batch = module.pack_microbatch(microbatch.batch) if hasattr(module, "pack_microbatch") else microbatch.batch
         return dict(to_device(batch, self.device))
 
     def call_module(self, function: Callable[[nn.Module], T]) -> T:

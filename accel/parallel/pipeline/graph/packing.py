@@ -19,9 +19,9 @@ def packing_of(model: nn.Module) -> Packing:
 
 def packed(model: nn.Module, batch: Batch, join: bool = True) -> FlatBatch:
     """Rows are joined even where that saves nothing, since a batch of another form would need another capture."""
-    if not hasattr(model, "packed_parts"):  # a plain module, whose `pack` could be anything
+    if not hasattr(model, "pack_microbatch"):  # a plain module
         return FlatBatch.of(batch)
-    pack: Any = model.pack
+    pack: Any = model.pack_microbatch
     return FlatBatch.of(pack(dict(batch), join=join) if packing_of(model).joins_rows else pack(dict(batch)))
 
 
