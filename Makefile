@@ -56,6 +56,10 @@ benchmarks: .venv/.dev
 	$(BIN)/python -m benchmarks.corpora
 	$(BIN)/python -m benchmarks.adapters
 	$(BIN)/python -m benchmarks.packing
+	$(BIN)/python -m benchmarks.dropout
+	$(BIN)/python -m benchmarks.step_loss
+	$(BIN)/python -m benchmarks.mesh
+	$(BIN)/python -m benchmarks.auto
 
 reference: .venv/.installed
 	$(BIN)/accel list --markdown > docs/config-reference.md

@@ -34,7 +34,7 @@ class Workload:
     def tiny(self):
         """The same kind of work at a size that shows only whether a benchmark still runs."""
         length = min(self.reader["sequence_length"], 32)
-        model = self.model | {"hidden_size": 16, "num_layers": 2, "num_heads": 2}
+        model = self.model | {"hidden_size": 16, "num_layers": 4, "num_heads": 2}
         return replace(self, model=model, reader=self.reader | {"sequence_length": length})
 
     def config(self, accelerator="torch", **trainer):

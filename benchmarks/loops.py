@@ -1,7 +1,7 @@
 """The loops that a researcher would write: the same model, rows, global batch, AdamW and clipping as accel's."""
 
 from contextlib import nullcontext
-from types import SimpleNamespace
+from types import MappingProxyType, SimpleNamespace
 
 import torch
 import torch.distributed as dist
@@ -164,22 +164,31 @@ def _within(context, function):
 
 
 class HandSplit(Loop):
-    """Two stages cut by hand at the middle block, under torch's 1F1B. The model's embeddings must not be tied."""
+    """Equal stages cut by hand, under one of torch's schedules. The model's embeddings must not be tied."""
 
-    def __init__(self, work):
-        from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+    # For each of torch's schedules, the rank of each stage.
+    RANKS = MappingProxyType({"1F1B": [0, 1], "Interleaved1F1B": [0, 1, 0, 1], "ZBVZeroBubble": [0, 1, 1, 0]})
+
+    def __init__(self, work, schedule="1F1B"):
+        from torch.distributed import pipelining
 
         model = work.build_model()
-        half = work.model["num_layers"] // 2
-        parts = [[model.embeddings, *model.blocks[:half]], [*model.blocks[half:], model.norm, model.head]]
-        stage = nn.Sequential(*parts[dist.get_rank()])
-        super().__init__(work, stage, torch.optim.AdamW(stage.parameters(), RATE, fused=True))
+        ranks = self.RANKS[schedule]
+        parts = runs_of(list(model.blocks), len(model.blocks) // len(ranks))
+        parts[0].insert(0, model.embeddings)
+        parts[-1] += [model.norm, model.head]
+        own = {index: nn.Sequential(*part) for index, part in enumerate(parts) if ranks[index] == dist.get_rank()}
+        layers = nn.ModuleList(own.values())
+        super().__init__(work, layers, torch.optim.AdamW(layers.parameters(), RATE, fused=True))
+        self.has_first = 0 in own
+        self.has_last = len(parts) - 1 in own
 
         def loss(logits, labels):
             return nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
 
-        torch_stage = PipelineStage(stage, dist.get_rank(), num_stages=2, device=torch.device("cpu"))
-        self.schedule = Schedule1F1B(torch_stage, work.rows // work.batch_size, loss)
+        stages = [pipelining.PipelineStage(part, index, len(parts), torch.device("cpu")) for index, part in own.items()]
+        schedule_class = getattr(pipelining, f"Schedule{schedule}")
+        self.schedule = schedule_class(stages if len(stages) > 1 else stages[0], work.rows // work.batch_size, loss)
 
     def step(self):
         rows = next(self.steps)
@@ -187,10 +196,8 @@ class HandSplit(Loop):
         # torch's schedule takes microbatches of one shape.
         length = self.work.reader["sequence_length"]
         batch = {key: nn.functional.pad(value, (0, length - value.shape[1])) for key, value in pad(rows).items()}
-        if dist.get_rank() == 0:
-            self.schedule.step(batch["tokens"])
-        else:
-            self.schedule.step(target=batch["labels"])
+        inputs = [batch["tokens"]] if self.has_first else []
+        self.schedule.step(*inputs, target=batch["labels"] if self.has_last else None)
 
         squares = nn.utils.get_total_norm([parameter.grad for parameter in self.model.parameters()]) ** 2
         dist.all_reduce(squares)

@@ -2,11 +2,14 @@
 
 import statistics
 import time
+from functools import partial
 
 import numpy as np
 
 import accel
+from accel.costs.packing import Packing
 from accel.data.dealing import Dealer
+from accel.data.hands import Hands
 
 
 class Rows(accel.DatasetReader):
@@ -22,11 +25,11 @@ def ragged_lengths(count):
     return np.random.RandomState(0).lognormal(4.5, 1, count).clip(1, 2048).astype(int).tolist()
 
 
-def seconds_to_deal(dealer, lengths):
+def median_seconds(function):
     times = []
     for _ in range(5):
         start = time.perf_counter()
-        dealer.deal(lengths)
+        function()
         times.append(time.perf_counter() - start)
     return statistics.median(times)
 
@@ -40,8 +43,25 @@ def dealing():
             for batch_size in (8, count)
             for lockstep in (False, True)
         ]
-        slowest = max(seconds_to_deal(dealer, ragged_lengths(count)) for dealer in dealers)
+        slowest = max(median_seconds(partial(dealer.deal, ragged_lengths(count))) for dealer in dealers)
         print(f"  {count:>6,} rows  {slowest * 1e3:>6.1f} ms")
+
+
+def packed_dealing():
+    print("A rank's deal of 16,384 ragged rows that are joined and begin with one of 16 prompts, 8,192 tokens a pass")
+    draws = np.random.RandomState(0)
+    prompts = draws.randint(1000, size=(16, 200))
+    texts = [np.concatenate([prompts[draws.randint(16)], draws.randint(1000, size=n)]) for n in ragged_lengths(16384)]
+    lengths = list(map(len, texts))
+    packing = Packing(joins_rows=True, shares_prefixes=True, chunks_head=True)
+
+    def read(row):
+        return {"tokens": texts[row], "labels": texts[row]}
+
+    for ranks in (1, 8, 512):
+        hands = Hands(Dealer(ranks, len(texts), max_tokens=8192), Rows(lengths), packing, head_share=0.2)
+        seconds = median_seconds(partial(hands.deal, 0, lengths, read))
+        print(f"  {ranks:>3} ranks  {seconds * 1e3:>6.1f} ms")
 
 
 def start_up():
@@ -56,4 +76,5 @@ def start_up():
 
 if __name__ == "__main__":
     dealing()
+    packed_dealing()
     start_up()

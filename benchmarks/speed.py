@@ -65,23 +65,22 @@ def sharded(name, bare_loop, work):
 
 def pipeline(work):
     backend = {"type": "pipeline", "num_microbatches": 8}
-    middle_block = f"blocks.{work.model['num_layers'] // 2}"
     ours = Accel(work, backend)
-    contenders = {
-        "accel": ours,
-        "one process, one thread": loops.Alone(work),
-        "hand-split pipeline": loops.HandSplit(work),
-        "accel, interleaved_1f1b": Accel(work, backend | {"schedule": "interleaved_1f1b"}),
-        "accel, cut at the middle block": Accel(work, backend | {"split_points": [middle_block]}),
-    }
+    contenders = {"accel": ours, "one process, one thread": loops.Alone(work)}
+    for schedule in ("1f1b", "interleaved_1f1b", "zero_bubble", "interleaved_zero_bubble"):
+        contenders[f"accel, {schedule}"] = Accel(work, backend | {"schedule": schedule})
+    for schedule in loops.HandSplit.RANKS:
+        contenders[f"hand-split, {schedule}"] = loops.HandSplit(work, schedule)
     results = race(contenders, rounds=12, warm_up=1)
     report("2 stages, 8 microbatches of 4 x 128 tokens, 6M parameters", results)
 
     print(f"  rank {dist.get_rank()}'s step: {ours.describe_step('compute', 'communication', 'optimizer')}", flush=True)
     if dist.get_rank() == 0:
-        predicted = ours.trainer.wrapped.deployment.predicted_seconds
+        deployment = ours.trainer.wrapped.deployment
+        predicted = deployment.predicted_seconds
         measured = median_seconds(results["accel"])
-        print(f"  predicted {predicted * 1e3:.0f} ms, {predicted / measured - 1:+.0%} from the measured")
+        error = predicted / measured - 1
+        print(f"  chose {deployment.schedule}; predicted {predicted * 1e3:.0f} ms, {error:+.0%} from the measured")
 
 
 def all_reduce(work):

@@ -64,16 +64,15 @@ def tied_weights(bench: Bench) -> None:
     wrapped = bench.wrap()
     reference = Reference()
     _train(wrapped, _sgd(wrapped, reference), reference, range(2))
+    tied = reference.model.get_parameter("embed.weight")
     state = wrapped.full_state_dict()
     for name in ("embed.weight", "head.weight"):
-        bench.expect_close(name, state.get(name), reference.model.embed.weight)
+        bench.expect_close(name, state.get(name), tied)
     pieces = [
         piece for piece in wrapped.checkpoint_state().pieces if piece.name.endswith(("embed.weight", "head.weight"))
     ]
     saved = Ranks().sum([sum(piece.region.numel for piece in pieces)])[0]
-    bench.expect(
-        saved == reference.model.embed.weight.numel(), "a checkpoint would not hold the tied weight exactly once"
-    )
+    bench.expect(saved == tied.numel(), "a checkpoint would not hold the tied weight exactly once")
 
 
 @check

@@ -1,9 +1,9 @@
 """From a freshly built model to one that a backend is ready to train.
 
-A model is changed in one order: build, load, adapt, recompute, compile, wrap. Its constructor builds it, loads
-pretrained weights and adds any adapters. `adapt` settles what is frozen, and in which type. The backend's `configure`
-recomputes and compiles its blocks, and `wrap_model` distributes it. Initial weights and checkpoints are read after
-that, by each rank into its own part.
+A model is changed in one order: build, load, adapt, settle, recompute, compile, wrap. Its constructor builds it, loads
+pretrained weights and adds any adapters. `adapt` decides what is frozen, and in which type. Step losses, packing and
+dropout are settled next. The backend's `configure` recomputes and compiles its blocks, and `wrap_model` distributes
+it. Initial weights and checkpoints are read after that, by each rank into its own part.
 """
 
 import logging

@@ -29,7 +29,7 @@ def plan_of(model: Any) -> dict[str, str]:
         by_pattern.setdefault(_pattern_of(name), []).append(name)
 
     # A plan also names what only some of a family's models have, such as experts.
-    plan = {}
+    plan: dict[str, str] = {}
     for pattern, style in _stated_plan(model).items():
         if style == "divided":
             owner, _, key = pattern.rpartition(".")

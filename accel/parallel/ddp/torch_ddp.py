@@ -28,6 +28,7 @@ from accel.parallel.offers import Offer, Offered, Prospect
 from accel.parallel.options import TrainingOptions
 from accel.parallel.rank_mesh import RankMesh
 from accel.parallel.state import gradients, optimizer_state
+from accel.parallel.state.divided_optimizer import divide_optimizer, local_part
 from accel.parallel.state.optimizer_trial import SOME_PARAMETERS, Holding, OptimizerFactory
 from accel.parallel.state.shards import Shard
 from accel.parallel.state.usage import Usage
@@ -185,23 +186,11 @@ class TorchDdpWrappedModel(DdpWrappedModel):
         optimizer = super().build_optimizer(factory)
         if not self._accelerator.shard_optimizer or self.world_size == 1:
             return optimizer
-        from torch.distributed.optim import ZeroRedundancyOptimizer
-
-        names = {id(shard.holder): shard.name for shard in self.shards()}
-
-        def build_local(groups: list[dict[str, Any]], **defaults: Any) -> torch.optim.Optimizer:
-            own = [(names[id(parameter)], parameter) for group in groups for parameter in group["params"]]
-            local_optimizer = factory(own)
-            self._introduce(local_optimizer, RankMesh())  # no other rank updates these parameters
-            return local_optimizer
-
-        return ZeroRedundancyOptimizer(optimizer.param_groups, build_local, **optimizer.defaults)  # type: ignore[arg-type]
+        # An empty mesh, since no other rank updates this one's parameters.
+        return divide_optimizer(optimizer, factory, self.shards(), lambda own: self._introduce(own, RankMesh()))
 
     def save_optimizer(self, state: CheckpointState, optimizer: torch.optim.Optimizer) -> None:
-        own = getattr(optimizer, "optim", optimizer)
-        # ZeRO passes the groups' options, such as the rate, to its local optimizer only in a step.
-        for group, current in zip(own.param_groups, optimizer.param_groups, strict=True):
-            group.update({key: value for key, value in current.items() if key != "params"})
+        own = local_part(optimizer)
         optimizer_state.save_optimizer(state, own, self.shards(), self.catalog(), is_own=own is not optimizer)
 
     def load_optimizer(self, saved: StateReader, optimizer: torch.optim.Optimizer) -> None:

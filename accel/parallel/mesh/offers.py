@@ -52,7 +52,8 @@ def offer_meshes(prospect: Prospect) -> Iterator[Offered]:
 def _context_sizes(prospect: Prospect, tensor: int) -> list[int]:
     """Around attention, the ranks of a row divide the heads that tensor parallelism leaves them."""
     model: Any = prospect.model
-    heads = getattr(model, "tensor_parallel_counts", dict)().get("attention heads")
+    counts: dict[str, int] = getattr(model, "tensor_parallel_counts", dict)()
+    heads = counts.get("attention heads")
     if heads is None or not hasattr(model, "split_tokens"):
         return [1]
     sizes = [size for size in prospect.divisors if prospect.world_size % (size * tensor) == 0]

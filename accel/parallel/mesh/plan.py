@@ -81,7 +81,7 @@ class TensorPlan:
 
     def _counts(self) -> dict[str, Count]:
         """Each under the words for it."""
-        stated = getattr(self._model, "tensor_parallel_counts", dict)()
+        stated: Mapping[str, int] = getattr(self._model, "tensor_parallel_counts", dict)()
         counts = {f"the model has {total} {noun}": Count(total, noun, True) for noun, total in stated.items()}
         for name, style in self.styles.items():
             counts |= {f"'{name}' has {count.total} {count.noun}": count for count in style.counts}
@@ -225,7 +225,7 @@ def names_around(name: str) -> Iterator[str]:
 
 
 def _stated_plan(model: nn.Module) -> Mapping[str, str]:
-    plan = getattr(model, "tensor_parallel_plan", dict)()
+    plan: Mapping[str, str] = getattr(model, "tensor_parallel_plan", dict)()
     if not plan:
         raise ConfigurationError(
             f"model: {type(model).__name__} has no plan for tensor_parallel. Give it a method tensor_parallel_plan() "

@@ -27,6 +27,7 @@ class Splits:
     def suspended(self) -> Iterator[None]:
         """For a model that has its whole weights back: nothing communicates."""
         with ExitStack() as contexts:
-            for split in filter(None, (self.tensor, self.context)):
-                contexts.enter_context(split.suspended())
+            for split in (self.tensor, self.context):
+                if split is not None:
+                    contexts.enter_context(split.suspended())
             yield
