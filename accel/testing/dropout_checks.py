@@ -1,6 +1,7 @@
 """Checks that dropout draws the masks of one process, and a backward pass those of its forward pass."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from accel.data.order import ExampleKey
 from accel.models.model import Model
 from accel.parallel.dropout.portable import make_dropout_portable
 from accel.parallel.microbatches import running
+from accel.parallel.spans.split import TokenSplit
 from accel.testing.bench import Bench, check
 from accel.testing.task import SEED, VOCAB, WIDTH, Row, make_rows, pad
 from accel.training.trainer import GradientDescentTrainer
@@ -20,31 +22,51 @@ _RATE = 0.5
 _TRAINERS_SEED = inspect.signature(GradientDescentTrainer).parameters["seed"].default
 
 
-class _DroppingLayer(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.rand(WIDTH, WIDTH) / WIDTH * 2)
+class _Layered(Model):
+    """An embedding and three layers, each with a linear one named `mix`. Ranks can split its layers and its rows."""
 
-    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
-        return F.dropout(F.linear(hidden, self.weight), 0.5, self.training)
-
-
-class _LinearInEachWeight(Model):
-    """For given masks the loss is linear in each weight, so each weight times its gradient sums to the loss."""
-
-    def __init__(self) -> None:
+    def __init__(self, make_layer: Callable[[], nn.Module]) -> None:
         super().__init__()
         torch.manual_seed(SEED)
         self.embed = nn.Embedding(VOCAB, WIDTH)
+        self.layers = nn.ModuleList(make_layer() for _ in range(3))
+        self.split = TokenSplit()
+
+    def tensor_parallel_plan(self) -> dict[str, str]:
+        return {"layers.*.mix": "colwise_gather_output"}
+
+    def split_tokens(self, split: TokenSplit) -> None:
+        for module in (self, *self.layers):
+            vars(module)["split"] = split
+
+    def _hidden(self, tokens: torch.Tensor) -> torch.Tensor:
+        with self.split.placing(tokens):
+            hidden = self.embed(self.split.take(tokens))  # (rows, length, width)
+            for layer in self.layers:
+                hidden = layer(hidden=hidden)  # by keyword, where torch's checkpointing doesn't look for devices
+        return self.split.gather(hidden, tokens.shape[1])
+
+
+class _DroppingLayer(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.mix = nn.Linear(WIDTH, WIDTH, bias=False)
+        nn.init.uniform_(self.mix.weight, 0, 2 / WIDTH)
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        return F.dropout(self.mix(hidden), 0.5, self.training)
+
+
+class _LinearInEachWeight(_Layered):
+    """For given masks the loss is linear in each weight, so each weight times its gradient sums to the loss."""
+
+    def __init__(self) -> None:
+        super().__init__(_DroppingLayer)
         nn.init.uniform_(self.embed.weight)
-        self.layers = nn.ModuleList(_DroppingLayer() for _ in range(3))
 
     def forward(self, tokens: torch.Tensor, labels: torch.Tensor) -> dict[str, Any]:
-        hidden = self.embed(tokens)  # (rows, length, width)
-        for layer in self.layers:
-            hidden = layer(hidden=hidden)  # by keyword, where torch's checkpointing doesn't look for devices
         is_real = labels != -100
-        return {"loss": (hidden.mean(-1) * is_real).sum() / is_real.sum()}
+        return {"loss": (self._hidden(tokens).mean(-1) * is_real).sum() / is_real.sum()}
 
 
 class _AttendingLayer(nn.Module):
@@ -52,29 +74,27 @@ class _AttendingLayer(nn.Module):
         super().__init__()
         self.mix = nn.Linear(WIDTH, WIDTH)
         self.dropout = nn.Dropout(0.2)
+        self.split = TokenSplit()
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
-        head = self.mix(self.dropout(hidden)).unsqueeze(1)  # (rows, 1, length, width)
+        attended = self.split.mix(self._attend, self.mix(self.dropout(hidden)))
+        return hidden + self.dropout(attended.tanh())
+
+    def _attend(self, hidden: torch.Tensor) -> torch.Tensor:
+        head = hidden.unsqueeze(1)  # (rows, 1, length, width)
         rate = 0.2 if self.training else 0.0
-        attended = F.scaled_dot_product_attention(head, head, head, dropout_p=rate, is_causal=True)
-        return hidden + self.dropout(attended.squeeze(1).tanh())
+        return F.scaled_dot_product_attention(head, head, head, dropout_p=rate, is_causal=True).squeeze(1)
 
 
-class _Dropping(Model):
+class _Dropping(_Layered):
     """Has dropout as a layer that is used twice, in attention, and on rows that are flattened with their tokens."""
 
     def __init__(self) -> None:
-        super().__init__()
-        torch.manual_seed(SEED)
-        self.embed = nn.Embedding(VOCAB, WIDTH)
-        self.layers = nn.ModuleList(_AttendingLayer() for _ in range(3))
+        super().__init__(_AttendingLayer)
         self.head = nn.Linear(WIDTH, VOCAB)
 
     def forward(self, tokens: torch.Tensor, labels: torch.Tensor) -> dict[str, Any]:
-        hidden = self.embed(tokens)  # (rows, length, width)
-        for layer in self.layers:
-            hidden = layer(hidden)
-        logits = self.head(F.dropout(hidden.flatten(0, 1), 0.2, self.training))
+        logits = self.head(F.dropout(self._hidden(tokens).flatten(0, 1), 0.2, self.training))
         return {"loss": F.cross_entropy(logits, labels.flatten())}
 
 

@@ -110,6 +110,11 @@ class StepSeam(LayoutSeam):
                 result.add(microbatch, self.model(**self.inputs_of(microbatch)))
         return result
 
+    @property
+    def reduces_once_a_step(self) -> bool:
+        """Whether gradients are sent only in a step's last backward pass, which must then reach every parameter."""
+        return not self.is_sharded
+
     def inputs_of(self, microbatch: Microbatch) -> dict[str, Any]:
         """What the model is called with: the batch as the model packs it, on the device."""
         module: Any = self.module

@@ -184,7 +184,7 @@ class StepPasses(Listener):
 
         with running(step.keys), self._same_draws(step.keys):
             loss, counts = call_step_loss(self._model, dict(features))
-        if self._early and not self._wrapped.is_sharded:
+        if self._early and self._wrapped.reduces_once_a_step:
             self._parameters = parameters_behind(loss, features.values())
         self._step_loss = loss.detach()
         self._is_closed = True
