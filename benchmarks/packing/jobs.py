@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+import torch.distributed as dist
 import transformers
 
 from accel.common.paths import local_path
@@ -14,6 +15,7 @@ from accel.experiment.config import Config
 from benchmarks.harness import MAX_NORM, RATE
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TINY = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 LORA = {"r": 16, "alpha": 32}
 WARM_UP_STEPS = 2
 """Of very short rows. They make the optimizer's state and DDP's buckets."""
@@ -111,3 +113,10 @@ def save_small_model(folder, **sizes):
     transformers.LlamaForCausalLM(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
+
+
+def tiny_model(folder):
+    """Collective. transformers saves on the first rank alone."""
+    names = [save_small_model(folder / "model", **TINY)]
+    dist.broadcast_object_list(names)
+    return names[0]

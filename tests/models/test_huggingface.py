@@ -55,7 +55,8 @@ def hub(tmp_path_factory):
     torch.manual_seed(0)
     models = {
         "gpt2": hf.GPT2LMHeadModel(hf.GPT2Config(**SIZES, bos_token_id=2, eos_token_id=3)),
-        "bert": hf.BertForMaskedLM(hf.BertConfig(**SIZES, intermediate_size=20)).bfloat16(),
+        # With the usual narrow weights, all rows would get one score but for rounding, and a correlation would be noise.
+        "bert": hf.BertForMaskedLM(hf.BertConfig(**SIZES, intermediate_size=20, initializer_range=0.2)).bfloat16(),
         "t5": hf.T5ForConditionalGeneration(
             hf.T5Config(
                 vocab_size=len(WORDS), d_model=16, d_kv=8, d_ff=20, num_layers=2, num_heads=2, decoder_start_token_id=0
@@ -204,28 +205,22 @@ def test_export_with_other_names_is_a_source_of_initial_weights(tmp_path, cli):
 
 @pytest.mark.pretrained
 @pytest.mark.timeout(1500)
-def test_distilgpt2_gives_the_same_losses_on_every_backend_and_generates(tmp_path, cli):
+def test_distilgpt2_trains_sharded_and_its_export_generates(tmp_path, cli):
+    """tests/dropout/test_backends.py holds it to one process on every backend."""
     small = {
         "dataset_reader.sequence_length": 32,
         "data_loader.global_batch_size": 4,
         "data_loader.batch_size": 2,
-        "trainer.max_steps": 3,
+        "trainer.max_steps": 2,
         "validation_data_path": None,
     }
-    losses = {}
-    for backend in BACKENDS:
-        train(tmp_path / "run", "causal_lm", "distilbert/distilgpt2", "pydoc:train", backend, 2, **small)
-        losses[backend] = logged(tmp_path / "run", "loss")
-        assert cli("consolidate", tmp_path / "run", "--output", tmp_path / "out")[0] == 0
-        (tmp_path / "run").rename(tmp_path / backend)
-    text = hf.pipeline("text-generation", str(tmp_path / "out"), device="cpu")(
-        "The capital of France is", max_new_tokens=8, do_sample=False
-    )[0]["generated_text"]
-    print(losses, text)
-    assert (
-        all(found == pytest.approx(losses["torch"], abs=1e-4) for found in losses.values()) and max(losses["torch"]) < 7
-    )
-    assert len(text.split()) > 8
+    train(tmp_path / "run", "causal_lm", "distilbert/distilgpt2", "pydoc:train", "fairscale_fsdp", 2, **small)
+    assert max(logged(tmp_path / "run", "loss")) < 7
+
+    assert cli("consolidate", tmp_path / "run", "--output", tmp_path / "out")[0] == 0
+    generate = hf.pipeline("text-generation", str(tmp_path / "out"), device="cpu")
+    [result] = generate("The capital of France is", max_new_tokens=8, do_sample=False)
+    assert len(result["generated_text"].split()) > 8
 
 
 @pytest.mark.pretrained

@@ -11,9 +11,8 @@ from tests.support import ROWS, assert_as_one_process, write_config
 
 @pytest.mark.parametrize("flag", ["--estimate", "--no-estimate"])
 def test_partition_plans_alone_and_shows_the_plan(tmp_path, cli, flag):
-    config = write_config(
-        tmp_path, {"type": "pipeline", "num_stages": 2, "num_microbatches": 4}, loader={"global_batch_size": 16}
-    )
+    backend = {"type": "pipeline", "num_stages": 2, "num_microbatches": 4, "schedule": "1f1b"}
+    config = write_config(tmp_path, backend, loader={"global_batch_size": 16})
     status, out, log = cli("partition", config, "--world-size", 4, "--output", tmp_path / "plan.json", flag)
     assert (
         status == 0
