@@ -114,6 +114,7 @@ def test_tiny_models(tiny_relays, name):
 
 
 TEXTS = ["Boats wait.", "The tide turns twice a day.", "It is cold at sea.", "Go home now."]
+GERMAN = ["Die Boote warten.", "Die Flut kommt zweimal am Tag.", "Auf See ist es kalt.", "Geh jetzt nach Hause."]
 PRETRAINED = {
     "distilbert/distilbert-base-uncased": "sequence_classification",
     "distilbert/distilgpt2": "causal_lm",
@@ -124,10 +125,14 @@ PRETRAINED = {
 def text_rows(name, task):
     from transformers import AutoTokenizer
 
-    texts = AutoTokenizer.from_pretrained(name)(TEXTS)["input_ids"]
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    texts, labels = tokenizer(TEXTS)["input_ids"], [0, 1, 1, 0]
     if task == "causal_lm":
         return [{"tokens": ids[:-1], "labels": ids[1:]} for ids in texts]
-    labels = texts[::-1] if task == "seq2seq" else [0, 1, 1, 0]
+    if task == "seq2seq":
+        # A task that T5 knows. On nonsense its gradient spikes, and float32 rounding alone then moves it by over 1e-5.
+        texts = tokenizer([f"translate English to German: {text}" for text in TEXTS])["input_ids"]
+        labels = tokenizer(GERMAN)["input_ids"]
     return [{"tokens": ids, "mask": [1] * len(ids), "labels": own} for ids, own in zip(texts, labels, strict=True)]
 
 
