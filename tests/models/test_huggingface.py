@@ -55,7 +55,7 @@ def hub(tmp_path_factory):
     torch.manual_seed(0)
     models = {
         "gpt2": hf.GPT2LMHeadModel(hf.GPT2Config(**SIZES, bos_token_id=2, eos_token_id=3)),
-        # With the usual narrow weights, all rows would get one score but for rounding, and a correlation would be noise.
+        # With the usual narrow weights, all rows would get nearly one score, and a correlation would be noise.
         "bert": hf.BertForMaskedLM(hf.BertConfig(**SIZES, intermediate_size=20, initializer_range=0.2)).bfloat16(),
         "t5": hf.T5ForConditionalGeneration(
             hf.T5Config(

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers.models.falcon import modeling_falcon
 
 import accel
 from accel.checkpoint.consolidate import consolidate
@@ -30,7 +31,9 @@ SHARDED = ["torch_fsdp", "fairscale_fsdp"]
 each_architecture = pytest.mark.parametrize("architecture", ARCHITECTURES, ids=lambda entry: entry.name)
 
 # Packing has all parts that mean something for the task, but for these.
-OWN_ATTENTION = {"bloom", "falcon", "mamba", "deberta-v2", "xlnet", "convbert", "mpnet"}
+OWN_ATTENTION = {"bloom", "mamba", "deberta-v2", "xlnet", "convbert", "mpnet"}
+if not hasattr(modeling_falcon, "ALL_ATTENTION_FUNCTIONS"):  # newer releases of transformers have moved it over
+    OWN_ATTENTION.add("falcon")
 TWO_STACKS = {"t5", "mt5", "bart", "mbart", "marian", "m2m_100", "fsmt", "encoder-decoder"}
 OWN_LOGITS = {"bart", "mbart", "marian", "fsmt"}
 
