@@ -149,8 +149,15 @@ def _last_microbatches(rehearsal: Rehearsal, count: int) -> list[dict[str, Any]]
     device = rehearsal.target.device
 
     # As the trainer deals.
-    overhead = overhead_on(device, PLAIN_OVERHEAD, Arithmetic.of(rehearsal.model), rehearsal.options.amp_dtype)
-    loader.distribute(0, rehearsal.world_size, repeat_shapes=not devices.is_host(device), overhead=overhead)
+    arithmetic = Arithmetic.of(rehearsal.model)
+    loader.distribute(
+        0,
+        rehearsal.world_size,
+        repeat_shapes=not devices.is_host(device),
+        overhead=overhead_on(device, PLAIN_OVERHEAD, arithmetic, rehearsal.options.amp_dtype),
+        packing=rehearsal.model.packed_parts,
+        head_share=arithmetic.head_share,
+    )
 
     lasts = [step.batches[-1] for step in itertools.islice(loader.steps(), count) if step.batches]
     loader.close()
@@ -161,8 +168,9 @@ def _trace(rehearsal: Rehearsal, batch: dict[str, Any]) -> tuple[list[Gradient],
     """When each gradient of one pass was ready, and the seconds of its forward half."""
     device = rehearsal.target.device
     amp_dtype = rehearsal.options.amp_dtype
+    inputs = to_device(rehearsal.model.pack_microbatch(batch), device)
     start = time.perf_counter()
     with torch.autocast(device.type, amp_dtype, enabled=amp_dtype is not None):
-        gradients = trace_gradients(rehearsal.model, (), to_device(batch, device))
+        gradients = trace_gradients(rehearsal.model, (), inputs)
     backward_seconds = gradients[-1].ready
     return gradients, time.perf_counter() - start - backward_seconds

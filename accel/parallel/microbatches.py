@@ -121,5 +121,11 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
             yield from tensors_in([getattr(leaf, member.name, None) for member in fields(leaf)])
 
 
+def as_packed(model: Any, batch: dict[str, Any], **options: Any) -> dict[str, Any]:
+    """For every pass, those at start-up too: a microbatch that fits in memory when packed may not when padded."""
+    # A hand-written loop's model may be any module.
+    return model.pack_microbatch(batch, **options) if hasattr(model, "pack_microbatch") else batch
+
+
 def to_device(batch: Any, device: torch.device) -> Any:
     return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device, non_blocking=True), batch)

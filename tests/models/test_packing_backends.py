@@ -3,9 +3,11 @@
 With plain gradient descent, the change of the weights is the gradient.
 """
 
+import logging
 import random
 from dataclasses import dataclass, field
 from functools import partial
+from logging.handlers import BufferingHandler
 
 import pytest
 import torch
@@ -88,8 +90,23 @@ class RandomTrees(accel.DatasetReader):
                 yield answered(prompt)
 
 
+def note_padded_calls(model):
+    """The list gets the fields of each batch that comes without packing's tables."""
+    padded = []
+
+    def note(module, args, batch):
+        if "packed" not in batch:
+            padded.append(list(batch))
+
+    model.register_forward_pre_hook(note, with_kwargs=True)
+    return padded
+
+
 def train_everywhere(folder, job):
     torch.compiler.set_stance(force_backend="aot_eager")  # it traces as the default does, and needs no C++
+    log = BufferingHandler(capacity=10_000)
+    logging.getLogger("accel.parallel").addHandler(log)
+    logging.getLogger("accel.parallel").setLevel(logging.DEBUG)
     for backend, name in PLACED:
         case = CASES[name]
         accelerator = accel.DdpAccelerator.from_config(BACKENDS[backend], cuda_device=job.device)
@@ -107,7 +124,12 @@ def train_everywhere(folder, job):
         section = {"optimizer": {"type": "sgd", "lr": RATE}, "num_epochs": 1, "checkpointer": None, **case.trainer}
         settings = accel.TrainerSettings.from_config(section | {"enable_default_callbacks": False})
         run = folder / f"{backend}-{name}"
+        padded = note_padded_calls(model)
         trainer = accel.GradientDescentTrainer(model, loader, run, settings, ddp_accelerator=accelerator)
+        # Whole logits at start-up would set the run's peak of memory. A mesh compares both ways, on a short batch.
+        assert not padded or backend in ("tensor", "context"), (backend, name)
+        # The passes that watch the model only log their errors.
+        assert not [record.getMessage() for record in log.buffer if "ended early" in record.msg], (backend, name)
         shares.clear()
         trainer.train()
         assert any(shares), (backend, name)

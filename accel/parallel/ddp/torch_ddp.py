@@ -23,7 +23,7 @@ from accel.parallel.accelerator import DdpAccelerator, M
 from accel.parallel.ddp.frozen import leave_out_equal
 from accel.parallel.ddp.shared_memory import SharedMemoryReducer
 from accel.parallel.ddp.splits import bucket_sizes, check_split_indices
-from accel.parallel.microbatches import Microbatch, StepResult, to_device
+from accel.parallel.microbatches import Microbatch, StepResult, as_packed, to_device
 from accel.parallel.offers import Offer, Offered, Prospect
 from accel.parallel.options import TrainingOptions
 from accel.parallel.rank_mesh import RankMesh
@@ -213,7 +213,7 @@ class TorchDdpWrappedModel(DdpWrappedModel):
         self._has_own_backward = self.options.is_for_trainer
         if not ddp.is_settled:
             with self.autocast():
-                self._settle((), example_batch)
+                self._settle((), as_packed(self.module, example_batch), padded=example_batch)
             if self.world_size == 1 and not ddp.requested_hook:  # nothing to reduce, so nothing to copy
                 ddp._remove_autograd_hooks()
                 self.model = self.module
@@ -241,11 +241,15 @@ class TorchDdpWrappedModel(DdpWrappedModel):
             with self._usage.counting(False):
                 torch.autograd.backward(skipped, [torch.zeros_like(parameter) for parameter in skipped])
 
-    def _settle(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """Collective. Watch one backward pass, and set DDP up for what it shows."""
+    def _settle(self, args: tuple[Any, ...], kwargs: dict[str, Any], padded: dict[str, Any] | None = None) -> None:
+        """Collective. Watch one backward pass, and set DDP up for what it shows.
+
+        The bank knows a batch by its shapes before packing, which are those of `padded`.
+        """
         ddp = self.model
         assert isinstance(ddp, LateBucketsDataParallel)
-        changes = {} if self._accelerator.find_unused_parameters else self._reducer_options(args, kwargs)
+        is_searching = self._accelerator.find_unused_parameters
+        changes = {} if is_searching else self._reducer_options(args, kwargs, padded or kwargs)
 
         wants_sharing = self._accelerator.shared_memory and devices.is_host(self.device) and self.world_size > 1
         if wants_sharing and not ddp.requested_hook and (reducer := SharedMemoryReducer.connect()):
@@ -254,7 +258,7 @@ class TorchDdpWrappedModel(DdpWrappedModel):
         ddp.finish(**changes)
         self._accelerator._is_settled = True
 
-    def _reducer_options(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    def _reducer_options(self, args: tuple[Any, ...], kwargs: dict[str, Any], padded: dict[str, Any]) -> dict[str, Any]:
         """Collective."""
         with self.leaving_no_trace():
             order = trace_gradients(self.module, *to_device((args, kwargs), self.device))
@@ -263,7 +267,7 @@ class TorchDdpWrappedModel(DdpWrappedModel):
         unused: list[str] = next(filter(None, Ranks().gather(unused_here)), [])
 
         if not unused:
-            splits = self._choose_splits(order, kwargs)
+            splits = self._choose_splits(order, padded)
             if splits is None:
                 return {}
             return {"bucket_cap_mb_list": [size / 2**20 for size in bucket_sizes(order, splits)]}

@@ -27,7 +27,7 @@ from accel.parallel.dropout.layouts import Layout
 from accel.parallel.dropout.passes import Pass, Plan, Scope, Site
 from accel.parallel.dropout.places import arrangement
 from accel.parallel.habits.watch import attributes_kept
-from accel.parallel.microbatches import tensors_in, to_device
+from accel.parallel.microbatches import as_packed, tensors_in, to_device
 
 logger = logging.getLogger(__name__)
 
@@ -122,7 +122,8 @@ class _Trial:
             self._mark = self._generators()
             forward = Pass(self._plan, rows, [Scope("", 0, is_traced=False)], observer=self)
             try:
-                batch = to_device(_variations(example, rows), self._device)
+                # The rows stay apart, to be found. The head still runs in chunks, as a long row's logits may not fit.
+                batch = to_device(as_packed(model, _variations(example, rows), join=False), self._device)
                 with torch.no_grad(), torch.compiler.set_stance("force_eager"), intercepted(forward):
                     model(**batch)
                 self.is_complete = True

@@ -22,7 +22,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from accel.checkpoint.tensors import plain_name
 from accel.common.randomness import plain_generators_mark, preserved_randomness, seeded
-from accel.parallel.microbatches import tensors_in, to_device
+from accel.parallel.microbatches import as_packed, tensors_in, to_device
 
 logger = logging.getLogger(__name__)
 
@@ -72,7 +72,7 @@ def find_habits(
     if example is None:
         return watch.habits
 
-    batch = to_device(example, device)
+    batch = to_device(as_packed(model, example), device)
     calls = [watch.run(batch, _HIGH_DRAW, seed=0)]
     if blocks and watch.has_drawn_from_torch:
         calls.append(watch.run(batch, _LOW_DRAW, seed=0))

@@ -12,7 +12,7 @@ from accel.common.randomness import preserved_randomness
 from accel.costs.microbatches import PLAIN_OVERHEAD
 from accel.parallel.habits.refusals import refuse_on_several_ranks, refuse_writes_that_add_up
 from accel.parallel.habits.watch import attributes_kept, find_habits
-from accel.parallel.microbatches import Microbatch, StepResult, loss_of, running, to_device
+from accel.parallel.microbatches import Microbatch, StepResult, as_packed, loss_of, running, to_device
 from accel.parallel.rank_mesh import RankMesh
 from accel.parallel.seam.layout import LayoutSeam
 from accel.parallel.state import gradients
@@ -117,10 +117,7 @@ class StepSeam(LayoutSeam):
 
     def inputs_of(self, microbatch: Microbatch) -> dict[str, Any]:
         """What the model is called with: the batch as the model packs it, on the device."""
-        module: Any = self.module
-        # A hand-written loop's model may be any module.
-        batch = module.pack_microbatch(microbatch.batch) if hasattr(module, "pack_microbatch") else microbatch.batch
-        return dict(to_device(batch, self.device))
+        return dict(to_device(as_packed(self.module, microbatch.batch), self.device))
 
     def call_module(self, function: Callable[[nn.Module], T]) -> T:
         """Collective, without gradients. Call `function` with the unwrapped model, whose parts it may run.
@@ -213,7 +210,7 @@ class StepSeam(LayoutSeam):
         if self.world_size > 1:
             refuse_on_several_ranks(habits)
         if self.world_size > 1 and written:
-            batch = to_device(example_batch, self.device)
+            batch = to_device(as_packed(self.module, example_batch), self.device)
             with self.leaving_no_trace(), attributes_kept(self.module), self.autocast():
                 refuse_writes_that_add_up(written, lambda: self.module(**batch))
 
