@@ -67,11 +67,12 @@ def pipeline(work):
     backend = {"type": "pipeline", "num_microbatches": 8}
     ours = Accel(work, backend)
     contenders = {"accel": ours, "one process, one thread": loops.Alone(work)}
+    contenders["half the passes on each core"] = loops.PassesAlone(work)
     for schedule in ("1f1b", "interleaved_1f1b", "zero_bubble", "interleaved_zero_bubble"):
         contenders[f"accel, {schedule}"] = Accel(work, backend | {"schedule": schedule})
     for schedule in loops.HandSplit.RANKS:
         contenders[f"hand-split, {schedule}"] = loops.HandSplit(work, schedule)
-    results = race(contenders, rounds=12, warm_up=1)
+    results = race(contenders, rounds=20, warm_up=1)
     report("2 stages, 8 microbatches of 4 x 128 tokens, 6M parameters", results)
 
     print(f"  rank {dist.get_rank()}'s step: {ours.describe_step('compute', 'communication', 'optimizer')}", flush=True)

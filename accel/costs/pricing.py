@@ -199,7 +199,10 @@ class _Rank:
             tensors = self._work.num_layers if layout.is_flat else 3 * tensors  # a DTensor's operations are slow
         seconds = optimizer_seconds(self._situation, self._updated_bytes(), tensors)
         if layout.shard_optimizer:
-            seconds = seconds + self._replicas.seconds("broadcast", self._trainable.sum(), tensors)
+            # Each tensor is sent by itself, and every rank still takes the norm of all gradients and clips them.
+            others = self._trainable.sum() - self._updated_bytes()
+            own = self._rates.seconds(nbytes=3 * others, operations=tensors * _OPERATIONS_OF_A_COLLECTIVE)
+            seconds = seconds + own + self._replicas.seconds("broadcast", self._trainable.sum(), tensors)
         # The ranks agree on the step's weight, its loss, and whether to go on.
         everyone = self._situation.hardware.network.circle(layout.size)
         return float(seconds + everyone.seconds("broadcast", 0, calls=3))

@@ -19,6 +19,8 @@ from accel.data.collation import IGNORED_LABEL
 from benchmarks.harness import MAX_NORM, RATE
 from benchmarks.packing.jobs import LORA, WARM_UP_STEPS
 
+_LONG_PROMPT_WORDS = 100
+
 
 @dataclass(frozen=True)
 class Batching:
@@ -34,7 +36,10 @@ def batchings(job):
     if job.task == "preference":
         # Its DPO has no padding-free batches, and fails when the ranks' batches differ in rows.
         return [rebalanced[0], Batching("2 a pass", 2)]
-    return [*rebalanced, Batching("padding_free, 2 a pass", 2, "batch_rebalance", is_padding_free=True)]
+    # On a CPU a padding-free pass has a mask over all its tokens, so only short rows may gain by a large one.
+    sizes = (2, 4, 8) if job.system_words < _LONG_PROMPT_WORDS else (2,)
+    joined = [Batching(f"padding_free, {rows} a pass", rows, "batch_rebalance", is_padding_free=True) for rows in sizes]
+    return [*rebalanced, *joined]
 
 
 @dataclass(frozen=True)
