@@ -134,7 +134,7 @@ class BareTorchFsdp(Loop):
 class BareFairScale(Loop):
     """FairScale's own class, with no more of accel than lets it run on the CPU."""
 
-    def __init__(self, work):
+    def __init__(self, work, **options):
         from fairscale.nn import FullyShardedDataParallel
 
         from accel.parallel.fsdp.fairscale_cpu import NoStreams, adapt_fairscale
@@ -149,7 +149,7 @@ class BareFairScale(Loop):
 
         model = work.build_model()
         model.blocks = nn.ModuleList(OnCpu(block, compute_device=cpu) for block in model.blocks)
-        super().__init__(work, OnCpu(model, compute_device=cpu))
+        super().__init__(work, OnCpu(model, compute_device=cpu, **options))
 
     def clip(self):
         self.model.clip_grad_norm_(MAX_NORM)

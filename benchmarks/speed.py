@@ -59,7 +59,10 @@ def ragged(work):
 
 
 def sharded(name, bare_loop, work):
-    results = race({"accel": Accel(work, name), "bare loop": bare_loop(work)}, rounds=20)
+    contenders = {"accel": Accel(work, name), "bare loop": bare_loop(work)}
+    if name == "fairscale_fsdp":
+        contenders["bare loop, no bucket"] = bare_loop(work, bucket_cap_mb=0)
+    results = race(contenders, rounds=20)
     report(f"{name}, 20M parameters, 2 x 128 tokens a rank", results)
 
 

@@ -280,11 +280,4 @@ class _Rank:
         scattering = held.cumsum() - held + counts.working * is_block + copies * block_gradients
         scattering -= block_weights * (not self._stays_for_step)
         at_the_end = self._trainable.sum() / shards + max(copies * own_gradients, own_weights + 2 * own_gradients)
-        if layout.is_flat:  # from the first small unit on, FairScale has a bucket and this rank's part of it
-            bucket = _BUCKET_BYTES * (1 + 1 / shards)
-            is_small = is_block & (block_gradients < _BUCKET_BYTES)
-            has_bucket = is_small[::-1].cumsum()[::-1] > 0
-            computing = computing + bucket * np.append(has_bucket[1:], False)
-            scattering = scattering + bucket * has_bucket
-            at_the_end += bucket * (is_small.any() or own_gradients < _BUCKET_BYTES)
         return float(max((standing + np.maximum(computing, scattering)).max(), at_the_end))

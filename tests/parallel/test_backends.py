@@ -157,6 +157,20 @@ def fairscales_own_view(job):
     return torch.cuda.is_available()
 
 
+def fairscales_buckets(job):
+    counts = {}
+    for flatten in (True, False):
+        accelerator = accel.FairScaleFsdpAccelerator(flatten_parameters=flatten, cuda_device=job.device)
+        _, wrapped = accelerator.wrap_model(build_model())
+        wrapped.model(**pad(make_rows(2, job.rank), job.device))["loss"].backward()
+        counts[flatten] = len(wrapped.model._reducer.buckets)
+    return counts
+
+
+def test_fairscale_allocates_a_bucket_only_for_parameters_that_are_apart():
+    assert on_ranks(fairscales_buckets) == [{True: 0, False: 1}] * 2
+
+
 def test_fairscale_agrees_with_itself_and_torch_stays_unpatched():
     assert on_ranks(fairscales_own_view) == [torch.cuda.is_available()] * 2
 

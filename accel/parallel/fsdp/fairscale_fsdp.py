@@ -23,6 +23,8 @@ from accel.parallel.state.shards import ModelOutline, Shard, flat_shards
 from accel.parallel.state.stash import retire
 from accel.parallel.wrapped_model import ShardedModuleMixin
 
+_BUCKET_MB = 25
+
 
 @DdpAccelerator.register("fairscale_fsdp")
 class FairScaleFsdpAccelerator(ShardingAccelerator):
@@ -75,12 +77,16 @@ class FairScaleFsdpAccelerator(ShardingAccelerator):
             autocast_forward(model, self.device, self.gather_dtype)
 
         places = {child: (parent, key) for parent in model.modules() for key, child in parent.named_children()}
+        # A flat unit's gradient is one message already, so FairScale's bucket would only hold another copy of it.
+        are_all_flat = all(self._should_flatten(parameters) for _, parameters in units)
+        bucket_mb = 0 if are_all_flat else _BUCKET_MB
+
         shards: list[Shard] = []
         for module, parameters in units:
             members = [(names[parameter], parameter.numel()) for parameter in parameters]
             flatten = self._should_flatten(parameters)
             self.stash.restore(parameters)
-            unit = self._wrap_unit(module, flatten)
+            unit = self._wrap_unit(module, flatten, bucket_mb)
 
             # What each of the unit's own parameters holds: all the members, or one.
             contents = [members] if flatten and members else [[member] for member in members]
@@ -114,7 +120,7 @@ class FairScaleFsdpAccelerator(ShardingAccelerator):
             )
         return False
 
-    def _wrap_unit(self, module: nn.Module, flatten: bool) -> Any:
+    def _wrap_unit(self, module: nn.Module, flatten: bool, bucket_mb: int) -> Any:
         from accel.parallel.fsdp.fairscale_unit import FairScaleUnit
 
         dtype = None if keeps_float32(module) else self.gather_dtype
@@ -124,6 +130,7 @@ class FairScaleFsdpAccelerator(ShardingAccelerator):
             process_group_reduce_scatter=dist.group.WORLD,
             reshard_after_forward=self.reshard_after_forward,
             flatten_parameters=flatten,
+            bucket_cap_mb=bucket_mb,
             mixed_precision=dtype is not None,
             fp32_reduce_scatter=dtype is not None,
             compute_dtype=dtype,
