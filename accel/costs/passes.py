@@ -66,10 +66,10 @@ def with_activation_bytes(forward: Callable[[], T], weights: Iterable[torch.Tens
     return result, sum(_known(storage.nbytes()) for storage in activations)
 
 
-def time_memory(device: torch.device) -> float:
-    """The seconds that an update in place takes for each byte."""
-    # Larger than the cache, as a model's weights are.
-    elements = 1 << (22 if devices.is_host(device) else 24)
+def time_memory(device: torch.device, weight_bytes: int) -> float:
+    """The seconds that an update in place takes for each byte. It takes no more memory than a real one would."""
+    beyond_the_cache = (16 if devices.is_host(device) else 64) << 20
+    elements = max(min(weight_bytes, beyond_the_cache) // 4, 1)
     weights, gradients = torch.zeros(2, elements, device=device)
     laps = Laps(device)
     for _ in range(_REPEATS):

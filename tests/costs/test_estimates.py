@@ -9,7 +9,7 @@ from torch import nn
 from accel.costs.layers import LayerCost, ModelCosts, Weight
 from accel.costs.link import DEFAULT_LINK
 from accel.costs.memory import ModelSize, rank_bytes
-from accel.costs.passes import estimate_passes, with_activation_bytes
+from accel.costs.passes import estimate_passes, time_memory, with_activation_bytes
 from accel.costs.rates import Rates
 
 LAYERS = 5
@@ -69,3 +69,10 @@ def test_only_a_layer_that_needs_a_gradient_keeps_its_input_and_has_a_backward_p
     seconds = estimate_passes(forward, moved_bytes=0, rates=Rates(flops=1, bytes_per_second=1))
     assert kept == (inputs.nbytes if trains else 0)
     assert seconds == pytest.approx((2 * 3 * 8 * 4, 4 * 3 * 8 * 4 if trains else 0))
+
+
+@pytest.mark.parametrize(("weight_bytes", "expected"), [(0, 8), (4000, 8000), (2**40, 32 << 20)])
+def test_timing_an_update_allocates_no_more_than_its_weights_and_gradients(weight_bytes, expected):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        time_memory(torch.device("cpu"), weight_bytes)
+    assert max(event.cpu_memory_usage for event in profile.events()) == expected

@@ -87,11 +87,13 @@ def plan_deployment(
 
     parameters = dict(model.named_parameters())
     names_by_layer = _parameters_by_layer(graph, layers, parameters)
+    trainable_bytes = sum(weight.nbytes for weight in parameters.values() if weight.requires_grad)
+    updated_on_a_rank = trainable_bytes // problem.world_size
     costs = ModelCosts(
         profiles=profiles,
         weights=_weights(names_by_layer, parameters),
         optimizer_states=hardware.optimizer_states,
-        seconds_per_byte=time_memory(hardware.device) if measure else rates.seconds(nbytes=1),
+        seconds_per_byte=time_memory(hardware.device, updated_on_a_rank) if measure else rates.seconds(nbytes=1),
         link=hardware.link,
     )
     deferrable = replace(costs, profiles=deferrable_profiles, weights=[])
