@@ -28,7 +28,12 @@ _RECORDS = {
     "_MEM_FORMAT_ENCODING",
 }
 _MODEL_KEYS = ("model", "model_state", "model_state_dict", "state_dict", "module")
-_IGNORED = {("torch.serialization", "_get_layout"), ("pathlib", "PosixPath"), ("pathlib._local", "PosixPath")}
+_IGNORED = {
+    ("torch.serialization", "_get_layout"),
+    ("pathlib", "PosixPath"),
+    ("pathlib._local", "PosixPath"),
+    ("builtins", "getattr"),  # early releases of Python 3.11 pickle an enum's member as a call of it
+}
 
 
 class _Record:

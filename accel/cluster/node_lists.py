@@ -8,7 +8,7 @@ from accel.common.errors import ConfigurationError
 
 MAX_HOSTS = 1 << 20
 
-_ENTRY = re.compile(r"(?:[^,\s\[\]]|\[[^\[\]]*\])++")
+_ENTRY = re.compile(r"(?:[^,\s\[\]]|\[[^\[\]]*\])+")
 _RANGE = re.compile(r"([0-9]{1,18})(?:-([0-9]{1,18}))?")
 
 

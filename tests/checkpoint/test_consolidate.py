@@ -183,6 +183,17 @@ def test_wrappers_prefixes_are_dropped_from_foreign_keys(tmp_path):
         torch.testing.assert_close(weights(tmp_path / name), plain, **EXACT)
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_folder_opens_whose_enums_were_pickled_by_name(tmp_path, monkeypatch):
+    """As Python 3.11.2, which Debian 12 has, writes them."""
+    memory_formats = dcp.metadata._MEM_FORMAT_ENCODING
+    monkeypatch.setattr(memory_formats, "__reduce_ex__", lambda self, _: (getattr, (memory_formats, self.name)))
+    plain = {"weight": torch.randn(3, 4)}
+    dcp.save({"model": plain}, checkpoint_id=tmp_path)
+    assert b"getattr" in (tmp_path / ".metadata").read_bytes()
+    torch.testing.assert_close(weights(tmp_path), plain, **EXACT)
+
+
 def test_inspect(cli, run):
     summary = json.loads(cli("inspect", run, "--json", "--verify")[1])
     assert (summary["step"], summary["world_size"], summary["accelerator"]) == (4, 2, "fairscale_fsdp")

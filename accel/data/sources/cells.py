@@ -7,7 +7,8 @@ import warnings
 from typing import Any
 
 _STRING = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
-_NUMBER = r"-?[0-9]++(?:\.[0-9]*+)?+(?:[eE][-+]?[0-9]++)?+"
+# The groups are not possessive: before Python 3.11.5, such a group keeps the start of a match that failed, as in `1e`.
+_NUMBER = r"-?[0-9]++(?:\.[0-9]*+)?(?:[eE][-+]?[0-9]++)?"
 # NumPy puts no commas between an array's items, and from version 2 it writes a scalar as `np.str_('a')`.
 _ITEM = re.compile(rf"(?:np\.\w+\()?({_STRING}|{_NUMBER})\)?(?:\s*+,\s*+|\s++|\Z)", re.DOTALL)
 # Python's parser needs hundreds of bytes for each character.
