@@ -12,6 +12,7 @@ from accel.commands import main
 from accel.common.errors import ConfigurationError
 from accel.experiment.config import Config
 from accel.experiment.dry_run import describe_plan
+from accel.models.huggingface.tasks.embedding import Embedding
 from tests.experiment.tiny_runs import TEXTS, huggingface_config, read_records, write_records
 from tests.support import ROOT, logged, placement, weights
 
@@ -118,6 +119,16 @@ def test_sentence_transformers_gives_the_predicted_vectors(tmp_path, model_type,
     torch.testing.assert_close(encoded(tmp_path, texts), predicted(tmp_path, texts), atol=1e-5, rtol=0)
     if model:
         torch.testing.assert_close(encoded(tmp_path, texts, "--adapter"), predicted(tmp_path, texts), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(("turn", "accuracy", "mrr"), [(0, 0, 0.5), (3e-7, 0, 0.5), (1e-3, 0.5, 0.75)])
+def test_targets_that_differ_by_rounding_tie(turn, accuracy, mrr):
+    """Copies of a target get such vectors in microbatches of other shapes."""
+    angles = torch.tensor([1, 1 + turn])
+    features = {"source": torch.tensor([[1.0, 0], [1, 0]]), "target": torch.stack([angles.cos(), angles.sin()], 1)}
+    task = Embedding()
+    counts = {name: float(count) for name, count in task.step_loss(features)["counts"].items()}
+    assert task.summarize(counts) == {"accuracy": accuracy, "mrr": mrr}
 
 
 def test_a_reader_for_validation_embeds_too(tmp_path):

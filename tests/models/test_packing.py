@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import transformers as hf
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import accel
@@ -109,6 +109,12 @@ def has_target(rows):
     return any(label >= 0 for row in rows for label in row["labels"])
 
 
+def scored_part(row):
+    """The tokens and labels up to the last target."""
+    end = max((end for end, label in enumerate(row["labels"], 1) if label >= 0), default=0)
+    return list(zip(row["tokens"], row["labels"], strict=True))[:end]
+
+
 @settings(max_examples=40, deadline=None, derandomize=True)
 @given(
     st.sampled_from(["llama", "mistral", "gpt2"]), st.lists(causal_rows(), min_size=1, max_size=6).filter(has_target)
@@ -117,14 +123,15 @@ def test_random_rows_and_prefixes(built_once, name, rows):
     model = built_once(name)
     assert model.packed_parts == ALL
     packed = assert_as_padded(model, collate(rows))
-    needed = [max((end for end, label in enumerate(row["labels"], 1) if label >= 0), default=0) for row in rows]
-    assert computed_tokens(packed) <= sum(needed)
+    assert computed_tokens(packed) <= sum(len(scored_part(row)) for row in rows)
 
 
 @settings(max_examples=15, deadline=None, derandomize=True)
 @given(st.lists(causal_rows(), min_size=2, max_size=6).filter(lambda rows: has_target(rows[:2])))
 def test_random_pairs(built_once, rows):
     pairs = [pair(*rows[start : start + 2]) for start in range(0, len(rows) - 1, 2)]
+    # The reader leaves out a pair whose sides are the same: rounding alone would say which of them wins.
+    assume(all(scored_part(rows[start]) != scored_part(rows[start + 1]) for start in range(0, len(rows) - 1, 2)))
     assert "joined" in assert_as_padded(built_once("llama", "preference"), collate(pairs))["packed"]
 
 

@@ -19,6 +19,8 @@ from accel.models.huggingface.tasks.objective import Objective
 
 DEFAULT_TEMPERATURE = 0.05
 
+# Similarities this close are a tie. Copies of a target differ by rounding when their microbatches differ in shape.
+_TIE = 1e-5
 # Of these the encoder alone is taken, as sentence-transformers does.
 _ENCODERS = {"t5", "mt5", "umt5"}
 # The names under which every release of sentence-transformers finds its modules, and the folder of each.
@@ -85,7 +87,7 @@ class Embedding(Objective):
         loss = F.cross_entropy(similarities / self.temperature, torch.arange(len(sources), device=sources.device))
 
         # A tie counts against the model, or one that gives all texts the same vector would be perfect.
-        ranks = (similarities >= similarities.diagonal()[:, None]).sum(1).clamp(min=1)  # (pairs,)
+        ranks = (similarities >= similarities.diagonal()[:, None] - _TIE).sum(1).clamp(min=1)  # (pairs,)
         counts = {"pairs": len(sources), "correct": (ranks == 1).sum(), "reciprocal_ranks": (1 / ranks).sum()}
         return {"loss": loss, "counts": counts}
 
