@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import transformers as hf
-from hypothesis import assume, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import accel
@@ -15,6 +15,7 @@ from accel.common.errors import ConfigurationError
 from accel.costs.packing import Packing
 from accel.data.collation import collate
 from accel.data.order import ExampleKey
+from accel.models.huggingface.tasks.preference import Preference
 from accel.parallel.dropout.portable import make_dropout_portable
 from accel.parallel.microbatches import running
 from tests.models.architectures import Architecture
@@ -109,12 +110,6 @@ def has_target(rows):
     return any(label >= 0 for row in rows for label in row["labels"])
 
 
-def scored_part(row):
-    """The tokens and labels up to the last target."""
-    end = max((end for end, label in enumerate(row["labels"], 1) if label >= 0), default=0)
-    return list(zip(row["tokens"], row["labels"], strict=True))[:end]
-
-
 @settings(max_examples=40, deadline=None, derandomize=True)
 @given(
     st.sampled_from(["llama", "mistral", "gpt2"]), st.lists(causal_rows(), min_size=1, max_size=6).filter(has_target)
@@ -123,16 +118,41 @@ def test_random_rows_and_prefixes(built_once, name, rows):
     model = built_once(name)
     assert model.packed_parts == ALL
     packed = assert_as_padded(model, collate(rows))
-    assert computed_tokens(packed) <= sum(len(scored_part(row)) for row in rows)
+    needed = [max((end for end, label in enumerate(row["labels"], 1) if label >= 0), default=0) for row in rows]
+    assert computed_tokens(packed) <= sum(needed)
 
 
 @settings(max_examples=15, deadline=None, derandomize=True)
 @given(st.lists(causal_rows(), min_size=2, max_size=6).filter(lambda rows: has_target(rows[:2])))
 def test_random_pairs(built_once, rows):
     pairs = [pair(*rows[start : start + 2]) for start in range(0, len(rows) - 1, 2)]
-    # The reader leaves out a pair whose sides are the same: rounding alone would say which of them wins.
-    assume(all(scored_part(rows[start]) != scored_part(rows[start + 1]) for start in range(0, len(rows) - 1, 2)))
     assert "joined" in assert_as_padded(built_once("llama", "preference"), collate(pairs))["packed"]
+
+
+@pytest.mark.parametrize(
+    ("other", "wins"),
+    [
+        (chat(20, 21), 0),
+        ({"tokens": [*chat(20, 21)["tokens"], 5, 5], "labels": [*chat(20, 21)["labels"], -100, -100]}, 0),
+        (chat(20, 22), 1),
+        (chat(20, 21, prompt=PROMPT[::-1]), 1),
+    ],
+    ids=["same", "same_up_to_the_last_target", "other_answer", "other_prompt"],
+)
+def test_sides_that_are_the_same_tie_however_they_are_rounded(built_once, monkeypatch, other, wins):
+    model = built_once("llama", "preference")
+    exact = Preference._log_probabilities
+
+    def rounded(*arguments):
+        scores = exact(*arguments)
+        if scores.requires_grad:
+            scores = scores + torch.tensor([[1e-6], [1e-6], [0], [0]])  # in favour of the chosen sides
+        return scores
+
+    monkeypatch.setattr(Preference, "_log_probabilities", rounded)
+    both_ways = collate([pair(chat(20, 21), other), pair(other, chat(20, 21))])
+    assert model(**both_ways)["counts"]["won_pairs"] == wins
+    assert_as_padded(model, both_ways)
 
 
 @settings(max_examples=15, deadline=None, derandomize=True)

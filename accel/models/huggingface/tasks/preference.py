@@ -77,9 +77,11 @@ class Preference(CausalLm):
         # Taking the difference token by token spares float32 the difference of two long sums.
         rewards = beta * (policy_scores - reference_scores).sum(-1)  # (2 * pairs,)
         margins = rewards[:pairs] - rewards[pairs:]  # (pairs,)
+        # Between sides that are the same the margin is only rounding, whose sign depends on the layout.
+        is_won = (margins > 0) & _sides_differ(text, pairs)
         counts = {
             "pairs": torch.ones_like(margins).sum(),
-            "won_pairs": (margins > 0).sum(),
+            "won_pairs": is_won.sum(),
             "margins": margins.detach().sum(),
         }
         return {"loss": -F.logsigmoid(margins).mean(), "counts": counts}
@@ -96,6 +98,16 @@ class Preference(CausalLm):
         if packed.targets is not None:
             surprisal = surprisal.new_zeros(text.labels.numel()).index_copy(0, packed.targets, surprisal)
         return -surprisal.view(text.labels.shape)
+
+
+def _sides_differ(text: Text, pairs: int) -> torch.Tensor:
+    """Whether in a label, or in a token that some target follows: (pairs,)."""
+    assert text.labels is not None
+    is_target = text.labels[:pairs] != IGNORED_LABEL
+    is_read = is_target.flip(-1).cumsum(-1).flip(-1) > 0  # up to the last target
+    other_labels = text.labels[:pairs] != text.labels[pairs:]
+    other_tokens = text.tokens[:pairs] != text.tokens[pairs:]
+    return (other_labels | (other_tokens & is_read)).any(-1)
 
 
 def _stacked(chosen: torch.Tensor, rejected: torch.Tensor, padding: int) -> torch.Tensor:
