@@ -47,6 +47,17 @@ def quieten_console() -> None:
 
 
 @contextmanager
+def silenced(level: int = logging.WARNING) -> Iterator[None]:
+    """Drop the block's records up to that level, from every logger."""
+    before = logging.root.manager.disable
+    logging.disable(level)
+    try:
+        yield
+    finally:
+        logging.disable(before)
+
+
+@contextmanager
 def run_log() -> Iterator[None]:
     """Hold the block's records until `write_run_log` says where they go: a run starts before its folder exists."""
     logging.getLogger().addHandler(log := _RunLog(capacity=1, flushOnClose=False))

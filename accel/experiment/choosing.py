@@ -2,8 +2,7 @@
 
 import gc
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -13,6 +12,7 @@ import torch.distributed as dist
 from accel.cluster.job import Job
 from accel.common.blueprint import Blueprint, SectionError
 from accel.common.errors import ConfigurationError
+from accel.common.logs import silenced
 from accel.common.ranks import Ranks
 from accel.costs.pricing import Hardware
 from accel.data.loader import DataLoader
@@ -154,7 +154,7 @@ class _Choosing:
 
         def search() -> dict[str, Any]:
             alone = DdpAccelerator(world_size=1)  # the other ranks are waiting
-            with self.config.naming_errors(), _quietly():  # the real model will give the same warnings
+            with self.config.naming_errors(), silenced():  # the real model will give the same warnings
                 rehearsal = Rehearsal.around(
                     experiment,
                     self.job.world_size,
@@ -203,13 +203,3 @@ def _failure(ranking: Ranking, refusals: list[tuple[Candidate, str]]) -> Configu
         return ConfigurationError(refusals[0][1])
     reasons = [f"{choice.name}: {reason}" for reason, choice in reversed(by_reason.items())]
     return SectionError(_PLACE, " ".join(["every layout that fits refused the job.", *reasons]))
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    before = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        yield
-    finally:
-        logging.disable(before)

@@ -2,8 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeVar
 
@@ -14,6 +13,7 @@ from accel.checkpoint.tensors import Piece
 from accel.cluster.job import Job
 from accel.common.arithmetic import ceil_div
 from accel.common.errors import ConfigurationError
+from accel.common.logs import silenced
 from accel.common.randomness import preserved_randomness, seeded
 from accel.common.ranks import Ranks
 from accel.costs import capacity
@@ -55,7 +55,7 @@ class Reference:
     def do(self, action: Callable[[Side], T]) -> T | None:
         """On each rank that has a part in the reference. The others get `None`."""
         assert self._side is not None
-        with _quietly():
+        with silenced():  # the layout has said all that there is to say of the model
             return action(self._side)
 
     def ask(self, question: Callable[[Side], Any]) -> Any:
@@ -128,7 +128,7 @@ class _OneProcess(Reference):
             everyone = dist.group.WORLD
             dist.group.WORLD = self._group
             try:
-                with _quietly():
+                with silenced():
                     return action()
             finally:
                 dist.group.WORLD = everyone
@@ -200,7 +200,7 @@ class Chooser:
         placement = {"local_rank": job.local_rank, "world_size": job.world_size, "cuda_device": job.device}
         loader = self.layout.trainer.data_loader
         try:
-            with _quietly():
+            with silenced():
                 accelerator = DdpAccelerator.from_config(_SHARDING_BACKEND, **placement)
                 return self._side(
                     accelerator, loader.resized(loader.settings.batch_size, loader.max_tokens), packs=True
@@ -227,14 +227,3 @@ class Chooser:
 
 def _has_batch_norm(side: Side) -> bool:
     return any(isinstance(module, _BatchNorm) and module.training for module in side.trainer.model.modules())
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """The layout has said all that there is to say of the model."""
-    before = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        yield
-    finally:
-        logging.disable(before)

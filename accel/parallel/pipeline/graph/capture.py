@@ -17,6 +17,7 @@ import torch
 from torch import fx, nn
 
 from accel.common.errors import STALE_PARAMETER, ConfigurationError
+from accel.common.logs import silenced
 from accel.parallel.pipeline.graph.batches import FlatBatch
 from accel.parallel.pipeline.graph.blocks import open_blocks
 from accel.parallel.pipeline.graph.side_effects import Attribute, refusal, replaced, watched
@@ -261,10 +262,5 @@ def _hastened() -> Iterator[None]:
 @contextmanager
 def _quiet() -> Iterator[None]:
     """Export prints its partial graph when it fails."""
-    before = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"), redirect_stderr(StringIO()):
-            yield
-    finally:
-        logging.disable(before)
+    with silenced(logging.ERROR), warnings.catch_warnings(action="ignore"), redirect_stderr(StringIO()):
+        yield
