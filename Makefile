@@ -7,7 +7,7 @@ PARALLEL ?= --numprocesses 2 --dist loadfile
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-all gpu gpu-wheels coverage lint benchmarks reference
+.PHONY: demo test test-all test-cuda estimates gpu gpu-wheels coverage lint benchmarks reference
 
 # Two processes, or one on a machine with a single GPU.
 DEMO_PROCESSES = $(if $(filter cpu,$(DEVICE)),2,$(shell $(BIN)/python -c \
@@ -23,6 +23,15 @@ test: .venv/.dev
 test-all: .venv/.dev
 	$(BIN)/pytest $(PARALLEL) --device $(DEVICE) --slow --pretrained $(ARGS)
 
+# On torch's CUDA build, over a runtime that reports an H100 and computes nothing.
+STAND_IN := tests/rigs/cuda-stand-in/run .venv-cuda/bin/python
+
+test-cuda: .venv-cuda/.installed
+	$(STAND_IN) -m pytest --pretrained tests/gpu $(ARGS)
+
+estimates: .venv-cuda/.installed
+	$(STAND_IN) -m benchmarks.gpu.estimates $(ARGS)
+
 # Runs with the machine's own Python, torch, transformers and accelerate, and installs nothing. What that Python lacks
 # can come in ./wheels, which `make gpu-wheels` fills on a machine that has a network.
 gpu:
@@ -32,8 +41,8 @@ gpu:
 GPU_PYTHON_VERSION ?= 3.12
 gpu-wheels:
 	$(PYTHON) -m pip download --quiet --dest wheels --only-binary :all: --python-version $(GPU_PYTHON_VERSION) \
-		pydantic rjsonnet rich charset-normalizer
-	$(PYTHON) -m pip wheel --quiet --wheel-dir wheels --no-deps fairscale==0.4.13 peft
+		pydantic rjsonnet rich datasets
+	$(PYTHON) -m pip wheel --quiet --wheel-dir wheels --no-deps fairscale==0.4.13 peft trl
 
 coverage: .venv/.dev
 	$(BIN)/coverage erase
@@ -59,6 +68,7 @@ benchmarks: .venv/.dev
 	$(BIN)/python -m benchmarks.dropout
 	$(BIN)/python -m benchmarks.step_loss
 	$(BIN)/python -m benchmarks.mesh
+	$(BIN)/python -m benchmarks.experts
 	$(BIN)/python -m benchmarks.auto
 
 reference: .venv/.installed
@@ -72,4 +82,11 @@ reference: .venv/.installed
 
 .venv/.dev: .venv/.installed
 	$(INSTALL) --editable '.[dev]'
+	touch $@
+
+# The oldest torch that setup.cfg admits, whose usual build is for CUDA.
+.venv-cuda/.installed: setup.cfg
+	$(PYTHON) -m venv .venv-cuda
+	.venv-cuda/bin/pip install --quiet "torch==$$(sed -n 's/^ *torch>=//p' setup.cfg).0" --editable '.[qlora]' \
+		hypothesis pytest pytest-timeout
 	touch $@

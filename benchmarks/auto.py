@@ -33,12 +33,12 @@ import accel
 from accel.common import devices
 from accel.common.ranks import Ranks
 from accel.costs.calibration import measure_network, measure_rates_together
-from accel.costs.capacity import least_free_memory
+from accel.costs.memory import least_free_memory
 from accel.costs.pricing import Hardware
-from accel.experiment.choosing import search_for
-from accel.experiment.config import Config
-from accel.experiment.dry_run import describe_plan
-from accel.experiment.rehearsal import Rehearsal
+from accel.run.auto_backend import search_for
+from accel.run.config import Config
+from accel.run.dry_run import describe_plan
+from accel.run.planned_run import PlannedRun
 from benchmarks.harness import Accel, is_a_rank, median_seconds, race
 
 MB = 2**20
@@ -137,7 +137,7 @@ def candidates_for(case, backends):
     # Anew for each case, and with the C library's habits of the moment.
     hardware = Hardware(measure_rates_together(devices.HOST, None), measure_network(devices.HOST))
     limit = case.limit_mb * MB if case.limit_mb else least_free_memory(devices.HOST)
-    rehearsal = Rehearsal.build(config, dist.get_world_size(), allocate=False)
+    rehearsal = PlannedRun.build(config, dist.get_world_size(), allocate=False)
     search = search_for(config, rehearsal, hardware, limit)
     say(f"\n{case.title}" + (f", within {case.limit_mb} MB" if case.limit_mb else ""))
     rates = hardware.rates

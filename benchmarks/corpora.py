@@ -15,12 +15,12 @@ from functools import partial
 from pathlib import Path
 
 from accel.common import devices
-from accel.common.paths import local_path
 from accel.common.ranks import Ranks
+from accel.common.storage.paths import local_path
 from accel.data.order import Position
-from accel.experiment.config import Config
+from accel.run.config import Config
 from accel.testing import run_distributed
-from accel.training.data_marks import digest_on_all_nodes
+from accel.training.data_fingerprints import fingerprint_on_all_nodes
 
 MB = 2**20
 STEP_ROWS = 64
@@ -55,7 +55,7 @@ def start(path, tokenizer, first_step, is_stream, job):
     idle = devices.peak_memory(devices.HOST)
 
     began = time.perf_counter()
-    digest_on_all_nodes({"train": str(path)}, job, path.with_name("run"))
+    fingerprint_on_all_nodes({"train": str(path)}, job, path.with_name("run"))
     loader = experiment.training_loader(experiment.build_reader(None, ranks), STEP_ROWS, ranks)
     loader.distribute(job.rank, job.world_size)
     steps = loader.steps(Position(0, first_step), first_step)

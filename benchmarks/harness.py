@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 import accel
 from accel.data.order import Position
-from accel.experiment.config import Config
+from accel.run.config import Config
 
 MAX_NORM = 1.0
 RATE = 1e-4

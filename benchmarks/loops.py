@@ -137,7 +137,7 @@ class BareFairScale(Loop):
     def __init__(self, work, **options):
         from fairscale.nn import FullyShardedDataParallel
 
-        from accel.parallel.fsdp.fairscale_cpu import NoStreams, adapt_fairscale
+        from accel.backends.fairscale_cpu import NoStreams, adapt_fairscale
 
         class OnCpu(FullyShardedDataParallel):
             pass

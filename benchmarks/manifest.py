@@ -16,9 +16,8 @@ import torch
 
 from accel.checkpoint.manifest import GROUP_OF, MODEL, OPTIMIZER
 from accel.checkpoint.reader import Checkpoint
-from accel.checkpoint.regions import even_share
 from accel.checkpoint.state import CheckpointState
-from accel.checkpoint.tensors import TensorInfo
+from accel.checkpoint.tensors import TensorInfo, even_share
 from accel.checkpoint.writer import write_checkpoint
 from accel.common import devices
 from accel.common.randomness import random_state

@@ -20,8 +20,8 @@ from accel.checkpoint.sources import open_saved
 from accel.checkpoint.writer import write_checkpoint
 from accel.common import devices
 from accel.common.logs import configure_logging
-from accel.common.paths import local_path
 from accel.common.ranks import Ranks
+from accel.common.storage.paths import local_path
 from accel.testing import run_distributed
 from benchmarks.harness import Workload, parse_command
 

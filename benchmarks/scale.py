@@ -7,9 +7,9 @@ from functools import partial
 import numpy as np
 
 import accel
-from accel.costs.packing import Packing
-from accel.data.dealing import Dealer
-from accel.data.hands import Hands
+from accel.data.batching.costs import Packing
+from accel.data.batching.padded import BatchPartitioner
+from accel.data.batching.partition import MicrobatchPlanner
 
 
 class Rows(accel.DatasetReader):
@@ -38,12 +38,12 @@ def dealing():
     print("Dealing ragged rows: the slowest of 1, 8 and 512 ranks, with and without batch_size and lockstep")
     for count in (1024, 4096, 16384, 65536):
         dealers = [
-            Dealer(ranks, batch_size, lockstep=lockstep)
+            BatchPartitioner(ranks, batch_size, lockstep=lockstep)
             for ranks in (1, 8, 512)
             for batch_size in (8, count)
             for lockstep in (False, True)
         ]
-        slowest = max(median_seconds(partial(dealer.deal, ragged_lengths(count))) for dealer in dealers)
+        slowest = max(median_seconds(partial(dealer.partition, ragged_lengths(count))) for dealer in dealers)
         print(f"  {count:>6,} rows  {slowest * 1e3:>6.1f} ms")
 
 
@@ -59,8 +59,10 @@ def packed_dealing():
         return {"tokens": texts[row], "labels": texts[row]}
 
     for ranks in (1, 8, 512):
-        hands = Hands(Dealer(ranks, len(texts), max_tokens=8192), Rows(lengths), packing, head_share=0.2)
-        seconds = median_seconds(partial(hands.deal, 0, lengths, read))
+        hands = MicrobatchPlanner(
+            BatchPartitioner(ranks, len(texts), max_tokens=8192), Rows(lengths), packing, head_share=0.2
+        )
+        seconds = median_seconds(partial(hands.partition, 0, lengths, read))
         print(f"  {ranks:>3} ranks  {seconds * 1e3:>6.1f} ms")
 
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import torch
 import torch.distributed as dist
 
-from accel.parallel.ddp.shared_memory import SharedMemoryReducer
+from accel.parallel.data_parallel.shared_memory import SharedMemoryReducer
 from benchmarks import loops
 from benchmarks.harness import Accel, Workload, median_seconds, on_two_ranks, parse_command, race, report
 

@@ -11,12 +11,11 @@ import torch.distributed as dist
 
 import accel
 from accel.common.ranks import Ranks
-from accel.costs.link import Link
-from accel.costs.overlap import finish_time
-from accel.experiment.config import Config
-from accel.experiment.doctor import examine
-from accel.experiment.tune import tune
-from accel.parallel.ddp.splits import best_splits
+from accel.costs.network import Link
+from accel.costs.splits import best_splits, finish_time
+from accel.run.config import Config
+from accel.run.tune import tune
+from accel.tools.doctor import examine
 from benchmarks import loops
 from benchmarks.harness import Accel, Workload, parse_command, race, report
 

@@ -48,7 +48,7 @@ class DistilledLanguageModel(accel.Model):
             taught = self.teacher(tokens, use_cache=False).logits
 
         divergences = F.kl_div(self._softened(logits), self._softened(taught), reduction="none", log_target=True)
-        # A mask, and not an index, keeps every shape free of the batch's values, as the pipeline needs.
+        # A mask, and not an index, keeps every shape free of the batch's values, so a GPU is not waited for.
         is_target = labels != IGNORED_LABEL  # (rows, length)
         targets = is_target.sum()
         # A mean over the targets, which is what `loss_weight` counts by default.

@@ -1,10 +1,13 @@
+import gc
 import logging
 import os
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 from accel.cluster import workers
+from accel.common.config.registrable import registering_modules
 
 settings.register_profile(
     "quick", max_examples=60, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck)
@@ -13,6 +16,13 @@ settings.load_profile("quick")
 
 # Markers whose tests run only with the option of the same name. CI runs them all.
 ON_REQUEST = {"pretrained": "downloads models", "slow": "takes long"}
+# What workers import only once they train.
+IMPORTED_LATE = [
+    *("torch.distributed.optim", "peft", "peft.tuners.lora.bnb"),
+    *("transformers.models.auto.tokenization_auto", "transformers.tokenization_utils_tokenizers"),
+    *(f"transformers.models.{name}.modeling_{name}" for name in ("llama", "gpt2", "mixtral", "bert", "t5")),
+    *("accel.models.huggingface.model", "accel.data.readers.chat", "accel.backends.fairscale_unit"),
+]
 
 
 def pytest_addoption(parser):
@@ -25,10 +35,10 @@ def pytest_configure(config):
     os.environ["ACCEL_TEST_DEVICE"] = config.getoption("--device")
     if config.getoption("--device") == "sim":
         import accel.testing.simulated_device  # noqa: F401
-    # Hundreds of workers are forked from one server, which spares each of them these imports.
-    workers._PRELOADED += ["torch.distributed.fsdp", "torch.export._trace", "fairscale"]
-    workers._PRELOADED += ["transformers.modeling_utils", "transformers.models.auto.tokenization_auto", "tests.support"]
-    workers._PRELOADED += ["sympy.sets.setexpr", "sympy.tensor.tensor", "torch._inductor.sizevars"]  # for a capture
+    # The tests start more ranks than there are cores. A Gloo thread that preempts the sender spins on the sender's
+    # lock, and under this policy none preempts. Small collectives then take a quarter of the time.
+    if hasattr(os, "SCHED_BATCH"):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     for marker, reason in ON_REQUEST.items():
         config.addinivalue_line("markers", f"{marker}: {reason}")
 
@@ -40,6 +50,17 @@ def pytest_collection_modifyitems(config, items):
                 item.add_marker(pytest.mark.skip(reason=f"{reason}; pass --{marker}"))
 
 
+def pytest_collection_finish(session):
+    # Hundreds of workers are forked from one server. Each would import every test module that registers a class.
+    workers._PRELOADED += ["torch.distributed.fsdp", "transformers.modeling_utils", "tests.support"]
+    if not torch.cuda.is_available():  # some of these ask for the GPU, after which a process can't fork
+        modules = sorted({item.module.__name__ for item in session.items})
+        workers._PRELOADED += [*IMPORTED_LATE, *registering_modules(), *modules]
+    # The server takes its path from the environment.
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(session.config.rootpath), os.getenv("PYTHONPATH")]))
+    gc.freeze()  # the imported modules stay, and each full garbage collection would scan their million objects
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _own_cache(tmp_path_factory):
     os.environ["ACCEL_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
@@ -47,6 +68,12 @@ def _own_cache(tmp_path_factory):
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of the many processes compiles the package again
     for name in [name for name in os.environ if name.startswith(("SLURM_", "PBS_"))]:  # the suite may itself be a job
         del os.environ[name]
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _fork_server(_own_cache):
+    """It imports from its working directory first, so it must start before a test changes that."""
+    workers.warm_up()
 
 
 @pytest.fixture(autouse=True)

@@ -19,9 +19,33 @@ from accel.testing.task import SEED, Reference, RowsReader, TiedModel, make_rows
 
 ROOT = Path(__file__).parent.parent
 DEVICE = os.environ.get("ACCEL_TEST_DEVICE", "cpu")
-BACKENDS = ["torch", "fairscale_fsdp", "torch_fsdp", "pipeline"]
 ROWS = make_rows(23)
 ACCEL = [sys.executable, "-m", "accel"]
+
+
+def built_in_backends(has_trait=lambda backend: True):
+    """From the registry, so that a new backend can't be left out. `auto` only chooses among them."""
+    classes = {name: accel.DdpAccelerator.by_name(name) for name in accel.DdpAccelerator.list_available()}
+    built_in = {name: cls for name, cls in classes.items() if cls.__module__.startswith("accel.") and name != "auto"}
+    # By their places in the source, since the order of registration is that of the imports.
+    modules = accel.DdpAccelerator.builtin_modules
+    places = {
+        name: (modules.index(cls.__module__), cls.__init__.__code__.co_firstlineno) for name, cls in built_in.items()
+    }
+    return sorted((name for name, cls in built_in.items() if has_trait(cls)), key=places.get)
+
+
+BACKENDS = built_in_backends()
+DATA_PARALLEL = built_in_backends(lambda backend: backend.runs_whole_microbatches)
+SHARDED = built_in_backends(lambda backend: backend(world_size=2).describe_layout(None).gathers_units)
+PARTITIONED = [name for name in BACKENDS if name in SHARDED or name not in DATA_PARALLEL]
+"""Those on which no rank holds the whole model."""
+TWO_RANK_LAYOUTS = {name: name for name in BACKENDS} | {
+    "pipeline": {"type": "pipeline", "num_stages": 2, "num_microbatches": 1},
+    "mesh": {"type": "mesh", "tensor_parallel": 2},
+    "mesh_context": {"type": "mesh", "context_parallel": 2},
+}
+"""Every backend, set so that it does what is its own: without degrees, `mesh` is `torch_fsdp`."""
 
 accel.DatasetReader.register("rows")(RowsReader)
 accel.Model.register("tied")(TiedModel)
@@ -79,13 +103,14 @@ def write_rows(path, rows):
 
 def make_config(folder, backend="torch", processes=1, loader=None, model=None, distributed=None, rows=ROWS, **trainer):
     """23 rows in steps of 7, for two epochs: eight steps."""
+    exact = {"use_amp": False, "compile": False, "matmul_precision": "highest"} if DEVICE == "cuda" else {}
     return {
         "random_seed": SEED,
         "dataset_reader": "rows",
         "train_data_path": write_rows(folder / "train.jsonl", rows),
         "model": {"type": "tied", **(model or {})},
         "data_loader": {"global_batch_size": 7, "batch_size": 2, **(loader or {})},
-        "trainer": {"optimizer": SGD, "num_epochs": 2, **trainer},
+        "trainer": {"optimizer": SGD, "num_epochs": 2, **exact, **trainer},
         "distributed": {
             "num_processes": processes,
             "ddp_accelerator": backend,

@@ -9,11 +9,11 @@ import accel
 import accel.testing
 
 TOPICS = {
-    "Running": ("experiment", "cluster"),
+    "Running": ("run", "tools", "cluster"),
     "Data": ("data",),
-    "Models": ("models",),
+    "Models": ("model", "models"),
     "Training": ("training",),
-    "Backends": ("parallel", "checkpoint"),
+    "Backends": ("backends", "planning", "costs", "parallel", "checkpoint"),
     "Errors and the registry": ("common",),
     "Testing": ("testing",),
 }

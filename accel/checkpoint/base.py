@@ -1,4 +1,4 @@
-"""The pretrained model to which an adapter's checkpoint leaves most of its weights.
+"""The pretrained base model, whose weights an adapter's checkpoint refers to instead of storing them.
 
 A model offers a `Base`: where its pretrained files are, and what its tensors are called there. A checkpoint keeps a
 `BaseRecord`: the SHA-256 of each of those files, and the tensors that it did not store because the files have them. A
@@ -7,22 +7,30 @@ compared.
 """
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 
 import torch
 from pydantic import BaseModel, NonNegativeInt, field_validator, model_validator
 
-from accel.checkpoint.file_digests import file_digest
 from accel.checkpoint.pretrained_layout import Layout
-from accel.checkpoint.regions import FlatRange, whole
+from accel.checkpoint.quantized import Unpacking, is_packed_form, packing
 from accel.checkpoint.safetensors_file import open_safetensors
-from accel.checkpoint.tensors import Catalog, StoredPiece, TensorInfo, TensorSource, dtype_name, dtype_named
+from accel.checkpoint.tensors import (
+    Catalog,
+    Fetch,
+    FlatRange,
+    TensorInfo,
+    TensorSource,
+    dtype_name,
+    dtype_named,
+)
 from accel.checkpoint.torch_file import TorchFile
-from accel.common.devices import HOST
+from accel.common import nf4
 from accel.common.errors import CheckpointError
+from accel.common.storage.cache import file_digests
 
 _CONFIG_NAME = "config.json"
 
@@ -42,7 +50,7 @@ class BasePlace:
         return f"{self.name} at revision {self.revision}" if self.revision else self.name
 
     def find(self, file_name: str) -> Path:
-        """Raises an `OSError` if the file is not there, and can't be fetched."""
+        """Return the file's local path. Raises an `OSError` if it is missing and can't be downloaded."""
         if self.revision is None:
             return Path(self.name, file_name)
         try:
@@ -65,7 +73,7 @@ class Base:
     names: Mapping[str, str]
     """From names in the model's state dict to those in the pretrained model's, for the tensors that both have."""
     layout: Layout | None = None
-    """How the files arrange the pretrained model's tensors, if not just as they are."""
+    """How the files rearrange the pretrained model's tensors, if they do."""
     prefix: str = ""
     """The name of the pretrained model's body, with or without which a file may name its tensors."""
 
@@ -76,10 +84,18 @@ class Base:
 
 class BaseTensor(BaseModel, frozen=True):
     name: str
-    """In the pretrained model."""
+    """Its name in the pretrained model."""
     shape: tuple[NonNegativeInt, ...]
     dtype: str
-    """In which the model holds it. The base's values are converted to this."""
+    """The dtype in which the model holds it. The base's values are cast to this."""
+    is_nf4: bool = False
+    """Whether they are rounded to NF4 first. With the dtype uint8, they stay packed."""
+
+    @property
+    def info(self) -> TensorInfo:
+        dtype = dtype_named(self.dtype)
+        is_packed = self.is_nf4 and dtype == nf4.PACKED
+        return TensorInfo(nf4.packed_shape(self.shape) if is_packed else self.shape, dtype, is_packed)
 
     @field_validator("dtype")
     @classmethod
@@ -96,9 +112,9 @@ class BaseRecord(BaseModel, frozen=True):
     """The SHA-256 of each file, by its name."""
     prefix: str = ""
     layout: Layout | None = None
-    """Only of the tensors that the files don't hold as they are."""
+    """Covers only the tensors that the files store rearranged."""
     tensors: dict[str, BaseTensor] = {}
-    """What is left to the base, by its name in the model."""
+    """The tensors that are read from the base, by their names in the model."""
     ties: dict[str, str] = {}
     changed: list[str] = []
     """The model's tensors that the base has too, but with other values."""
@@ -111,11 +127,11 @@ class BaseRecord(BaseModel, frozen=True):
 
     @staticmethod
     def of(base: Base, catalog: Catalog) -> "BaseRecord":
-        """Of the base as its files are now, with each tensor of the model's `catalog` that they have in its shape."""
+        """Record the base's current files, and each tensor of `catalog` that they hold with the same shape."""
         paths = [Path(path) for path in base.weights_files]
         configs = {path.with_name(_CONFIG_NAME) for path in paths}
         try:
-            files = {path.name: file_digest(path) for path in [*paths, *filter(Path.exists, configs)]}
+            digests = file_digests([*paths, *filter(Path.exists, configs)])
         except OSError as error:
             raise CheckpointError(f"{error.filename}: can't be read: {error.strerror}.") from None
         layout = base.layout.rearranged() if base.layout else None
@@ -125,13 +141,17 @@ class BaseRecord(BaseModel, frozen=True):
         for name in catalog.names():  # a file may have a tied tensor under any one of its names
             info = catalog[name]
             theirs = base.names.get(name, "")
-            if theirs in stored and stored[theirs].shape == info.shape:
-                tensor = BaseTensor(name=theirs, shape=info.shape, dtype=dtype_name(info.dtype))
+            if theirs not in stored:
+                continue
+            is_nf4 = is_packed_form(info, stored[theirs])
+            if is_nf4 or stored[theirs].shape == info.shape:
+                shape = stored[theirs].shape
+                tensor = BaseTensor(name=theirs, shape=shape, dtype=dtype_name(info.dtype), is_nf4=is_nf4)
                 tensors.setdefault(catalog.ties.get(name, name), tensor)
         return BaseRecord(
             name=base.place.name,
             revision=base.revision,
-            files=files,
+            files={path.name: digest for path, digest in digests.items()},
             prefix=base.prefix,
             layout=layout,
             tensors=tensors,
@@ -143,36 +163,42 @@ class BaseRecord(BaseModel, frozen=True):
         return BasePlace(self.name, self.revision)
 
     def catalog(self) -> Catalog:
-        tensors = {name: TensorInfo(tensor.shape, dtype_named(tensor.dtype)) for name, tensor in self.tensors.items()}
-        return Catalog(tensors, dict(self.ties))
+        return Catalog({name: tensor.info for name, tensor in self.tensors.items()}, dict(self.ties))
+
+    def rounded(self, names: Iterable[str]) -> "BaseRecord":
+        """Return the record for a model that holds these tensors as floats, with the values that NF4 gives them."""
+        rounded = {name: self.tensors[name].model_copy(update={"is_nf4": True}) for name in names}
+        return self.model_copy(update={"tensors": self.tensors | rounded})
 
     def only(self, names: set[str]) -> "BaseRecord":
-        """For a model in which just these are still as in the base."""
+        """Return the record for a model in which only the tensors in `names` still equal the base's."""
         tensors = {name: tensor for name, tensor in self.tensors.items() if name in names}
         ties = {alias: name for alias, name in self.ties.items() if name in tensors}
         changed = [name for name in self.tensors if name not in names]
         return self.model_copy(update={"tensors": tensors, "ties": ties, "changed": changed})
 
     def moved_to(self, place: BasePlace | None) -> "BaseRecord":
-        """The same base, to be looked for somewhere else."""
+        """Return the record of the same base, to be looked for at `place` if one is given."""
         return self.model_copy(update={"name": place.name, "revision": place.revision}) if place else self
 
     def find_files(self, origin: str) -> list[Path]:
-        """The base's weights files, if all its files are as they were. `origin` is what needs them, for a message."""
-        paths = []
-        for name, digest in self.files.items():
-            try:
-                path = self.place.find(Path(name).name)
-                is_same = file_digest(path) == digest
-            except OSError as error:
-                raise self._unusable(origin, f"is missing: {name}: {error.strerror or error}") from None
-            if not is_same:
+        """Verify the base's checksums and return its weights files. `origin` names the checkpoint in errors."""
+        paths = {}
+        try:
+            for name in self.files:
+                paths[name] = self.place.find(Path(name).name)
+                paths[name].stat()  # so that all ranks name the same file
+            digests = file_digests(list(paths.values()))
+        except OSError as error:
+            missing = Path(error.filename or name).name
+            raise self._unusable(origin, f"is missing: {missing}: {error.strerror or error}") from None
+        for name, path in paths.items():
+            if digests[path] != self.files[name]:
                 raise self._unusable(origin, f"has changed: {name} is not the file that it was trained on")
-            paths.append(path)
-        return [path for path in paths if path.name != _CONFIG_NAME]
+        return [path for path in paths.values() if path.name != _CONFIG_NAME]
 
     def open(self, origin: str) -> TensorSource:
-        """The tensors that are left to the base, under the model's names. Nothing is looked for until one is read."""
+        """Return the base's tensors under the model's names. The files are not looked for until one is read."""
 
         @cache
         def pretrained() -> TensorSource:
@@ -183,11 +209,19 @@ class BaseRecord(BaseModel, frozen=True):
                     raise CheckpointError(f"{origin}: is corrupt: its base has no such tensor as '{tensor.name}'.")
             return source
 
-        pieces = {
-            name: [StoredPiece(whole(tensor.shape), partial(_fetch, pretrained, tensor))]
-            for name, tensor in self.tensors.items()
-        }
-        return TensorSource(origin, self.catalog(), pieces)
+        def fetch_of(name: str) -> Fetch:
+            tensor = self.tensors[name]
+
+            def fetch(start: int, stop: int) -> torch.Tensor:
+                return pretrained().read(tensor.name, FlatRange(start, stop))
+
+            if tensor.info.is_nf4:
+                return packing(fetch)
+            values: Fetch = Unpacking(packing(fetch)) if tensor.is_nf4 else fetch
+            return lambda start, stop: values(start, stop).to(tensor.info.dtype)
+
+        catalog = self.catalog()
+        return TensorSource(origin, catalog, TensorSource.computed(origin, catalog.tensors, fetch_of).pieces)
 
     def _unusable(self, origin: str, cause: str) -> CheckpointError:
         return CheckpointError(
@@ -197,15 +231,9 @@ class BaseRecord(BaseModel, frozen=True):
         )
 
 
-def _fetch(pretrained: Callable[[], TensorSource], tensor: BaseTensor, start: int, stop: int) -> torch.Tensor:
-    chunk = torch.empty(stop - start, dtype=dtype_named(tensor.dtype), device=HOST)
-    pretrained().read_into(tensor.name, FlatRange(start, stop), chunk)
-    return chunk
-
-
 def _open_files(paths: Sequence[Path], wanted: set[str], prefix: str, layout: Layout | None) -> TensorSource:
-    """The files' tensors, under the `wanted` names that they have in the pretrained model."""
-    stored = TensorSource("The base model", Catalog(), {})
+    """Open the files, and rename their tensors to the `wanted` names that the pretrained model uses."""
+    stored = TensorSource("The base model")
     for path in paths:
         if path.suffix == ".safetensors":
             stored |= open_safetensors(path)

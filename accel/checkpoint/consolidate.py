@@ -1,43 +1,182 @@
-"""From any checkpoint to one weights file or folder, offline: no process group, GPU or model code."""
+"""Joining a checkpoint's shards into one weights file or folder, a tensor at a time."""
 
 import json
 import logging
+import os
 import shutil
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+import tempfile
+import zipfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from accel.checkpoint.adapter import Adapter
-from accel.checkpoint.export import Advance, write_adapter, write_huggingface, write_safetensors, write_torch
 from accel.checkpoint.manifest import OPTIMIZER
-from accel.checkpoint.pretrained_layout import REFERENCE_PREFIX, as_pretrained
-from accel.checkpoint.sources import Saved
-from accel.checkpoint.tensors import Catalog, TensorInfo, TensorSource
-from accel.common import outputs
+from accel.checkpoint.pretrained_layout import LAYOUT_NAME, REFERENCE_PREFIX, SENTENCE_PREFIX, as_pretrained
+from accel.checkpoint.safetensors_file import bytes_of, plan_file
+from accel.checkpoint.sources import (
+    EXTRA_STATE_FILE,
+    HUGGINGFACE_INDEX,
+    Adaptation,
+    Saved,
+    encode_extra_state,
+    encode_nf4,
+)
+from accel.checkpoint.tensors import Catalog, TensorInfo, TensorSource, dtype_name
+from accel.common.devices import HOST
 from accel.common.errors import CheckpointError, ConfigurationError, did_you_mean, some_of
-from accel.common.files import staging_path, writing_to
+from accel.common.logs import Advance
+from accel.common.storage import outputs
+from accel.common.storage.files import atomic_file, move_into_place, staging_folder, write_json, writing_to
+from accel.common.storage.outputs import WEIGHTS_MARK
 
 logger = logging.getLogger(__name__)
+
+
+# Writing whole tensors to a weights file, one after another.
+
+
+_NOT_FOR_AN_ADAPTER = ("config.json", "origin.json", LAYOUT_NAME)
+MAX_HUGGINGFACE_FILE_BYTES = 5 * 10**9
+_WRITE_BEHIND_BYTES = 16 << 20
+
+
+def write_safetensors(
+    path: Path, source: TensorSource, advance: Advance = lambda size: None, metadata: Mapping[str, str] | None = None
+) -> None:
+    """The format has no ties, so a tied tensor is written under each of its names."""
+    tensors = {name: source.catalog[name] for name in source.catalog.names()}
+    header, order = plan_file(tensors, {**(metadata or {}), **encode_nf4(source.catalog)})
+    with atomic_file(path) as file:
+        file.write(header)
+        flushed = 0
+        for name in order:
+            for chunk in source.chunks(name):
+                file.write(bytes_of(chunk))
+                advance(chunk.nbytes)
+                if file.tell() - flushed >= _WRITE_BEHIND_BYTES and hasattr(os, "posix_fadvise"):
+                    # This starts the disk on what is written, which otherwise waits for the sync at the end.
+                    os.posix_fadvise(file.fileno(), flushed, file.tell() - flushed, os.POSIX_FADV_DONTNEED)
+                    flushed = file.tell()
+
+
+def write_torch(path: Path, source: TensorSource, advance: Advance, extra: Mapping[str, Any]) -> None:
+    """Write a state dict for `torch.load`, in which tied tensors share their storage."""
+    from torch._subclasses import FakeTensorMode
+
+    # torch.save wants every tensor at once. So it saves tensors without data, and the records are filled in after.
+    fake_mode = FakeTensorMode()
+    readers: list[Callable[[], torch.Tensor]] = []  # torch numbers the records of data in this order
+
+    def placeholder(like: Any, read: Callable[[], torch.Tensor]) -> torch.Tensor:
+        readers.append(read)
+        with fake_mode:
+            return torch.empty(like.shape, dtype=like.dtype, device=HOST)
+
+    state = {name: placeholder(info, partial(source.read, name)) for name, info in source.catalog.tensors.items()}
+    state |= {alias: state[name] for alias, name in source.catalog.ties.items()}
+    state |= tree_map_only(
+        torch.Tensor,
+        lambda tensor: placeholder(tensor, partial(tensor.clone, memory_format=torch.contiguous_format)),
+        dict(extra),
+    )
+    # `path` is in a staging folder, which is deleted with all that a failure leaves in it.
+    with _as_os_error(), tempfile.NamedTemporaryFile(dir=path.parent) as skeleton:
+        with torch.serialization.skip_data(materialize_fake_tensors=True):
+            torch.save(state, skeleton.name)
+        reader = torch._C.PyTorchFileReader(skeleton.name)
+        writer = torch._C.PyTorchFileWriter(str(path))
+        with zipfile.ZipFile(skeleton.name) as archive:
+            records = [name.partition("/")[2] for name in archive.namelist()]
+        for record in records:
+            if record.startswith("data/"):
+                storage: Any = readers[int(record.removeprefix("data/"))]().untyped_storage()
+                writer.write_record(record, storage, storage.nbytes())
+                advance(storage.nbytes())
+            elif record not in ("version", ".data/serialization_id"):  # the writer adds these
+                data = reader.get_record(record)
+                writer.write_record(record, data, len(data))
+        writer.write_record(WEIGHTS_MARK, b"1", 1)
+        writer.write_end_of_file()
+
+
+@contextmanager
+def _as_os_error() -> Iterator[None]:
+    """torch's archive writer reports a failed write as a `RuntimeError`, without the cause."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not any(sign in str(error) for sign in ("iostream error", "inline_container", "PytorchStreamWriter")):
+            raise
+        raise OSError("torch could not write it; the disk may be full") from None
+
+
+def write_huggingface(folder: Path, source: TensorSource, advance: Advance, files: Path | None) -> None:
+    """Write weights and an index for `from_pretrained`, with each tied tensor once. Copy `files` beside them."""
+    groups = _grouped_by_file(source.catalog.tensors)
+    weight_map: dict[str, str] = {}
+    for number, group in enumerate(groups, 1):
+        file_name = "model.safetensors" if len(groups) == 1 else f"model-{number:05d}-of-{len(groups):05d}.safetensors"
+        write_safetensors(folder / file_name, source.only(group), advance)
+        weight_map |= dict.fromkeys(sorted(group), file_name)
+    index = {"metadata": {"total_size": source.catalog.nbytes}, "weight_map": weight_map}
+    write_json(folder / HUGGINGFACE_INDEX, index)
+
+    if files:
+        shutil.copytree(files, folder, ignore=shutil.ignore_patterns(LAYOUT_NAME), dirs_exist_ok=True)
+        # `from_pretrained` loads in the type that the config states.
+        config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
+        floats = [info.dtype for info in source.catalog.tensors.values() if info.dtype.is_floating_point]
+        write_json(folder / "config.json", config | {"dtype": dtype_name(floats[0])})
+
+
+def write_adapter(
+    folder: Path, source: TensorSource, advance: Advance, files: Path | None, config: Mapping[str, Any]
+) -> None:
+    """Write a folder for peft, without the model's config: transformers would take it for a whole model."""
+    if files:
+        # Only at the top: a folder within may have a config of its own.
+        shutil.copytree(
+            files,
+            folder,
+            ignore=lambda place, _: _NOT_FOR_AN_ADAPTER if Path(place) == files else (),
+            dirs_exist_ok=True,
+        )
+    write_safetensors(folder / "adapter_model.safetensors", source, advance)
+    write_json(folder / "adapter_config.json", dict(config))
+
+
+def write_sentence_modules(folder: Path, source: TensorSource) -> None:
+    """Put the weights of a sentence-transformer's dense layers beside their configs, which `folder` has already."""
+    layers = source.under(SENTENCE_PREFIX)
+    for module in filter(Path.is_dir, folder.iterdir()):
+        if (own := layers.under(f"{module.name}.")).catalog.tensors:
+            write_safetensors(module / "model.safetensors", own)
+
+
+def _grouped_by_file(tensors: Mapping[str, TensorInfo]) -> list[set[str]]:
+    groups: list[set[str]] = [set()]
+    size = 0
+    for name, info in tensors.items():
+        if size and size + info.nbytes > MAX_HUGGINGFACE_FILE_BYTES:
+            groups.append(set())
+            size = 0
+        groups[-1].add(name)
+        size += info.nbytes
+    return groups
+
+
+# From any checkpoint to one weights file or folder, offline: no process group, GPU or model code.
+
 
 _TORCH_SUFFIXES = (".pt", ".th", ".pth", ".bin")
 _SUFFIXES = (".safetensors", *_TORCH_SUFFIXES)
 _HALF_DTYPES = (torch.float16, torch.bfloat16)
-_GROUPS_KEY = f"{OPTIMIZER}param_groups"
-
-
-@dataclass(frozen=True)
-class _OptimizerState:
-    moments: TensorSource = field(default_factory=lambda: TensorSource("", Catalog(), {}))
-    """Named `optimizer/<parameter>/<key>`."""
-    groups: list[dict[str, Any]] = field(default_factory=list)
-
-    @property
-    def metadata(self) -> dict[str, str]:
-        return {_GROUPS_KEY: json.dumps(self.groups)} if self.groups else {}
 
 
 def consolidate(
@@ -49,10 +188,10 @@ def consolidate(
     sources: Sequence[outputs.Location] = (),
     adapter_only: bool = False,
 ) -> int:
-    """Returns how many tensors of the model were written. An adapter is merged, unless it is all that is wanted.
+    """Export `saved` and return the number of model tensors written. An adapter is merged unless `adapter_only`.
 
-    `dtype` applies to floating-point weights. `progress` is told the total bytes, and returns what to advance.
-    `sources` are what `saved` was opened from, none of which is ever replaced.
+    `dtype` applies to floating-point weights. `progress` takes the total bytes and returns a progress callback.
+    `sources` are the locations that `saved` was opened from, which are never overwritten.
     """
     suffix = output.suffix.lower()
     is_folder = suffix not in _SUFFIXES
@@ -66,43 +205,53 @@ def consolidate(
     weights = adapter.for_peft(saved.weights) if adapter else _whole_model(saved, is_folder)
     if dtype:
         weights = _cast(weights, dtype)
-    optimizer = _optimizer_state(saved) if with_optimizer else _OptimizerState()
-    if saved.extra_state and suffix not in _TORCH_SUFFIXES:
-        logger.warning(
-            "Left out, since safetensors holds only tensors: %s. A .pt file keeps them.", some_of(saved.extra_state)
-        )
+    moments, groups = _optimizer_state(saved) if with_optimizer else (TensorSource(""), {})
+    groups_metadata = {key: json.dumps(value) for key, value in groups.items()}
+    extra_tensors, extra_metadata = encode_extra_state({} if suffix in _TORCH_SUFFIXES else saved.extra_state)
 
     # Only a single safetensors file holds a tied tensor once for each name.
     names = weights.catalog.names() if suffix == ".safetensors" else weights.catalog.tensors
     weight_bytes = sum(weights.catalog[name].nbytes for name in names)
-    advance = progress(weight_bytes + optimizer.moments.catalog.nbytes)
+    advance = progress(weight_bytes + moments.catalog.nbytes)
 
-    with writing_to(output):
+    with writing_to(output), staging_folder(output) as staging:
+        staged = staging / f"export{suffix}"
         if suffix == ".safetensors":
-            metadata = optimizer.metadata | {outputs.WEIGHTS_MARK: "1"}
-            write_safetensors(output, weights | optimizer.moments, advance, metadata)
+            metadata = groups_metadata | extra_metadata | {outputs.WEIGHTS_MARK: "1"}
+            write_safetensors(staged, weights | moments | extra_tensors, advance, metadata)
+            move_into_place(staged, output)
         elif suffix in _TORCH_SUFFIXES:
-            groups = {_GROUPS_KEY: optimizer.groups} if optimizer.groups else {}
-            write_torch(output, weights | optimizer.moments, advance, saved.extra_state | groups)
+            write_torch(staged, weights | moments, advance, saved.extra_state | groups)
+            move_into_place(staged, output)
         else:
-            with _exporting(output) as staging:
-                if adapter:
-                    write_adapter(staging, weights, advance, saved.huggingface_files, _peft_config(saved, adapter))
-                else:
-                    write_huggingface(staging, weights, advance, saved.huggingface_files)
-                if with_optimizer:
-                    write_safetensors(staging / "optimizer.safetensors", optimizer.moments, advance, optimizer.metadata)
+            staged.mkdir()
+            if adapter:
+                write_adapter(staged, weights, advance, saved.huggingface_files, _peft_config(saved, adapter))
+            else:
+                write_huggingface(staged, weights, advance, saved.huggingface_files)
+            if saved.huggingface_files:
+                write_sentence_modules(staged, _cast(saved.weights, dtype) if dtype else saved.weights)
+            if extra_metadata:
+                write_safetensors(staged / EXTRA_STATE_FILE, extra_tensors, metadata=extra_metadata)
+            if with_optimizer:
+                write_safetensors(staged / "optimizer.safetensors", moments, advance, groups_metadata)
+            outputs.replace_export(output, staged)
     return len(weights.catalog.names())
 
 
 def _inputs(saved: Saved, sources: Sequence[outputs.Location]) -> list[outputs.Location]:
-    """A base counts too: it may be an earlier export, which another would replace."""
-    base = [saved.base.name] if saved.base and saved.base.revision is None else []
-    return [*sources, saved.weights.origin, *base]
+    """List the paths not to overwrite. They include a local base model, which may itself be an earlier export."""
+    bases = [saved.base.name] if saved.base and saved.base.revision is None else []
+    # A checkpoint that holds all weights names no base, but its run's best weights may.
+    if saved.huggingface_files and (best := saved.huggingface_files.with_name("best.safetensors")).is_file():
+        with suppress(CheckpointError):
+            base = Adaptation.of_file(best).base
+            bases += [base.name] if base and base.revision is None else []
+    return [*sources, saved.weights.origin, *bases]
 
 
 def _claim(output: Path, is_folder: bool, inputs: Sequence[outputs.Location]) -> Path:
-    """Where to write."""
+    """Check that the output may be written, and return its path."""
     if not is_folder:
         return outputs.claim(output, outputs.WEIGHTS, inputs)
     suffix = output.suffix.lower()
@@ -115,18 +264,6 @@ def _claim(output: Path, is_folder: bool, inputs: Sequence[outputs.Location]) ->
     return output
 
 
-@contextmanager
-def _exporting(folder: Path) -> Iterator[Path]:
-    """A folder to write into, whose files become those of `folder` if the block succeeds."""
-    staging = staging_path(folder.resolve())
-    staging.mkdir()
-    try:
-        yield staging
-        outputs.replace_export(folder, staging)
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
-
-
 # The whole model.
 
 
@@ -135,16 +272,16 @@ def _whole_model(saved: Saved, is_folder: bool) -> TensorSource:
     if saved.adapter:
         if saved.base:
             saved.base.find_files(weights.origin)  # before any folder is made
-        weights = _widened(saved.adapter.merged(weights))
+        weights = _upcast(saved.adapter.merged(weights))
     if saved.huggingface_files:
         weights = weights.renamed(lambda name: None if name.startswith(REFERENCE_PREFIX) else name)
     if is_folder and saved.huggingface_files:
-        weights = as_pretrained(_widened(weights), saved.huggingface_files)
+        weights = as_pretrained(_upcast(weights), saved.huggingface_files)
     return weights
 
 
-def _widened(source: TensorSource) -> TensorSource:
-    """A model is loaded in one type. If only its frozen weights are in half precision, that must be float32."""
+def _upcast(source: TensorSource) -> TensorSource:
+    """Upcast half-precision tensors if any other is float32, since a model is loaded in a single dtype."""
     if all(info.dtype != torch.float32 for info in source.catalog.tensors.values()):
         return source
     return _cast(source, torch.float32, lambda dtype: dtype in _HALF_DTYPES)
@@ -155,7 +292,7 @@ def _cast(
     dtype: torch.dtype,
     applies_to: Callable[[torch.dtype], bool] = lambda dtype: dtype.is_floating_point,
 ) -> TensorSource:
-    """Only the catalog changes: a piece is converted as it is read."""
+    """Change the dtypes in the metadata only; the data is cast as it is read."""
     tensors = {
         name: TensorInfo(info.shape, dtype) if applies_to(info.dtype) else info
         for name, info in source.catalog.tensors.items()
@@ -185,10 +322,9 @@ def _adapter_to_export(saved: Saved, output: Path, is_folder: bool) -> Adapter:
             "`trainer.initial_weights` or a callback can give. Leave --adapter out, to export the merged model."
         )
     if unmatched:
-        logger.warning(
-            "Neither the adapter nor its base's files have %s, which transformers will initialise anew. "
-            "Without --adapter, the export has them.",
-            some_of(unmatched, 3),
+        raise ConfigurationError(
+            f"--adapter: neither the adapter of {origin} nor its base's files have {some_of(unmatched, 3)}, which "
+            "transformers would initialise anew. Leave --adapter out, to export the merged model."
         )
 
     # The adapter is whole without the base, and this may be the way to save it. So it is not refused.
@@ -200,14 +336,17 @@ def _adapter_to_export(saved: Saved, output: Path, is_folder: bool) -> Adapter:
 
 
 def _in_neither(saved: Saved, adapter: Adapter) -> list[str]:
-    """The tensors that the model computes with, and that peft will find neither in the adapter nor in the base."""
+    """List the tensors that the model uses but that peft will find neither in the adapter nor in the base."""
     found = {*adapter.peft_names, *(saved.base.tensors if saved.base else ())}
     unused = {name for name, merged in adapter.merged_names.items() if merged is None}
-    return [name for name in saved.weights.catalog.tensors if name not in found and name not in unused]
+    others = [name for name in saved.weights.catalog.tensors if not name.startswith(SENTENCE_PREFIX)]
+    if adapter.config.get("task_type") == "FEATURE_EXTRACTION":  # which pools the hidden states itself
+        unused.update(name for name in others if ".pooler." in name)
+    return [name for name in others if name not in found and name not in unused]
 
 
 def _peft_config(saved: Saved, adapter: Adapter) -> dict[str, Any]:
-    """The base is named as it is found now, from any working directory."""
+    """Return peft's config, with the base's current location in a form that works from any directory."""
     place = {"base_model_name_or_path": saved.base.name, "revision": saved.base.revision} if saved.base else {}
     return {**adapter.config, **place}
 
@@ -215,8 +354,9 @@ def _peft_config(saved: Saved, adapter: Adapter) -> dict[str, Any]:
 # The optimizer.
 
 
-def _optimizer_state(saved: Saved) -> _OptimizerState:
-    moments = saved.optimizer or TensorSource("", Catalog(), {})
+def _optimizer_state(saved: Saved) -> tuple[TensorSource, dict[str, Any]]:
+    """Return the tensors, named `optimizer/<parameter>/<key>`, and the entry `optimizer/param_groups` if known."""
+    moments = saved.optimizer
     groups = []
     if saved.checkpoint:
         groups = saved.checkpoint.optimizer_groups()
@@ -230,4 +370,4 @@ def _optimizer_state(saved: Saved) -> _OptimizerState:
         moments |= TensorSource.of_state_dict(scalars, moments.origin)
     if not groups and not moments.catalog.tensors:
         raise ConfigurationError(f"--optimizer: {saved.weights.origin} holds no optimizer state that can be read.")
-    return _OptimizerState(moments.renamed(lambda name: OPTIMIZER + name), groups)
+    return moments.renamed(lambda name: OPTIMIZER + name), {f"{OPTIMIZER}param_groups": groups} if groups else {}

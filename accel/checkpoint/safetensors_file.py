@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 
-from accel.checkpoint.regions import whole
-from accel.checkpoint.tensors import Catalog, StoredPiece, TensorInfo, TensorSource
+from accel.checkpoint.tensors import Catalog, StoredPiece, TensorInfo, TensorSource, whole
 from accel.common.devices import HOST
 from accel.common.errors import CheckpointError, DamagedCheckpoint
 
@@ -42,7 +42,7 @@ def can_hold(dtype: torch.dtype) -> bool:
 
 
 def plan_file(tensors: Mapping[str, TensorInfo], metadata: Mapping[str, str]) -> tuple[bytes, list[str]]:
-    """A file's header, and the order in which the tensors' data must follow it."""
+    """Return a file's header, and the order in which the tensors' data must follow it."""
     order = sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize)  # keeps every tensor aligned
     header: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
     offset = 0
@@ -62,7 +62,7 @@ def plan_file(tensors: Mapping[str, TensorInfo], metadata: Mapping[str, str]) ->
 
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:
-    """The elements in row-major order; a view if the tensor is contiguous and in main memory."""
+    """Return the tensor's bytes in row-major order; a view if it is contiguous and in CPU memory."""
     flat = tensor.detach().to(HOST).contiguous().view(-1)
     # A tensor of one element counts as contiguous with any stride, but `view` to another type wants a stride of 1.
     return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).numpy().data
@@ -74,7 +74,8 @@ def read_bytes(path: Path, offset: int, size: int) -> torch.Tensor:
             end = os.fstat(file.fileno()).st_size
             # Before any memory is taken, since the numbers may come from a damaged file.
             if offset >= 0 and offset + size <= end:
-                data = torch.empty(size, dtype=torch.uint8, device=HOST)
+                # Not by torch: glibc can't reuse a freed aligned block for its own size, so each would leave a hole.
+                data = torch.from_numpy(np.empty(size, np.uint8))
                 file.seek(offset)
                 if file.readinto(data.numpy().data) == size:
                     return data
@@ -84,12 +85,12 @@ def read_bytes(path: Path, offset: int, size: int) -> torch.Tensor:
 
 
 def read_elements(path: Path, offset: int, dtype: torch.dtype, start: int, stop: int) -> torch.Tensor:
-    """Elements `start` to `stop` of the array that begins at byte `offset`."""
+    """Read elements `start` to `stop` of the array that begins at byte `offset`."""
     return read_bytes(path, offset + start * dtype.itemsize, (stop - start) * dtype.itemsize).view(dtype)
 
 
 def read_metadata(path: Path) -> dict[str, str]:
-    """The header's free-form part. The library checks here that the header is sound and the file whole."""
+    """Return the header's metadata. The library also checks that the header is valid and the file complete."""
     try:
         with safe_open(path, "numpy") as file:
             return file.metadata() or {}

@@ -10,9 +10,8 @@ from typing import IO, Any
 
 import torch
 
-from accel.checkpoint.regions import Region, whole
 from accel.checkpoint.safetensors_file import read_elements
-from accel.checkpoint.tensors import Catalog, StoredPiece, TensorSource
+from accel.checkpoint.tensors import Catalog, Region, StoredPiece, TensorSource, whole
 from accel.common.devices import HOST, META
 from accel.common.errors import CheckpointError
 
@@ -33,7 +32,7 @@ class TorchFile:
             self.content = _load(path, str(path), HOST)
 
     def piece(self, region: Region, tensor: torch.Tensor, start: int = 0) -> StoredPiece:
-        """For a tensor of `content` whose flattened elements from `start` on are the region's."""
+        """Return a lazy piece for `region`, whose data is a flattened tensor of `content` from `start` on."""
         if tensor.is_meta and tensor.is_contiguous():
             offset = _offset(tensor) + start * tensor.dtype.itemsize
             return StoredPiece(region, partial(read_elements, self.path, offset, tensor.dtype))
@@ -48,14 +47,14 @@ class TorchFile:
         return data.as_strided(tensor.shape, tensor.stride())
 
     def source(self, state: Mapping[str, Any]) -> TensorSource:
-        """For a state dict within `content`."""
+        """Wrap a state dict within `content` as a `TensorSource`."""
         catalog = Catalog.of(state, stored_identity)
         pieces = {name: [self.piece(whole(info.shape), state[name])] for name, info in catalog.tensors.items()}
         return TensorSource(str(self.path), catalog, pieces)
 
 
 def stored_identity(tensor: torch.Tensor) -> object:
-    """The same for tensors of one file that were views of the same elements when it was saved."""
+    """Return a key that is equal for tensors of one file that were views of the same elements when saved."""
     if not tensor.numel():
         return id(tensor)
     place = _offset(tensor) if tensor.is_meta else tensor.data_ptr()
@@ -63,13 +62,13 @@ def stored_identity(tensor: torch.Tensor) -> object:
 
 
 def load_bytes(data: bytes, origin: str) -> Any:
-    """What `torch.save` wrote into a part of a larger file."""
+    """Load the output of `torch.save` that was embedded in a larger file."""
     _verify_archive(io.BytesIO(data), origin)
     return _load(io.BytesIO(data), origin, HOST)
 
 
 def _offset(tensor: torch.Tensor) -> int:
-    """Of the tensor's first element in the file, in bytes. torch notes it on a storage that it loads without data."""
+    """Return the file offset of the tensor's data in bytes. torch notes it on storages loaded without data."""
     storage: Any = tensor.untyped_storage()
     return int(storage._checkpoint_offset + tensor.storage_offset() * tensor.dtype.itemsize)
 

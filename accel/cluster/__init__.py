@@ -1,1 +1,1 @@
-"""Who this process is in a job, how the job starts, and how it ends when one of its ranks fails."""
+"""Launching ranks, rendezvous, device placement, and ending a job when one of its ranks fails."""

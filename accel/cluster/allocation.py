@@ -1,14 +1,69 @@
 """The nodes that Slurm or PBS has given a job, and how to start a command on each."""
 
+import itertools
+import math
 import os
 import re
 import subprocess
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from accel.cluster.node_lists import expand_hosts, expand_task_counts
 from accel.common.errors import ConfigurationError
-from accel.common.text_files import read_lines
+from accel.common.storage.text_files import read_lines
+
+# Slurm's compact lists of hosts and of task counts.
+
+
+MAX_HOSTS = 1 << 20
+
+_ENTRY = re.compile(r"(?:[^,\s\[\]]|\[[^\[\]]*\])+")
+_RANGE = re.compile(r"([0-9]{1,18})(?:-([0-9]{1,18}))?")
+
+
+def expand_hosts(text: str) -> list[str]:
+    """`gpu[08-10],login` gives gpu08, gpu09, gpu10 and login."""
+    if _ENTRY.sub("", text).strip(", \t\r\n"):
+        raise _refuse(text, "its brackets don't match")
+    hosts: list[str] = []
+    for entry in _ENTRY.findall(text):
+        parts = re.split(r"\[(.*?)\]", entry)  # text and ranges take turns
+        choices = [_numbers(part, text) if index % 2 else [part] for index, part in enumerate(parts)]
+        if len(hosts) + math.prod(map(len, choices)) > MAX_HOSTS:
+            raise _refuse(text, f"it has more than {MAX_HOSTS:,} hosts")
+        hosts += map("".join, itertools.product(*choices))
+    return hosts
+
+
+def expand_task_counts(text: str) -> list[int]:
+    """`2(x3),1` gives 2, 2, 2 and 1."""
+    counts: list[int] = []
+    for entry in filter(None, text.split(",")):
+        match = re.fullmatch(r"([0-9]{1,9})(?:\(x([0-9]{1,6})\))?", entry)
+        if not match:
+            raise ConfigurationError(f"'{text[:80]}' is not a list of Slurm task counts.")
+        counts += [int(match[1])] * int(match[2] or 1)
+    return counts
+
+
+def _numbers(ranges: str, text: str) -> list[str]:
+    numbers: list[str] = []
+    for part in ranges.split(","):
+        match = _RANGE.fullmatch(part)
+        if not match or int(match[2] or match[1]) < int(match[1]):
+            raise _refuse(text, f"'{part[:40]}' is not a range")
+        span = range(int(match[1]), int(match[2] or match[1]) + 1)
+        if len(numbers) + len(span) > MAX_HOSTS:
+            raise _refuse(text, f"it has more than {MAX_HOSTS:,} hosts")
+        numbers += (str(number).zfill(len(match[1])) for number in span)
+    return numbers
+
+
+def _refuse(text: str, cause: str) -> ConfigurationError:
+    return ConfigurationError(f"Can't read the Slurm node list '{text[:80]}': {cause}.")
+
+
+# The nodes that Slurm or PBS has given a job, and how to start a command on each.
+
 
 _TASK_LAYOUT = re.compile(
     r"SLURM_(GPUS|GPUS_PER_(TASK|SOCKET)|(GPU|TRES)_BIND|TRES_PER_TASK|CPUS_PER_(GPU|TASK)"
@@ -25,14 +80,14 @@ class Allocation:
     restart_count: int = 0
 
     def commands(self, command: Sequence[str]) -> list[list[str]]:
-        """What to run here so that `command` runs once on each node, with the node's index as its last argument.
+        """Return the local commands that run `command` once on each node, with the node's index as last argument.
 
         That is one command for all nodes, or one for each.
         """
         raise NotImplementedError
 
     def environment(self) -> dict[str, str]:
-        """For those commands."""
+        """Return the environment for `commands`."""
         return dict(os.environ)
 
 
@@ -69,7 +124,7 @@ class SlurmAllocation(Allocation):
         return {name: value for name, value in os.environ.items() if not _TASK_LAYOUT.fullmatch(name)}
 
     def _gpus_to_ask_for(self) -> list[int]:
-        """For each host. A step that asks for none gets one task's share of a job whose GPUs are counted by tasks."""
+        """Return the GPUs to request on each host. Without that, a step gets one task's share of per-task GPUs."""
         try:
             query = ["scontrol", "--details", "show", "job", self.job_id]
             details = subprocess.run(query, capture_output=True, text=True, errors="replace", check=True).stdout
@@ -84,7 +139,7 @@ class SlurmAllocation(Allocation):
 
 
 def gpus_by_host(details: str) -> dict[str, int]:
-    """From the lines of `scontrol --details show job` like `Nodes=gpu[1-2] CPU_IDs=0-7 GRES=gpu:a100:2(IDX:0-1)`."""
+    """Parse the lines of `scontrol --details show job` like `Nodes=gpu[1-2] CPU_IDs=0-7 GRES=gpu:a100:2(IDX:0-1)`."""
     counts: dict[str, int] = {}
     for nodes, resources in re.findall(r"^\s+Nodes=(\S+) CPU_IDs=.* GRES=(\S*)", details, re.MULTILINE):
         of_each_type = re.findall(r"(?:^|,)gpu(?::[^:,()]+)?:(\d+)(?=[(,]|$)", resources)
@@ -96,7 +151,7 @@ def gpus_by_host(details: str) -> dict[str, int]:
 @dataclass(frozen=True)
 class PbsAllocation(Allocation):
     first_lines: tuple[int, ...] = ()
-    """For each host, where it first stands in the node file: `pbsdsh -n` counts lines, and there may be one a core."""
+    """Each host's first line in the node file: `pbsdsh -n` counts lines, and there may be one for each core."""
 
     def commands(self, command: Sequence[str]) -> list[list[str]]:
         return [["pbsdsh", "-n", str(line), "--", *command, str(node)] for node, line in enumerate(self.first_lines)]

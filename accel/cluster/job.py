@@ -15,9 +15,9 @@ import torch.distributed as dist
 
 from accel.cluster.allocation import detect_allocation
 from accel.cluster.layout import LOOPBACK, Layout, detect_layout
-from accel.cluster.placement import choose_device, place_ranks
+from accel.cluster.placement import ClusterSettings, choose_device, place_ranks
 from accel.cluster.rendezvous import Member, meet
-from accel.cluster.settings import ClusterSettings
+from accel.cluster.restarts import Attempt
 from accel.common import devices
 from accel.common.errors import Preempted
 from accel.common.ranks import Ranks, open_host_group
@@ -43,6 +43,7 @@ class Job:
     members: list[Member]
     job_id: str = ""
     restart_count: int = 0
+    attempt: Attempt = Attempt()  # noqa: RUF009
 
     @property
     def ranks_sharing_cores(self) -> int:
@@ -62,7 +63,7 @@ _current: Job | None = None
 
 
 def current_job() -> Job | None:
-    """What `init_distributed` returned, while its process group lives."""
+    """Return the job from `init_distributed`, as long as its process group exists."""
     return _current if dist.is_initialized() else None
 
 
@@ -100,8 +101,8 @@ def join(layout: Layout, settings: ClusterSettings) -> Job:
         device, backend = place_ranks(store, members, layout.rank, settings, local_rank, local_size, is_launched)
         if len(members) > 1 and sys.platform == "linux" and len({member.host_identity for member in members}) == 1:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # whatever the machine's own name resolves to
-        meeting = {} if backend == "mpi" else {"store": store, "rank": layout.rank, "world_size": layout.world_size}
-        dist.init_process_group(backend, timeout=timeout, **meeting)  # type: ignore[arg-type]
+        rendezvous = {} if backend == "mpi" else {"store": store, "rank": layout.rank, "world_size": layout.world_size}
+        dist.init_process_group(backend, timeout=timeout, **rendezvous)  # type: ignore[arg-type]
     open_host_group(timeout)
     _current = Job(
         launcher=layout.launcher,
@@ -116,6 +117,7 @@ def join(layout: Layout, settings: ClusterSettings) -> Job:
         members=members,
         job_id=layout.job_id,
         restart_count=layout.restart_count,
+        attempt=layout.attempt,
     )
     logger.info("%s", _current.describe())
     _warn_of_surprises(_current, settings)
@@ -126,7 +128,7 @@ def join(layout: Layout, settings: ClusterSettings) -> Job:
 def joined(layout: Layout, settings: ClusterSettings) -> Iterator[Job]:
     """Join for the length of the block, or use the group that the caller has joined."""
     is_ours = not dist.is_initialized()
-    job = current_job() or join(layout, settings)
+    job = replace(current_job() or join(layout, settings), attempt=layout.attempt)
     threads = torch.get_num_threads()
     if is_ours:
         torch.set_num_threads(devices.thread_share(job.ranks_sharing_cores))
@@ -144,7 +146,7 @@ def joined(layout: Layout, settings: ClusterSettings) -> Iterator[Job]:
 
 
 def _leave_group(job: Job) -> None:
-    """The work is done and saved. NCCL's teardown waits for the other ranks, which a scheduler may have killed."""
+    """Destroy the process group, with a time limit: NCCL's teardown waits for ranks that may have been killed."""
 
     def leave() -> None:
         devices.activate(job.device)  # each thread has a current device of its own

@@ -1,5 +1,6 @@
-"""Batch scripts for Slurm and PBS. Whatever the user wrote stays text in them."""
+"""Batch scripts for Slurm and PBS. The user's input is quoted or validated, so it never runs as shell code."""
 
+import math
 import os
 import re
 import shlex
@@ -10,7 +11,7 @@ from accel.common.errors import EXIT_PREEMPTED, ConfigurationError
 from accel.common.processes import current_umask
 
 _SECONDS_TO_SAVE = 120
-_MEGABYTES = {"m": 1, "g": 1 << 10, "t": 1 << 20}
+_BYTES = {"m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
 _GADI_CPUS_PER_GPU = {"gpuvolta": 12, "dgxa100": 16}
 """These queues refuse a job with any other ratio."""
 
@@ -30,10 +31,13 @@ class Request:
     account: str | None
     max_restarts: int
     directives: list[str]
-    memory: str | None = None
+    memory: float | None = None
+    """In bytes."""
     project: str | None = None
     storage: str | None = None
     site: str | None = None
+    prediction: str = ""
+    """What the planner expects of the job, for a comment."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +62,7 @@ def render(scheduler: str, request: Request) -> str:
         "#!/bin/bash",
         *(f"{dialect.prefix} {option}" for option in [*dialect.options, *request.directives]),
         "",
+        *([f"# Sized by a plan: {request.prediction}."] if request.prediction else []),
         *dialect.preamble,
         f"cd {shlex.quote(os.getcwd())} || exit 1",
         f"{shlex.join(launch)} -- \\",
@@ -95,7 +100,7 @@ def _job_name(request: Request) -> str:
 
 
 def _time_limit(request: Request) -> int:
-    """In seconds."""
+    """Return the time limit in seconds."""
     time = re.fullmatch(r"(?:([0-9]{1,3})-)?([0-9]{1,4}):([0-5][0-9]):([0-5][0-9])", request.time)
     if not time:
         raise ConfigurationError(f"--time: {request.time!r} is not HH:MM:SS or D-HH:MM:SS.")
@@ -107,13 +112,18 @@ def _seconds_to_save(request: Request) -> int:
     return min(_SECONDS_TO_SAVE, _time_limit(request) // 4)
 
 
-def _megabytes(request: Request) -> int | None:
-    if request.memory is None:
+def parse_size(option: str, text: str | None) -> int | None:
+    """Return the bytes that an option's value stands for, if it is given."""
+    if text is None:
         return None
-    size = re.fullmatch(r"([1-9][0-9]{0,8})([mgt])b?", request.memory.lower())
+    size = re.fullmatch(r"([1-9][0-9]{0,8})([mgt])b?", text.lower())
     if not size:
-        raise ConfigurationError(f"--memory-per-node: {request.memory!r} is not a size such as 380GB.")
-    return int(size[1]) * _MEGABYTES[size[2]]
+        raise ConfigurationError(f"{option}: {text!r} is not a size such as 80GB.")
+    return int(size[1]) * _BYTES[size[2]]
+
+
+def _megabytes(request: Request) -> int | None:
+    return math.ceil(request.memory / 2**20) if request.memory else None
 
 
 def _slurm(request: Request) -> _Dialect:

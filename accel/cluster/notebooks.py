@@ -15,8 +15,8 @@ from typing import Any
 
 import cloudpickle
 
+from accel.common.config.registrable import Registrable, registrations
 from accel.common.errors import ConfigurationError
-from accel.common.registrable import Registrable, registrations
 
 _MAIN = "__main__"
 
@@ -28,7 +28,7 @@ class _Registration:
     subclass: type
     constructor: str | None
     annotation_names: dict[str, Any]
-    """What its annotations name, if they are strings: cloudpickle sends only what code names."""
+    """The objects that its string annotations refer to: cloudpickle sends only those that code refers to."""
 
     def repeat(self) -> None:
         self.kind.register(self.name, self.constructor, exist_ok=True)(self.subclass)
@@ -37,7 +37,7 @@ class _Registration:
 
 @dataclass(frozen=True)
 class _Refusal:
-    """Stands for a class that can't be sent. That is an error only if the config uses it."""
+    """A placeholder for a class that can't be pickled. That is an error only if the config uses it."""
 
     kind: type[Registrable]
     name: str
@@ -56,7 +56,7 @@ class FromNotebook:
             for kind, name, subclass, constructor in registrations()
             if subclass.__module__ == _MAIN
         ]
-        if cause := _obstacle(function):
+        if cause := _unpicklable_reason(function):
             raise ConfigurationError(f"The function to run can't be used: {cause}")
         try:
             self._pickled = _dumps((entries, function))
@@ -95,11 +95,11 @@ def _dumps(value: Any) -> bytes:
 
 
 def _sendable(entry: _Registration) -> _Registration | _Refusal:
-    cause = _obstacle(entry)
+    cause = _unpicklable_reason(entry)
     return _Refusal(entry.kind, entry.name, cause) if cause else entry
 
 
-def _obstacle(value: Any) -> str | None:
+def _unpicklable_reason(value: Any) -> str | None:
     try:
         _dumps(value)
     except Exception as error:
@@ -124,7 +124,7 @@ def _annotation_names(subclass: type) -> dict[str, Any]:
 
 
 def _annotations(subclass: type) -> Iterator[Any]:
-    """Of the fields and methods that the notebook gave it."""
+    """Yield the annotations of the fields and methods that were defined in the notebook."""
     for base in subclass.__mro__:
         if base.__module__ == _MAIN:
             yield from inspect.get_annotations(base).values()

@@ -1,23 +1,59 @@
-"""Which device each rank takes, and whether ranks may share one.
-
-A launcher can show each rank other devices, so equal indices prove nothing and neither do different ones. Each rank
-chooses by itself; then the ranks compare what their devices really are, before the backend would fail on it.
-"""
+"""The `distributed` section of a config, and the device and communication backend that it gives a rank."""
 
 import json
 import os
 import time
 from collections import defaultdict
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
 import torch
 import torch.distributed as dist
+from pydantic import Field, PositiveFloat, PositiveInt
 
 from accel.cluster.rendezvous import Member
-from accel.cluster.settings import ClusterSettings
 from accel.common import devices
+from accel.common.config.registrable import Configurable
 from accel.common.errors import ConfigurationError, TrainingError, some_of
+
+# The `distributed` section of a config.
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClusterSettings(Configurable):
+    """How many processes there are, on which devices, and how they find each other."""
+
+    key_aliases = {"dist_timeout": "timeout", "master_port": "primary_port", "master_address": "primary_address"}
+
+    num_processes: PositiveInt | None = None
+    """Processes on each node; a launcher's count wins. Unset: one for each of `cuda_devices`, or else one."""
+    num_nodes: PositiveInt = 1
+    """Without a launcher, run the command on each node, with `--node-rank`."""
+    device: str = "auto"
+    """A device type. `auto` takes the machine's accelerators if it has any."""
+    cuda_devices: Annotated[list[Annotated[int, Field(ge=-1)]], Field(min_length=1)] | None = None
+    """The device index of each process on a node; -1 is the CPU."""
+    backend: str = "auto"
+    """torch's communication backend. `auto` is torch's default for the device."""
+    timeout: Annotated[PositiveFloat, Field(le=10**7)] = 1800
+    """Seconds that a rank waits for the others, at start-up and in each collective."""
+    primary_address: str | None = None
+    """The host of rank 0. Unset: what the launcher says."""
+    primary_port: Annotated[int, Field(ge=1, le=65535)] | None = None
+    """The port at which ranks meet. Unset: a free one."""
+
+    @property
+    def processes_per_node(self) -> int:
+        return self.num_processes or len(self.cuda_devices or [0])
+
+
+# Which device each rank takes, and whether ranks may share one.
+#
+# A launcher can show each rank other devices, so equal indices prove nothing and neither do different ones. Each rank
+# chooses by itself; then the ranks compare what their devices really are, before the backend would fail on it.
+
 
 _MASKS = (
     "CUDA_VISIBLE_DEVICES",
@@ -33,7 +69,7 @@ _SECONDS_TO_READ_REFUSAL = 5
 def choose_device(
     settings: ClusterSettings, local_rank: int = 0, local_size: int = 1, is_launched: bool = False
 ) -> torch.device:
-    """This process's device, of `local_size` processes on its node.
+    """Choose the device for this process, one of `local_size` on its node.
 
     An outside launcher may have shown each process its own devices; workers that we start all see the same ones.
     """
@@ -88,7 +124,7 @@ def place_ranks(
     local_size: int,
     is_launched: bool,
 ) -> tuple[torch.device, str]:
-    """Collective, over the store. This rank's device and backend. What one rank refuses, all do."""
+    """Collective, over the store. Choose this rank's device and backend. If any rank refuses, all raise."""
     try:
         device = choose_device(settings, local_rank, local_size, is_launched)
         backend = choose_backend(settings, device)
@@ -153,7 +189,7 @@ def _masks() -> list[str]:
 
 
 def _identity(device: torch.device) -> str:
-    """Equal for two processes of one host if they have the same device, by whatever index."""
+    """Return an id that is equal for two processes of one host that use the same device, by whatever index."""
     if devices.is_host(device):
         return ""
     name = str(device.index)

@@ -1,4 +1,4 @@
-"""How the ranks of a job meet: finding rank 0's store, and a roll call that can say who is missing."""
+"""Rendezvous: finding rank 0's store, and a membership check that can say which ranks are missing."""
 
 import hashlib
 import json
@@ -16,7 +16,7 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from accel.cluster.layout import LOOPBACK, Layout
-from accel.common.errors import ConfigurationError, TrainingError, some_of
+from accel.common.errors import ConfigurationError, RankLost, TrainingError, some_of
 from accel.common.processes import host_identity, usable_cores
 
 _PORTS = range(20000, 32000)  # below those that Linux hands out by itself
@@ -26,7 +26,7 @@ _POLL_SECONDS = 0.02
 
 @dataclass(frozen=True)
 class Member:
-    """What each rank tells the others."""
+    """The identity that each rank shares with the others."""
 
     host: str
     host_identity: str
@@ -41,7 +41,7 @@ class Member:
 
 
 def listen(address: str | None, port: int = 0) -> socket.socket:
-    """A listening socket, which other machines can reach only if the job has some."""
+    """Open a listening socket. It is bound to loopback unless the job has other machines."""
     if address == LOOPBACK:
         return socket.create_server((LOOPBACK, port), backlog=4096)
     if socket.has_dualstack_ipv6():
@@ -71,6 +71,18 @@ def meet(layout: Layout, timeout: float) -> tuple[dist.Store, list[Member]]:
             f"{layout.launcher} does not say where rank 0 runs. Set distributed.primary_address, or MASTER_ADDR."
         )
     deadline = time.monotonic() + timeout
+    while True:
+        try:
+            return _meet_at_store(layout, deadline, timeout)
+        except dist.DistError:
+            # After a restart, the store may have been that of the old rank 0, which was slower to end.
+            if not (layout.attempt.cause and layout.rank and time.monotonic() < deadline):
+                raise RankLost(f"Rank {layout.rank} lost rank 0, at {layout.address}, during start-up.") from None
+        time.sleep(_POLL_SECONDS)
+
+
+def _meet_at_store(layout: Layout, deadline: float, timeout: float) -> tuple[dist.Store, list[Member]]:
+    assert layout.address is not None
     with ExitStack() as stack:
         if layout.rank == 0 and not layout.store_is_served:
             store = serve_store(layout.address, layout.port, timeout)
@@ -79,15 +91,13 @@ def meet(layout: Layout, timeout: float) -> tuple[dist.Store, list[Member]]:
         else:
             port = _find_store(layout, deadline, timeout)
             store = dist.TCPStore(layout.address, port, timeout=timedelta(seconds=timeout), wait_for_workers=False)
-        try:
-            session, members = (_call_roll if layout.rank == 0 else _answer_roll)(store, layout, deadline, timeout)
-        except dist.DistError:
-            raise TrainingError(f"Rank {layout.rank} lost rank 0, at {layout.address}, during start-up.") from None
+        take_part = _collect_members if layout.rank == 0 else _register_member
+        session, members = take_part(store, layout, deadline, timeout)
     return dist.PrefixStore(session, store), [Member(**member) for member in members]
 
 
-def _call_roll(store: dist.Store, layout: Layout, deadline: float, timeout: float) -> tuple[str, list[dict]]:
-    """torchrun keeps its store over restarts, so ranks learn a fresh prefix by a greeting that can't be stale."""
+def _collect_members(store: dist.Store, layout: Layout, deadline: float, timeout: float) -> tuple[str, list[dict]]:
+    """Run rank 0's side. torchrun keeps its store over restarts, so each rank's nonce is answered with a new prefix."""
     session = uuid.uuid4().hex
     absent = list(range(1, layout.world_size))
     store.set(f"{session}/member/0", json.dumps(asdict(Member.this_process())))
@@ -112,7 +122,7 @@ def _call_roll(store: dist.Store, layout: Layout, deadline: float, timeout: floa
     return session, members
 
 
-def _answer_roll(store: dist.Store, layout: Layout, deadline: float, timeout: float) -> tuple[str, list[dict]]:
+def _register_member(store: dist.Store, layout: Layout, deadline: float, timeout: float) -> tuple[str, list[dict]]:
     def wait_for(key: str, until: float) -> str:
         while not store.check([key]):
             if time.monotonic() > until:
@@ -124,10 +134,10 @@ def _answer_roll(store: dist.Store, layout: Layout, deadline: float, timeout: fl
     store.set(_greeting_key(layout, layout.rank), greeting)
     session = wait_for(f"accel/reply/{greeting}", deadline)
     store.set(f"{session}/member/{layout.rank}", json.dumps(asdict(Member.this_process())))
-    roll = json.loads(wait_for(f"{session}/roll", time.monotonic() + timeout + 5))
-    if isinstance(roll, str):
-        raise TrainingError(roll)
-    return session, roll
+    members = json.loads(wait_for(f"{session}/roll", time.monotonic() + timeout + 5))
+    if isinstance(members, str):
+        raise TrainingError(members)
+    return session, members
 
 
 def _greeting_key(layout: Layout, rank: int) -> str:
@@ -136,7 +146,7 @@ def _greeting_key(layout: Layout, rank: int) -> str:
 
 
 def _signature(layout: Layout) -> bytes:
-    """Tells this job from others on the host. Where the launcher gives no id, the command line has to."""
+    """Return a hash that tells this job from others on the host. Without a launcher's id, it uses the arguments."""
     job = [layout.launch_id or layout.job_id or sys.argv[1:], layout.job_id, layout.restart_count, layout.world_size]
     return hashlib.sha256(json.dumps(job).encode()).hexdigest().encode()
 
@@ -148,7 +158,7 @@ def _candidate_ports(layout: Layout) -> list[int]:
 
 @contextmanager
 def _beacon(layout: Layout, store_port: int) -> Iterator[None]:
-    """At the first free one of the job's candidate ports, tell whoever connects where the store is."""
+    """Listen on the job's first free candidate port, and tell each client the store's port."""
     for port in _candidate_ports(layout):
         with suppress(OSError):
             listener = listen(layout.address, port)

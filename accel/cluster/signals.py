@@ -21,7 +21,7 @@ _STDOUT = 1
 _STDERR = 2
 _SHOW_CURSOR = "\x1b[?25h"
 _ECHO_SECONDS = 0.05
-"""A wrapper such as `timeout` passes on the Ctrl-C that the terminal has sent already. No finger is that fast."""
+"""Repeats within this time count as one Ctrl-C: a wrapper such as `timeout` forwards the terminal's signal."""
 
 _wakeup_pipes: set[int] = set()
 
@@ -40,7 +40,7 @@ class SecondInterrupt(enum.Enum):
 class StopRequest:
     def __init__(self, second_interrupt: SecondInterrupt = SecondInterrupt.RAISE) -> None:
         self.signal_number = 0
-        """Of the signal that came; 0 until one does."""
+        """The signal that arrived; 0 until one does."""
         self.interrupted_at: float | None = None
         """When the first Ctrl-C came."""
         self._second_interrupt = second_interrupt
@@ -130,14 +130,14 @@ def _count_interrupts(reader: int) -> None:
 
 
 def _tell_terminal(text: str) -> None:
-    """Only from the process that has the keyboard. It bypasses `sys.stderr`, whose write the signal may have cut."""
+    """Write only from the foreground process. This bypasses `sys.stderr`, which the signal may have interrupted."""
     with suppress(OSError):
         if os.tcgetpgrp(_STDERR) == os.getpgrp():
             os.write(_STDERR, text.encode())
 
 
 def _let_go_of_terminal() -> None:
-    """Each write to a closed terminal fails, and one such failure could cost the checkpoint."""
+    """Redirect terminal output to /dev/null: writes to a closed terminal fail, which could cost the checkpoint."""
     for descriptor in (_STDOUT, _STDERR):
         with suppress(OSError):
             if stat.S_ISCHR(os.fstat(descriptor).st_mode):  # `isatty` is false for one that has closed

@@ -27,20 +27,27 @@ from typing import Any
 from accel.cluster.layout import Layout
 from accel.cluster.notebooks import FromNotebook
 from accel.cluster.signals import SecondInterrupt, StopRequest, stop_requests
-from accel.common.errors import EXIT_FAILURE, EXIT_PREEMPTED, AccelError, ConfigurationError, error_for_status
+from accel.common.config.registrable import is_main_interactive, plugin_modules, registering_modules
+from accel.common.errors import (
+    EXIT_FAILURE,
+    EXIT_PREEMPTED,
+    AccelError,
+    ConfigurationError,
+    RankLost,
+    TrainingError,
+    error_for_status,
+)
 from accel.common.logs import configure_logging
-from accel.common.plugins import plugin_modules
 from accel.common.processes import STOP_SIGNALS, TERMINAL_SIGNALS, exit_at_once
-from accel.common.registrable import is_main_interactive, registering_modules
 from accel.common.streams import tolerant_streams
 
-Tell = Callable[[int, str], None]
-"""Sends the supervisor the job's exit status and the reason."""
+Tell = Callable[[int, str, str], None]
+"""Sends the supervisor the job's exit status, the reason, and the name of the error's class."""
 
 SUSPICION = -1
-"""In place of a status: the reason holds only if a watchdog aborts the workers before one can give another."""
+"""Sent in place of a status: the reason applies only if a watchdog aborts the workers before they give another."""
 
-_PRELOADED = ["accel.cluster.fork_server", "torch", "torch._dynamo", "accel.experiment.run"]
+_PRELOADED = ["accel.cluster.fork_server", "torch", "torch._dynamo", "accel.run.train"]
 _SECONDS_TO_END = 6.0
 
 
@@ -78,7 +85,7 @@ def run_workers(
             with nullcontext() if runs_script_again else _main_module_hidden():
                 for layout in layouts:
                     ours, theirs = context.Pipe(duplex=False)
-                    arguments = (_HeldSignals(), _Surroundings(), function, layout, theirs)
+                    arguments = (_HeldSignals(), _InheritedState(), function, layout, theirs)
                     process = context.Process(target=_work, args=arguments)
                     process.start()
                     theirs.close()
@@ -98,7 +105,9 @@ class _Supervisor:
         self._open = set(workers)
         self._unsignalled: set[Connection] = set()
         self._results: dict[int, Any] = {}
-        self._endings: list[tuple[int, str]] = []
+        self._endings: list[AccelError] = []
+        self._crashes: list[str] = []
+        """Exceptions that no failure monitor has judged, as in start-up. A rank's death may have caused them."""
         self._suspicions: dict[int, str] = {}
 
     def wait(self, time_limit: float | None) -> list[Any]:
@@ -111,13 +120,13 @@ class _Supervisor:
             wait([*self._open, *running], timeout=0.1)
             self._receive()
             self._pass_on_stop()
-            statuses = [process.exitcode for process in processes] + [status for status, _ in self._endings]
+            statuses = [process.exitcode for process in processes] + [error.exit_status for error in self._endings]
             if any(status not in (None, 0, EXIT_PREEMPTED) for status in statuses):
                 deadline = min(deadline, time.monotonic() + _SECONDS_TO_END)
         self._receive()
         if len(self._results) == len(processes):
             return [self._results[rank] for rank in sorted(self._results)]
-        raise error_for_status(*self._cause(time_limit))
+        raise self._cause(time_limit)
 
     def _pass_on_stop(self) -> None:
         """A worker ignores Ctrl-C and a hang-up if the command that started the fork server did, but never SIGUSR1."""
@@ -140,26 +149,30 @@ class _Supervisor:
                         self._unsignalled.add(connection)
                     elif kind == "result":
                         self._results[rank] = content
+                    elif kind == "crash":
+                        self._crashes.append(content)
                     elif content[0] == SUSPICION:
                         self._suspicions[rank] = content[1]
                     else:
-                        self._endings.append(content)
+                        self._endings.append(error_for_status(*content))
             except (EOFError, OSError):
                 self._open.remove(connection)
 
-    def _cause(self, time_limit: float | None) -> tuple[int, str]:
-        status, message = self._endings[0] if self._endings else (EXIT_FAILURE, "")
+    def _cause(self, time_limit: float | None) -> AccelError:
+        message = str(self._endings[0]) if self._endings else ""
         said_to_have_died = message.partition(" died ")[0] if " died " in message else ""
         for layout, process in self._workers.values():
             code = process.exitcode or 0
             if code == -signal.SIGABRT and not message and self._suspicions.get(layout.rank):
-                return EXIT_FAILURE, self._suspicions[layout.rank]
+                return RankLost(self._suspicions[layout.rank])
             is_blamed = f"rank {layout.rank} " in said_to_have_died
-            if code and (is_blamed or not message):  # only a parent can tell how a process died
+            is_unexplained = not message and (code < 0 or not self._crashes)
+            if code and (is_blamed or is_unexplained):  # only a parent can tell how a process died
                 how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
                 hint = " (out of memory?)" if code == -signal.SIGKILL else ""
-                return EXIT_FAILURE, f"rank {layout.rank} {how}{hint}."
-        return status, message or f"The workers did not finish within {time_limit} s."
+                return RankLost(f"rank {layout.rank} {how}{hint}.")
+        silence = f"did not finish within {time_limit} s" if time_limit else "ended without a result"
+        return next(iter(self._endings), TrainingError(next(iter(self._crashes), f"The workers {silence}.")))
 
 
 class _Descriptor:
@@ -183,8 +196,8 @@ class _HeldSignals:
         return signal.pthread_sigmask, (signal.SIG_BLOCK, STOP_SIGNALS)
 
 
-class _Surroundings:
-    """What a worker would inherit if it were forked from this process now, and not from the server."""
+class _InheritedState:
+    """The process state that a worker would inherit if it were forked from this process, not from the server."""
 
     def __init__(self) -> None:
         self.environment = dict(os.environ)
@@ -193,7 +206,7 @@ class _Surroundings:
         loggers = logging.root.manager.loggerDict.items()
         self.levels = {name: log.level for name, log in loggers if isinstance(log, logging.Logger) and log.level}
 
-    def adopt(self) -> None:
+    def apply(self) -> None:
         os.environ.clear()
         os.environ.update(self.environment)
         for number, duplicate in self.outputs.items():
@@ -227,7 +240,7 @@ def _is_from_main(value: Any) -> bool:
 
 def _work(
     signal_mask: set[signal.Signals],
-    surroundings: _Surroundings,
+    inherited: _InheritedState,
     function: Callable[[Layout, Tell], Any],
     layout: Layout,
     pipe: Connection,
@@ -247,15 +260,15 @@ def _work(
         signal.pthread_sigmask(signal.SIG_SETMASK, signal_mask)
         send("ready")
         try:
-            surroundings.adopt()
+            inherited.apply()
             send("result", function(layout, lambda *ending: send("ending", ending)))
         except AccelError as error:
             status = error.exit_status
-            send("ending", (status, str(error)))
+            send("ending", (status, str(error), type(error).__name__))
         except BaseException as error:
             sys.excepthook(*sys.exc_info())
             status = EXIT_FAILURE
-            send("ending", (status, f"rank {layout.rank} failed with {type(error).__name__}: {error}"))
+            send("crash", f"rank {layout.rank} failed with {type(error).__name__}: {error}")
         exit_at_once(status)  # an orderly exit would wait for threads that may be stuck in a collective
 
 

@@ -1,4 +1,4 @@
-"""The `accel` command. Each subcommand's module parses, calls the library and prints; none imports torch to parse."""
+"""The `accel` command. Each subcommand parses, calls the library and prints; none imports torch to parse."""
 
 import argparse
 import os
@@ -7,29 +7,21 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib import import_module
+from typing import Any
 
 from accel import __version__
 from accel.common.errors import EXIT_FAILURE, AccelError
 from accel.common.streams import say, tolerant_streams
 
-_COMMANDS = (
-    "train",
-    "preview",
-    "verify",
-    "evaluate",
-    "predict",
-    "compare",
-    "consolidate",
-    "inspect",
-    "list",
-    "partition",
-    "show-deployment",
-    "tune",
-    "launch",
-    "job-script",
-    "doctor",
-    "check-accelerator",
-)
+_COMMANDS = {
+    "train": ["train"],
+    "inference": ["evaluate", "predict"],
+    "reports": ["preview", "compare", "list"],
+    "checkpoints": ["consolidate", "inspect"],
+    "layouts": ["verify", "check-accelerator", "partition", "show-deployment", "tune"],
+    "cluster": ["launch", "job-script", "doctor"],
+}
+"""By module. A command NAME has the functions `add_NAME_arguments` and `run_NAME`, whose docstring is its help."""
 _EXIT_INTERRUPTED = 130
 
 
@@ -39,24 +31,30 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"accel {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name in _COMMANDS:
-        module = import_module(f"accel.commands.{name.replace('-', '_')}")
-        summary = (module.__doc__ or "").strip()
-        command = commands.add_parser(name, help=summary.partition("\n")[0], description=summary)
-        module.add_arguments(command)
-        command.add_argument(
-            "--log-level",
-            action="append",
-            default=[],
-            metavar="[LOGGER=]LEVEL",
-            help="such as debug, or accel.pipeline=warning",
-        )
-        command.set_defaults(run=module.run)
+    for module, names in _COMMANDS.items():
+        for name in names:
+            _add_command(commands, vars(import_module(f"accel.commands.{module}")), name)
     return parser
 
 
+def _add_command(commands: Any, functions: dict[str, Any], name: str) -> None:
+    identifier = name.replace("-", "_")
+    run = functions[f"run_{identifier}"]
+    summary = run.__doc__ or ""
+    command = commands.add_parser(name, help=summary.partition("\n")[0], description=summary)
+    functions[f"add_{identifier}_arguments"](command)
+    command.add_argument(
+        "--log-level",
+        action="append",
+        default=[],
+        metavar="[LOGGER=]LEVEL",
+        help="such as debug, or accel.data=warning",
+    )
+    command.set_defaults(run=run)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns the exit status."""
+    """Run the command, and return its exit status."""
     try:
         with tolerant_streams(on_stdout_failure=_stop_printing):
             return _run(argv)
@@ -67,13 +65,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(argv: Sequence[str] | None) -> int:
-    words = [*(sys.argv[1:] if argv is None else argv)]  # `list` is a submodule here
+    words = list(sys.argv[1:] if argv is None else argv)
     if words and re.fullmatch(r"--local[-_]rank=\d+", words[0]):  # torch.distributed.launch puts this first
         del words[0]
     arguments = build_parser().parse_args(words or ["--help"])
     try:
-        from accel.common.files import reporting_full_disk
         from accel.common.logs import configure_logging
+        from accel.common.storage.files import reporting_full_disk
 
         configure_logging(arguments.log_level)
         with reporting_full_disk():

@@ -2,6 +2,10 @@
 
 import argparse
 import re
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from accel.run.config import Config
 
 
 def add_package_argument(parser: argparse.ArgumentParser) -> None:
@@ -17,8 +21,28 @@ def add_package_argument(parser: argparse.ArgumentParser) -> None:
 def add_config_arguments(parser: argparse.ArgumentParser, with_path: bool = True) -> None:
     if with_path:
         parser.add_argument("config", metavar="CONFIG", help="a JSON or Jsonnet file")
-    parser.add_argument("-o", "--overrides", metavar="JSONNET", help="""such as '{"trainer.optimizer.lr": 0.1}'""")
+    parser.add_argument(
+        "-o",
+        "--overrides",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="such as trainer.optimizer.lr=0.1, or a Jsonnet object with such keys; may be repeated",
+    )
     add_package_argument(parser)
+
+
+def config_from(arguments: argparse.Namespace) -> "Config":
+    """Import the plugins and load the config that `add_config_arguments` asked for."""
+    from accel.common.config.registrable import import_plugins
+    from accel.run.config import Config
+
+    import_plugins(arguments.include_package)
+    return Config.load(arguments.config, arguments.overrides)
+
+
+def add_node_rank_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--node-rank", type=natural_int, default=0, metavar="N", help="this node's index, from 0")
 
 
 def positive_int(text: str) -> int:
@@ -41,7 +65,7 @@ def add_link_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _bandwidth(text: str) -> float:
-    """In bytes a second."""
+    """Parse a bandwidth into bytes a second."""
     is_bytes = "B" in text and "bit" not in text.lower()
     kinds = dict.fromkeys(["bit", "bit/s", "bps", "b/s", "b"], 1 if is_bytes else 1 / 8)
     prefixes = {"k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12}
@@ -52,7 +76,7 @@ def _bandwidth(text: str) -> float:
 
 
 def _latency(text: str) -> float:
-    """In seconds."""
+    """Parse a latency into seconds."""
     return _quantity(text, {"": 1e-6, "ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1})
 
 

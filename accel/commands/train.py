@@ -1,7 +1,4 @@
-"""Train a model from a config.
-
-Starts its own workers, unless torchrun, srun or mpirun already did.
-"""
+"""The `train` command, and its dry run."""
 
 import argparse
 import gc
@@ -11,12 +8,19 @@ import sys
 from contextlib import suppress
 from importlib import import_module
 
-from accel.commands.arguments import add_config_arguments, add_link_arguments, natural_int, positive_int
+from accel.commands.arguments import (
+    add_config_arguments,
+    add_link_arguments,
+    add_node_rank_argument,
+    config_from,
+    natural_int,
+    positive_int,
+)
 from accel.common.errors import ConfigurationError
 from accel.common.streams import tolerant_streams
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_train_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser)
     parser.add_argument("-s", "--serialization-dir", required=True, metavar="DIR", help="the run's folder")
     parser.add_argument("-r", "--recover", action="store_true", help="go on from the folder's last checkpoint, if any")
@@ -24,17 +28,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--allow-changed-data", action="store_true", help="with --recover, go on although a data file was corrected"
     )
-    parser.add_argument("--dry-run", action="store_true", help="check everything, print the plan, and write nothing")
     parser.add_argument(
-        "--node-rank", type=natural_int, default=0, metavar="N", help="which of distributed.num_nodes this is"
+        "--max-restarts",
+        type=natural_int,
+        default=0,
+        metavar="N",
+        help="when a worker is lost, start all again from the last checkpoint, up to N times",
     )
+    parser.add_argument("--dry-run", action="store_true", help="check everything, print the plan, and write nothing")
+    add_node_rank_argument(parser)
     parser.add_argument("--file-friendly-logging", action="store_true", help="plain lines, even on a terminal")
     parser.add_argument("--world-size", type=positive_int, metavar="N", help="with --dry-run, plan for N processes")
     parser.add_argument("--nodes", type=positive_int, metavar="N", help="with --world-size, on that many nodes")
     add_link_arguments(parser)
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run_train(arguments: argparse.Namespace) -> None:
+    """Train a model from a config.
+
+    Starts its own workers, unless torchrun, srun or mpirun already did.
+    """
     if arguments.dry_run:
         _print_plan(arguments)
         return
@@ -50,8 +63,8 @@ def run(arguments: argparse.Namespace) -> None:
         os.environ["FILE_FRIENDLY_LOGGING"] = "true"
     # Signals are heard from before torch loads, so that an early one is not a plain kill.
     with stop_requests(SecondInterrupt.EXIT), tolerant_streams():
-        _load_torch(will_train_here=not _warm_up_workers(arguments))
-        from accel.experiment.run import train
+        _load_torch(will_train_here=not _warm_up_for_training(arguments))
+        from accel.run.train import train
 
         train(
             arguments.config,
@@ -62,6 +75,7 @@ def run(arguments: argparse.Namespace) -> None:
             include_package=arguments.include_package,
             node_rank=arguments.node_rank,
             allow_changed_data=arguments.allow_changed_data,
+            max_restarts=arguments.max_restarts,
         )
 
 
@@ -71,7 +85,7 @@ def _load_torch(will_train_here: bool) -> None:
         return
     gc.disable()
     try:
-        import_module("accel.experiment.run")
+        import_module("accel.run.train")
         if will_train_here:
             import_module("torch._dynamo")  # every optimizer needs it
         gc.freeze()
@@ -79,12 +93,15 @@ def _load_torch(will_train_here: bool) -> None:
         gc.enable()
 
 
-def _warm_up_workers(arguments: argparse.Namespace) -> bool:
-    """Whether there will be workers. If so, let their server import torch while this process does."""
+def _warm_up_for_training(arguments: argparse.Namespace) -> bool:
+    """If there will be workers, let their server import torch while this process does. Return whether there will."""
     from accel.cluster.layout import detect_layout
     from accel.cluster.workers import warm_up
-    from accel.common.config import load_config
+    from accel.common.config.loading import load_config
 
+    if arguments.max_restarts:
+        warm_up()
+        return True
     if not os.path.isfile(arguments.config) or detect_layout() is not None:
         return False
     config = load_config(arguments.config, arguments.overrides)
@@ -99,12 +116,9 @@ def _warm_up_workers(arguments: argparse.Namespace) -> bool:
 
 def _print_plan(arguments: argparse.Namespace) -> None:
     from accel.cluster.layout import detect_layout
-    from accel.common.plugins import import_plugins
-    from accel.experiment.config import Config
-    from accel.experiment.dry_run import describe_plan
+    from accel.run.dry_run import describe_plan
 
-    import_plugins(arguments.include_package)
-    config = Config.load(arguments.config, arguments.overrides)
+    config = config_from(arguments)
     cluster = config.parse().cluster
     layout = detect_layout()
     if layout:

@@ -2,9 +2,12 @@
 
 import os
 import platform
+import re
 import resource
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -15,11 +18,71 @@ from accel.common.processes import usable_cores
 
 HOST = torch.device("cpu")
 META = torch.device("meta")
+GPU = torch.device("cuda")
+"""NVIDIA's or AMD's. A plan names it also on a machine that has none."""
 HOST_BACKEND = "gloo"
+
+# The CPU's allocator, a device's runtime and libraries such as cuBLAS raise a plain RuntimeError.
+_NO_MEMORY = re.compile(r"can't allocate memory|not enough memory|out of memory|std::bad_alloc|_ALLOC_FAILED")
+
+
+class _Planning:
+    """A plain object, which `torch.compile` can read."""
+
+    is_for_accelerator = False
+
+
+_planning = _Planning()
 
 
 def is_host(device: torch.device) -> bool:
     return device.type == HOST.type
+
+
+def is_gpu(device: torch.device) -> bool:
+    return device.type == GPU.type
+
+
+@cache
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether it is a GPU that multiplies bfloat16 in hardware. One that is not on this machine is taken to."""
+    if not is_gpu(device) or not torch.cuda.is_available():
+        return is_gpu(device)
+    with torch.cuda.device(device):
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def has_flash_attention(device: torch.device) -> bool:
+    """It came with the same generation of GPUs as bfloat16."""
+    return has_bfloat16(device) and torch.backends.cuda.is_flash_attention_available()
+
+
+def has_host_kernels(device: torch.device) -> bool:
+    """For code that computes in one way on the CPU, and in another on an accelerator."""
+    return is_host(device) and not _planning.is_for_accelerator
+
+
+def is_planning_for_accelerator() -> bool:
+    return _planning.is_for_accelerator
+
+
+@contextmanager
+def planning_for_accelerator() -> Iterator[None]:
+    """Have tensors on the host take an accelerator's code paths, so that its memory can be counted without one."""
+    outer = _planning.is_for_accelerator
+    _planning.is_for_accelerator = True
+    try:
+        yield
+    finally:
+        _planning.is_for_accelerator = outer
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    """Return the dtype of matmuls under the active autocast, or None if autocast is off."""
+    # The meta device has no autocast, and raises. Asking `is_autocast_available` would break a compiled graph.
+    if device.type == META.type or not torch.is_autocast_enabled(device.type):
+        return None
+    return torch.get_autocast_dtype(device.type)
 
 
 def accelerator_type() -> str | None:
@@ -46,6 +109,10 @@ def device_at(index: int | torch.device) -> torch.device:
 def activate(device: torch.device) -> None:
     if not is_host(device):
         torch.accelerator.set_device_index(device)
+    if is_gpu(device) and not any(map(os.environ.get, ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"))):
+        # A saved activation that is cut from a huge free block pins all of it. On long rows that wastes a quarter of
+        # the memory.
+        torch._C._accelerator_setAllocatorSettings("max_split_size_mb:512")
 
 
 def synchronize(device: torch.device) -> None:
@@ -54,7 +121,7 @@ def synchronize(device: torch.device) -> None:
 
 
 def read_numbers(*scalars: torch.Tensor | float) -> list[float]:
-    """The values, in one copy from the device: each copy makes the host wait until the device's queue is empty."""
+    """Return the values as floats, in one device-to-host copy, since each copy synchronises with the device."""
     on_device = [scalar for scalar in scalars if isinstance(scalar, torch.Tensor) and not is_host(scalar.device)]
     if not on_device:
         return [float(scalar) for scalar in scalars]
@@ -87,7 +154,7 @@ def check_backend(backend: str, device: torch.device) -> None:
 
 
 def collective_device(group: dist.ProcessGroup | None = None) -> torch.device:
-    """Where a tensor must be for the group to send it."""
+    """Return the device that a tensor must be on for the group's collectives."""
     backend = str(dist.get_backend(group))
     if HOST_BACKEND in backend or backend == "mpi" or accelerator_type() is None:
         return HOST
@@ -124,7 +191,7 @@ def device_name(device: torch.device) -> str:
 
 
 def total_memory(device: torch.device) -> int:
-    """In bytes. The host's is shared by the ranks on it, and bounded by the job's control group."""
+    """Return the device's memory in bytes. The host's is shared by the ranks on it, and bounded by the job's cgroup."""
     if not is_host(device):
         return int(torch.get_device_module(device).get_device_properties(device).total_memory)
     total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
@@ -145,8 +212,18 @@ def peak_memory(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
+def memory_failure(error: BaseException | None) -> BaseException | None:
+    """Return the error, or the one that it was raised from, if that says that the device's or host's memory ran out."""
+    while error is not None:
+        is_said = isinstance(error, RuntimeError) and _NO_MEMORY.search(str(error))
+        if is_said or isinstance(error, torch.OutOfMemoryError | MemoryError):
+            return error
+        error = error.__cause__
+    return None
+
+
 def thread_share(processes: int) -> int:
-    """The threads for each of that many processes on this one's cores, unless OMP_NUM_THREADS has decided."""
+    """Return the threads for each of `processes` that share this one's cores, unless OMP_NUM_THREADS is set."""
     asked = os.environ.get("OMP_NUM_THREADS", "")
     return max(1, int(asked) if asked.isdecimal() else min(torch.get_num_threads(), len(usable_cores())) // processes)
 

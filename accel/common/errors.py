@@ -43,25 +43,36 @@ class TrainingError(AccelError):
     """Training can't go on: the loss is not a number, a save failed, or a rank was lost."""
 
 
+class RankLost(TrainingError):
+    """A rank died or froze, or the ranks lost each other. A restart may heal that."""
+
+
+class PassTooLarge(TrainingError):
+    """A pass ran out of memory, and the run's record now says what a restart should do otherwise."""
+
+
 class Preempted(AccelError):
     """A signal stopped training, and a checkpoint was saved."""
 
     exit_status = EXIT_PREEMPTED
 
 
-def error_for_status(status: int, message: str) -> AccelError:
-    """The error that stands here for one that another process reported."""
+def error_for_status(status: int, message: str, kind: str = "") -> AccelError:
+    """Rebuild the error that another process reported by its exit status, its message and the name of its class."""
+    for healable in RankLost, PassTooLarge:
+        if kind == healable.__name__:
+            return healable(message)
     return {EXIT_BAD_INPUT: ConfigurationError, EXIT_PREEMPTED: Preempted}.get(status, TrainingError)(message)
 
 
 def did_you_mean(name: str, candidates: Iterable[str]) -> str:
-    """A sentence, with a leading space, that offers the nearest candidate. Empty if none is near."""
+    """Return " Did you mean ...?" with the nearest candidate, or an empty string if none is near."""
     folded = {candidate.lower().replace("-", "_"): candidate for candidate in candidates}
     nearest = difflib.get_close_matches(name[:200].lower().replace("-", "_"), folded, n=1)
     return f" Did you mean '{folded[nearest[0]]}'?" if nearest else ""
 
 
 def some_of(items: Iterable[object], most: int = 8) -> str:
-    """A list for a message, cut short if it is long."""
+    """Join the first `most` items for a message, and count the rest."""
     words = [str(item) for item in items]
     return ", ".join(words[:most]) + (f" and {len(words) - most} more" if len(words) > most else "")

@@ -1,19 +1,31 @@
-"""Where the library's log goes: the console on the first rank, and a file for each."""
+"""What the library shows: its log, on the first rank's console and in a file for each, and progress bars."""
 
 import logging
+import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from logging.handlers import MemoryHandler
 from pathlib import Path
 
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, Progress, ProgressColumn, TimeRemainingColumn
+
+from accel.common.credentials import without_secrets_in
 from accel.common.errors import ConfigurationError
 from accel.common.streams import say
 
+# Where the library's log goes: the console on the first rank, and a file for each.
+
+
 _LIBRARY = logging.getLogger("accel")
-_FILE_FORMAT = logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s")
 FILE_ONLY = {"file_only": True}
 """As a record's `extra`, keeps it off the console."""
+
+
+class _FileFormat(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return without_secrets_in(super().format(record))
 
 
 class _Console(logging.Handler):
@@ -42,7 +54,7 @@ def configure_logging(levels: Iterable[str] = ()) -> None:
 
 
 def quieten_console() -> None:
-    """For all ranks but the first, which would only repeat it."""
+    """Show only errors on the console. For all ranks but the first, whose log they would only repeat."""
     _CONSOLE.setLevel(logging.ERROR)
 
 
@@ -87,7 +99,7 @@ class _LogFile(logging.FileHandler):
 
     def __init__(self, path: Path) -> None:
         super().__init__(path, encoding="utf-8", errors="backslashreplace", delay=True)
-        self.setFormatter(_FILE_FORMAT)
+        self.setFormatter(_FileFormat("%(asctime)s %(levelname)s %(name)s: %(message)s"))
         self._has_failed = False
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -103,3 +115,34 @@ class _LogFile(logging.FileHandler):
         elif not self._has_failed:
             self._has_failed = True
             say(f"warning: {self.baseFilename}: can't be written: {error.strerror}. The run goes on without it.")
+
+
+# Progress bars.
+
+
+Advance = Callable[[int], None]
+"""Advances a progress bar by the number of bytes just read or written."""
+
+
+def is_interactive() -> bool:
+    """Whether a person is watching standard error. FILE_FRIENDLY_LOGGING, as in AllenNLP, says that none is."""
+    wants_lines = os.environ.get("FILE_FRIENDLY_LOGGING", "").lower() in ("1", "true")
+    is_terminal = sys.stderr is not None and sys.stderr.isatty()
+    return is_terminal and os.environ.get("TERM") != "dumb" and not wants_lines
+
+
+def progress_bar(*columns: str | ProgressColumn) -> Progress:
+    options = {"console": Console(stderr=True), "refresh_per_second": 4, "disable": not is_interactive()}
+    return Progress("{task.description}", BarColumn(bar_width=24), *columns, **options)  # type: ignore[arg-type]
+
+
+@contextmanager
+def byte_progress(description: str) -> Iterator[Callable[[int], Advance]]:
+    """Yield a function that starts a bar: it takes the total number of bytes, and returns the bar's `Advance`."""
+    with progress_bar(DownloadColumn(), TimeRemainingColumn()) as bar:
+
+        def start(total: int) -> Advance:
+            task = bar.add_task(description, total=total)
+            return lambda size: bar.advance(task, size)
+
+        yield start

@@ -5,8 +5,9 @@ import os
 import signal
 import socket
 import sys
+import threading
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn
 
@@ -33,11 +34,35 @@ def ignore_stop_signals() -> None:
         signal.signal(number, signal.SIG_IGN)
 
 
-def exit_at_once(status: int) -> NoReturn:
-    """Write what is left of the output, if that can be done, and exit without waiting for anything."""
+def is_asked_to_stop() -> bool:
+    """Whether a stop signal has arrived. During a run the handler only notes it, for training to see between steps."""
+    return bool(getattr(signal.getsignal(signal.SIGTERM), "signal_number", 0))
+
+
+@contextmanager
+def exiting_on_termination() -> Iterator[None]:
+    """In the block, SIGTERM and SIGHUP end the process as an exception does, so that it cleans up after itself."""
+
+    def leave(number: int, frame: object) -> None:
+        raise SystemExit(128 + number)
+
+    with ExitStack() as undo:
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) is signal.SIG_DFL and threading.current_thread() is threading.main_thread():
+                undo.callback(signal.signal, number, signal.signal(number, leave))
+        yield
+
+
+def flush_output() -> None:
+    """Write what is left of the output, if that can be done."""
     for stream in filter(None, [sys.stdout, sys.stderr]):
         with suppress(OSError, ValueError):
             stream.flush()
+
+
+def exit_at_once(status: int) -> NoReturn:
+    """Exit without waiting for anything."""
+    flush_output()
     os._exit(status)
 
 
@@ -69,7 +94,7 @@ def _status_fields(pid: int) -> list[bytes]:
 
 
 def host_identity() -> str:
-    """The same for two processes only if they can reach each other by process id and local socket."""
+    """Return an id that two processes share only if they can reach each other by process id and local socket."""
     parts = [socket.gethostname()]
     with suppress(OSError):
         parts.append(Path("/proc/sys/kernel/random/boot_id").read_text().strip())

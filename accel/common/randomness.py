@@ -39,19 +39,19 @@ def set_random_state(device: torch.device, state: dict[str, Any]) -> None:
 
 
 def torch_generator_mark(device: torch.device) -> object:
-    """Equal to a later one if nothing has drawn from torch's generators in between."""
+    """Return a snapshot that equals a later one if nothing has drawn from torch's generators in between."""
     return [state.numpy().tobytes() for state in devices.rng_state(device).values()]
 
 
 def plain_generators_mark() -> object:
-    """The same for Python's and NumPy's."""
+    """Like `torch_generator_mark`, for the generators of Python and NumPy."""
     _, words, *position = np.random.get_state()
     return random.getstate(), np.asarray(words).tobytes(), position
 
 
 @contextmanager
 def preserved_randomness(device: torch.device) -> Iterator[None]:
-    """Whatever the block draws, later draws are as if it had not run."""
+    """Restore all RNG states after the block, so that later draws are as if it had not run."""
     state = random_state(device)
     try:
         yield
@@ -61,7 +61,7 @@ def preserved_randomness(device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def seeded(*parts: int) -> Iterator[None]:
-    """What the block draws on the host depends on `parts` alone, and later draws are as if it had not run."""
+    """Seed the CPU's generators from `parts` for the block, and restore their states after it."""
     seed = derive_seed(*parts)
     with preserved_randomness(devices.HOST):
         random.seed(seed)

@@ -1,8 +1,12 @@
-"""The small exchanges by which ranks agree. Values travel as numbers or JSON, never as pickles."""
+"""Small collectives by which ranks agree. Values travel as numbers or JSON, never as pickles."""
 
 import json
+import os
+import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -10,16 +14,19 @@ import torch
 import torch.distributed as dist
 
 from accel.common import devices
-from accel.common.errors import AccelError, error_for_status
+from accel.common.errors import AccelError, ConfigurationError, error_for_status
 
 T = TypeVar("T")
 
 _host_groups: WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = WeakKeyDictionary()
-"""For a job whose own group sends only a device's tensors, a group of the same ranks that sends the host's."""
+"""For a job whose default group sends only device tensors (NCCL), a Gloo group of the same ranks."""
+
+SECONDS_TO_SEE = 70.0
+_POLL_SECONDS = 0.5
 
 
 def open_host_group(timeout: timedelta) -> None:
-    """Collective. From now on the job's ranks agree on the host, and so don't wait for their devices' queues."""
+    """Create a CPU group for `Ranks`, so that its collectives don't wait for the devices' queues. Collective."""
     job_group = dist.group.WORLD
     assert job_group is not None
     if dist.get_world_size() > 1 and not devices.is_host(devices.collective_device()):
@@ -39,7 +46,7 @@ class Ranks:
         self._device = devices.collective_device(group) if joined else devices.HOST
 
     def table(self, numbers: Sequence[float]) -> torch.Tensor:
-        """Every rank's numbers, as float64 of shape (ranks, len(numbers))."""
+        """All-gather every rank's numbers, as float64 of shape (ranks, len(numbers))."""
         mine = torch.tensor(numbers, dtype=torch.float64)
         return self._gather(mine)
 
@@ -53,14 +60,14 @@ class Ranks:
         self.sum([0])
 
     def gather(self, value: Any) -> list[Any]:
-        """Every rank's JSON value, on every rank."""
+        """All-gather every rank's JSON value."""
         data = json.dumps(value).encode()
         lengths = [int(length) for length in self.table([len(data)])[:, 0]]
         rows = self._gather(torch.frombuffer(bytearray(data.ljust(max(lengths))), dtype=torch.uint8))
         return [json.loads(row.numpy().tobytes()) for row in rows]
 
     def broadcast(self, value: Any) -> Any:
-        """The first rank's JSON value."""
+        """Return the first rank's JSON value on every rank."""
         data = json.dumps(value if self.rank == 0 else None).encode()
         if self.size == 1:
             return json.loads(data)
@@ -90,3 +97,41 @@ class Ranks:
         rows = torch.empty(self.size, len(mine), dtype=mine.dtype, device=self._device)
         dist.all_gather(list(rows), mine.to(self._device), group=self.group)
         return rows.to(devices.HOST)
+
+
+# Seeing what another node has just written.
+#
+# An NFS client remembers that a name was absent until its folder's cached attributes expire, which by default takes up
+# to a minute (`lookupcache` and `acdirmax` in nfs(5)). So a folder that all nodes share can look unshared for that
+# long.
+
+
+def wait_until_all_see(ranks: Ranks, path: Path, is_right: Callable[[], bool] = lambda: True) -> list[int]:
+    """Collective. Wait until every rank sees `path`, and `is_right`. Returns the ranks that never did.
+
+    The ranks agree after each look, so the wait may be longer than the job's timeout.
+    """
+    deadline = time.monotonic() + SECONDS_TO_SEE
+
+    def sees_it() -> bool:
+        with suppress(OSError, ConfigurationError):
+            return path.exists() and is_right()
+        return False
+
+    is_seen = sees_it()
+    while True:
+        reports = ranks.table([is_seen, time.monotonic() > deadline]).tolist()  # (ranks, 2)
+        blind = [rank for rank, (seen, _) in enumerate(reports) if not seen]
+        if not blind or any(is_late for _, is_late in reports):
+            return blind
+        if not is_seen:
+            time.sleep(_POLL_SECONDS)
+            _look_again(path)
+            is_seen = sees_it()
+
+
+def _look_again(path: Path) -> None:
+    """Opening a folder usually makes the client ask the server about it. Any folder on the way may be the stale one."""
+    for parent in reversed(path.absolute().parents):
+        with suppress(OSError), os.scandir(parent) as entries:
+            next(entries, None)

@@ -1,4 +1,4 @@
-"""Standard output and error that may be closed, full, or left by their reader, none of which may cost a run."""
+"""Standard output and error that may be closed, full or a broken pipe, none of which may end a run."""
 
 import os
 import sys
@@ -6,11 +6,16 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TextIO
 
+from accel.common.credentials import without_secrets_in
+
 OnFailure = Callable[[OSError], None]
 
 
 def open_closed_streams() -> None:
-    """Under `2>&-`, the next file to be opened would get descriptor 2, and every library's warnings with it."""
+    """Point closed standard streams at /dev/null.
+
+    Under `2>&-`, the next file to be opened would get descriptor 2, and every library's warnings with it.
+    """
     for descriptor in (0, 1, 2):
         try:
             os.fstat(descriptor)
@@ -39,10 +44,10 @@ def tolerant_streams(on_stdout_failure: OnFailure | None = None) -> Iterator[Non
 
 
 def say(text: str) -> None:
-    """Print a line on standard error, if that can be done."""
+    """Print a line on standard error, if that can be done. Credentials are left out."""
     if sys.stderr is not None:
         stream = _TolerantStream(sys.stderr)
-        stream.write(text + "\n")
+        stream.write(without_secrets_in(text) + "\n")
         stream.flush()
 
 

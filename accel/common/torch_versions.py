@@ -4,6 +4,8 @@ Each function looks for the feature, and not at the version's number, so that ve
 """
 
 import inspect
+from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 
@@ -37,6 +39,29 @@ def allow_fsdp_to_finish_backward(root_state: Any) -> None:
     context = root_state._state_ctx
     if hasattr(context, "manual_backward_finalization_active"):
         context.manual_backward_finalization_active = False
+
+
+@cache
+def let_fsdp_shard_integers() -> None:
+    """In 2.11 FSDP asks for the gradient of every new shard, and casts every parameter for mixed precision."""
+    from torch import nn
+    from torch.distributed.fsdp._fully_shard import _fsdp_param
+
+    module: Any = _fsdp_param
+    init_dtypes = module.FSDPParam.init_dtype_attrs
+    if "is_floating_point" in init_dtypes.__code__.co_names:
+        return
+
+    def make_parameter(data: Any, requires_grad: bool = True) -> nn.Parameter:
+        return nn.Parameter(data, requires_grad and data.is_floating_point())
+
+    def init_dtypes_of_floats(self: Any, policy: Any) -> None:
+        init_dtypes(self, policy)
+        if not self.orig_dtype.is_floating_point:
+            self.param_dtype = None
+
+    module.nn = SimpleNamespace(**vars(nn) | {"Parameter": make_parameter})
+    module.FSDPParam.init_dtype_attrs = init_dtypes_of_floats
 
 
 def _takes(cls: type, argument: str) -> bool:

@@ -1,9 +1,7 @@
-"""The one model of time and memory, by which dealing, gradient splits, the pipeline and `auto` price work.
+"""The cost model of time and memory, shared by the planner and gradient buckets.
 
-What the hardware can do: `rates`, `link`, `network`, `capacity`; measured by `calibration`.
-What a model asks of it, measured or counted: `flops`, `passes`, `readiness`, with the clocks in `timing`.
-The same without memory: `counts`, which runs a `hollow` model under a `ledger`, and `workload`.
-What follows from both: `microbatches`, `layers`, `overlap`, `memory`; and for any of the `layouts`, `pricing` and
-`stage_pricing`.
-What is kept between runs: `bank`.
+Hardware: `calibration` measures compute rates and the `network`, and the `bank` keeps them.
+A model's pass, on fake tensors: `counts`, which uses `op_trace` and `compiled_blocks`; and for any size, `workload`.
+Estimates for the `layouts`: `pricing`, and `stage_pricing` with the pipeline's `schedules`.
+Estimates for one purpose each: `splits` and `memory`.
 """

@@ -12,16 +12,16 @@ from pydantic import BaseModel, ConfigDict
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from accel.common import devices, outputs
+from accel.common import devices
 from accel.common.errors import ConfigurationError
-from accel.common.files import parse_record, read_json, write_json, writing_to
-from accel.common.paths import cache_root
-from accel.costs.link import DEFAULT_LINK, Link
-from accel.costs.network import Network
-from accel.costs.rates import Rates, default_rates
-from accel.costs.readiness import Gradient
+from accel.common.flops import Rates, default_rates
+from accel.common.storage import outputs
+from accel.common.storage.files import parse_record, read_json, write_json, writing_to
+from accel.common.storage.paths import cache_root
+from accel.costs.network import DEFAULT_LINK, Link, Network
+from accel.costs.splits import Gradient
 
-logger = logging.getLogger("accel.tuning.bank")
+logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 
@@ -42,10 +42,13 @@ class BankKey(BaseModel):
         return bank_folder() / f"splits-{_digest(self.model_dump_json())}.json"
 
 
-class SplitsEntry(BaseModel):
+class _Entry(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     format_version: int = FORMAT_VERSION
+
+
+class SplitsEntry(_Entry):
     key: BankKey
     split_indices: list[int]
     gradients: list[Gradient]
@@ -53,24 +56,18 @@ class SplitsEntry(BaseModel):
     forward_seconds: float
 
     def suits(self, order: Sequence[Gradient]) -> bool:
-        """Whether it was tuned for gradients that come in this order, and its splits are rising indices of them."""
-        if _names_and_sizes(self.gradients) != _names_and_sizes(order):
+        """Return whether it was tuned for this gradient order, and its splits are increasing indices into it."""
+        if [(each.name, each.nbytes) for each in self.gradients] != [(each.name, each.nbytes) for each in order]:
             return False
         in_range = [index for index in range(len(order)) if index in self.split_indices]
         return bool(in_range) and in_range == self.split_indices
 
 
-class LinkEntry(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
-    format_version: int = FORMAT_VERSION
+class LinkEntry(_Entry):
     link: Link
 
 
-class HardwareEntry(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
-    format_version: int = FORMAT_VERSION
+class HardwareEntry(_Entry):
     rates: Rates
     half_precision_rates: Rates
     link: Link
@@ -79,7 +76,7 @@ class HardwareEntry(BaseModel):
     world_size: int
 
 
-Entry = TypeVar("Entry", SplitsEntry, LinkEntry, HardwareEntry)
+Entry = TypeVar("Entry", bound=_Entry)
 
 
 def bank_folder() -> Path:
@@ -110,19 +107,19 @@ def link_path(device: torch.device, world_size: int) -> Path:
 
 
 def hardware_path(is_accelerator: bool) -> Path:
-    """Named by no type of device, since a login node can't tell which a config means."""
+    """Return the entry's path. It names no device type, since a login node can't tell which a config means."""
     return bank_folder() / f"hardware-{'accelerator' if is_accelerator else 'host'}.json"
 
 
-def store(path: Path, entry: SplitsEntry | LinkEntry | HardwareEntry) -> None:
-    """One rename, so that of two users who write at once, one's whole entry stands."""
+def store(path: Path, entry: _Entry) -> None:
+    """Write the entry atomically, so that one of two concurrent writers wins."""
     with writing_to(path):
         outputs.make_way(path, outputs.BANK_ENTRY)
         write_json(path, entry.model_dump(mode="json"))
 
 
 def read_entry(kind: type[Entry], path: Path) -> Entry | None:
-    """`None` if there is none; with a warning, if it can't be used."""
+    """Read an entry. Return `None` if it is missing, or, with a warning, if it is unusable."""
     if not os.path.exists(path):
         return None
     try:
@@ -133,7 +130,7 @@ def read_entry(kind: type[Entry], path: Path) -> Entry | None:
 
 
 def read_splits(key: BankKey, order: Sequence[Gradient]) -> SplitsEntry | None:
-    """The entry for `key`, if it was tuned for gradients that come in this order."""
+    """Return the entry for `key`, if it was tuned for gradients that come in this order."""
     entry = read_entry(SplitsEntry, key.path)
     if entry is None:
         return None
@@ -154,12 +151,12 @@ def look_up(key: BankKey, order: Sequence[Gradient]) -> list[int] | None:
 def choose_link(
     device: torch.device, world_size: int, bandwidth: float | None = None, latency: float | None = None
 ) -> Link:
-    """What the user says; else a calibration; else the default."""
+    """Return the link's speed: the user's values if given, else a calibration, else the default."""
     return _changed(_calibrated_link(device, world_size) or DEFAULT_LINK, bandwidth, latency)
 
 
 def choose_rates(is_accelerator: bool, is_half_precision: bool) -> Rates:
-    """For a device that can't be measured here: a calibration, else the default."""
+    """Return the rates of a device that can't be measured here: a calibration, else the default."""
     if entry := read_entry(HardwareEntry, hardware_path(is_accelerator)):
         return entry.half_precision_rates if is_half_precision else entry.rates
     return default_rates(is_accelerator, is_half_precision)
@@ -173,7 +170,7 @@ def choose_network(
     bandwidth: float | None = None,
     latency: float | None = None,
 ) -> Network:
-    """As `choose_link`. What the user says is of the slowest link that the job has."""
+    """Like `choose_link`, for the whole network. The user's values describe the job's slowest link."""
     is_only_host = world_size <= ranks_per_host
     is_given = bandwidth is not None or latency is not None
     entry = read_entry(HardwareEntry, hardware_path(is_accelerator))
@@ -202,17 +199,13 @@ def _changed(link: Link, bandwidth: float | None, latency: float | None) -> Link
 
 
 def _calibrated_link(device: torch.device, world_size: int) -> Link | None:
-    """The calibration for this type of device whose number of ranks is nearest."""
+    """Return the calibration for this type of device whose number of ranks is nearest."""
     endings = [path.stem.rpartition("-")[2] for path in bank_folder().glob(f"link-{device.type}-*.json")]
     sizes = [int(ending) for ending in endings if ending.isdecimal() and int(ending)]
     for size in sorted(sizes, key=lambda size: max(size / world_size, world_size / size)):
         if entry := read_entry(LinkEntry, link_path(device, size)):
             return entry.link
     return None
-
-
-def _names_and_sizes(gradients: Sequence[Gradient]) -> list[tuple[str, int]]:
-    return [(gradient.name, gradient.nbytes) for gradient in gradients]
 
 
 def _digest(text: str) -> str:

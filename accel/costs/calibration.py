@@ -1,30 +1,75 @@
 """A short measurement of the device and the network, a second or two in all."""
 
+import statistics
 import time
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
+from itertools import pairwise
+from typing import Any
+from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
 from accel.common import devices
+from accel.common.flops import Rates
 from accel.common.processes import host_identity
 from accel.common.ranks import Ranks
-from accel.costs.link import DEFAULT_LINK, Link
-from accel.costs.network import KINDS, Kind, Links, Network, hops_and_share
-from accel.costs.rates import Rates
-from accel.costs.timing import Laps
+from accel.costs.network import DEFAULT_LINK, KINDS, Kind, Link, Network, hops_and_share
+from accel.costs.pricing import Hardware
 
 _REPEATS = 5
 _SMALLEST_MESSAGE_BYTES = 4 << 10
+_CALIBRATION_BYTES = (16 << 10, 256 << 10, 1 << 20, 4 << 20, 16 << 20)
 _LONG_ENOUGH_SECONDS = 0.02
 """A message that takes this long shows the bandwidth, and a larger one would only keep the user waiting."""
 
 
+# Timers.
+#
+# A device is timed by events in its own stream. Synchronizing around each piece of work would add the wait and the time
+# to launch the first kernel, which for a small layer is more than the layer's own.
+
+
+class Moment:
+    """A timestamp: now on the host, or the time at which a device's stream reaches this point."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._event = None
+        if not devices.is_host(device):
+            module = torch.get_device_module(device)
+            self._event = module.Event(enable_timing=True)
+            self._event.record(module.current_stream(device))
+        self._seconds = time.perf_counter()
+
+    def since(self, earlier: "Moment") -> float:
+        """Return the seconds since `earlier`. Waits until the device has got here."""
+        if self._event is None or earlier._event is None:
+            return self._seconds - earlier._seconds
+        self._event.synchronize()
+        return float(earlier._event.elapsed_time(self._event)) / 1000
+
+
+# Measurements.
+
+
+_measured: WeakKeyDictionary[dist.ProcessGroup, dict[Any, Hardware]] = WeakKeyDictionary()
+"""By process group: a program may wrap many models in one job."""
+
+
+def measure_hardware(device: torch.device, amp_dtype: torch.dtype | None) -> Hardware:
+    """Collective. Measure the rates and the network, once for each job."""
+    known = _measured.setdefault(dist.group.WORLD, {}) if dist.group.WORLD else {}
+    if (device, amp_dtype) not in known:
+        known[device, amp_dtype] = Hardware(measure_rates_together(device, amp_dtype), measure_network(device))
+    return known[device, amp_dtype]
+
+
 def measure_rates(device: torch.device, amp_dtype: torch.dtype | None) -> Rates:
-    """On this process's threads. No random number is drawn."""
+    """Measure the device's rates with this process's thread count. No random number is drawn."""
     is_accelerator = not devices.is_host(device)
     # Large enough to keep the device busy, and no larger: a simulated one is as slow as a core.
     scale = 1
@@ -41,7 +86,7 @@ def measure_rates(device: torch.device, amp_dtype: torch.dtype | None) -> Rates:
 
 
 def measure_rates_together(device: torch.device, amp_dtype: torch.dtype | None) -> Rates:
-    """Collective. All measure at once, since they share memory and caches, and get the rates of the slowest."""
+    """Collective. Measure on all ranks at once, since they share memory and caches. Return the slowest's rates."""
     ranks = Ranks()
     ranks.barrier()
     everyone = [Rates(**fields) for fields in ranks.gather(asdict(measure_rates(device, amp_dtype)))]
@@ -49,7 +94,7 @@ def measure_rates_together(device: torch.device, amp_dtype: torch.dtype | None) 
 
 
 def measure_network(device: torch.device) -> Network:
-    """Collective."""
+    """Collective. Time each kind of collective, between hosts and within one."""
     ranks = Ranks()
     if ranks.size == 1:
         return Network.of_link(DEFAULT_LINK, 1, is_only_host=True, is_accelerator=not devices.is_host(device))
@@ -58,14 +103,37 @@ def measure_network(device: torch.device) -> Network:
         hosts.setdefault(identity, []).append(rank)
     ranks_per_host = min(map(len, hosts.values()))
 
-    between = _measure_links(device, None)
+    between = {kind: _measure_link(kind, device, None) for kind in KINDS}
     within = between
     if len(hosts) > 1 and ranks_per_host > 1:
         group, _ = dist.new_subgroups_by_enumeration(list(hosts.values()))
-        within = _measure_links(device, group)
+        within = {kind: _measure_link(kind, device, group) for kind in KINDS}
         dist.destroy_process_group(group)
     network = Network(ranks_per_host=ranks_per_host, within=within, between=between)
     return Network.model_validate(ranks.broadcast(network.model_dump(mode="json")))
+
+
+def calibrate(device: torch.device) -> Link:
+    """Collective. Fit a link to all-reduces of several sizes, timed as DDP's gradient buckets would meet them."""
+    size = Ranks().size
+    seconds = np.array([time_all_reduce(nbytes, device) for nbytes in _CALIBRATION_BYTES])
+
+    # Weighted, or the largest message would decide the latency too.
+    slope, intercept = np.polyfit(_CALIBRATION_BYTES, seconds, 1, w=seconds**-0.5)
+    hops, share = hops_and_share("all_reduce", size)
+
+    # A shaped link lets small messages through in a burst, which would fit a negative latency.
+    latency = max(intercept, seconds[0] / 2) / hops
+    return Link(bandwidth=share / max(slope, 1e-15), latency=latency, source=f"calibrated on {size} ranks")
+
+
+def time_all_reduce(nbytes: int, device: torch.device) -> float:
+    """Collective. Return the slowest rank's median seconds, after a call to warm up."""
+    ranks = Ranks()
+    tensor = torch.zeros(nbytes // 4, device=device)
+    ranks.barrier()
+    times = _time_calls(lambda: dist.all_reduce(tensor), device, count=8)
+    return float(ranks.table([statistics.median(times[1:])]).max())
 
 
 # The device.
@@ -73,15 +141,15 @@ def measure_network(device: torch.device) -> Network:
 
 def _time(work: Callable[[], object], device: torch.device) -> float:
     work()
-    laps = Laps(device)
+    moments = [Moment(device)]
     for _ in range(_REPEATS):
-        with laps.timing():
-            work()
-    return max(min(laps.seconds()), 1e-9)  # whatever else runs can only add to it
+        work()
+        moments.append(Moment(device))
+    return max(min(end.since(start) for start, end in pairwise(moments)), 1e-9)  # whatever else runs only adds to it
 
 
 def _time_products(device: torch.device, dtype: torch.dtype | None, size: int) -> float:
-    """Of the three that a linear layer has, forward and backward."""
+    """Time the three matrix products of a linear layer's forward and backward passes, in seconds."""
     left, right = torch.full((2, size, size), 0.01, dtype=dtype, device=device)
     return _time(lambda: (left @ right.T, left @ right, left.T @ right), device)
 
@@ -102,7 +170,7 @@ def _attention_rate(device: torch.device, dtype: torch.dtype | None, length: int
 
 
 def _operation_seconds(device: torch.device) -> float:
-    """With the Python of a module around it, and its node in the backward pass."""
+    """Measure the overhead of one operation, including a module's Python code and its autograd node."""
     activation = torch.nn.Tanh()
     start = torch.zeros(8, device=device, requires_grad=True)
     count = 50
@@ -121,12 +189,8 @@ def _operation_seconds(device: torch.device) -> float:
 # The network.
 
 
-def _measure_links(device: torch.device, group: dist.ProcessGroup | None) -> Links:
-    return {kind: _measure_link(kind, device, group) for kind in KINDS}
-
-
 def _measure_link(kind: Kind, device: torch.device, group: dist.ProcessGroup | None) -> Link:
-    """The line through a small message and a large one."""
+    """Fit latency and bandwidth to the times of a small message and a large one."""
     size = dist.get_world_size(group)
     is_through_host = devices.is_host(devices.collective_device(group))
     place = devices.HOST if is_through_host else device
@@ -143,7 +207,7 @@ def _measure_link(kind: Kind, device: torch.device, group: dist.ProcessGroup | N
 
 
 def _time_collective(kind: Kind, device: torch.device, group: dist.ProcessGroup | None, nbytes: int) -> float:
-    """On the job's slowest rank, so that all go on alike. The quickest call may have found its message waiting."""
+    """Time a collective on the slowest rank, so that all agree. The fastest call is dropped: it may not have waited."""
     size = dist.get_world_size(group)
     part = torch.zeros(max(nbytes // 4 // size, 1), device=device)
     whole = part.repeat(size)
@@ -154,10 +218,16 @@ def _time_collective(kind: Kind, device: torch.device, group: dist.ProcessGroup 
         "exchange": lambda: dist.all_to_all_single(torch.empty_like(whole), whole, group=group),
         "broadcast": lambda: dist.broadcast(whole, group=group, group_src=0),
     }
+    times = _time_calls(collectives[kind], device, _REPEATS + 1)
+    return float(Ranks().table([sorted(times)[1]]).max())
+
+
+def _time_calls(collective: Callable[[], object], device: torch.device, count: int) -> list[float]:
+    """Return the seconds of `count` calls that run back to back."""
     times = []
-    for _ in range(_REPEATS + 1):
+    for _ in range(count):
         start = time.perf_counter()
-        collectives[kind]()
+        collective()
         devices.synchronize(device)
         times.append(time.perf_counter() - start)
-    return float(Ranks().table([sorted(times)[1]]).max())
+    return times

@@ -1,62 +1,41 @@
-"""A way to spread a model over ranks, in the terms that the cost model prices."""
+"""How a job is divided among its ranks, and the estimate of what that costs."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-
-def _one_forward_one_backward(chunks: int, microbatches: int, chunk: int) -> int:
-    return min(microbatches, chunks - chunk)
+from accel.costs.schedules import Schedule
 
 
 @dataclass(frozen=True, kw_only=True)
-class Timetable:
-    """What a pipeline's schedule means for its time and memory. The defaults are those of 1F1B."""
-
-    name: str = "1f1b"
-    chunks_per_rank: int = 1
-    """Chunk k of the model runs on stage k modulo the number of stages, unless `is_folded`."""
-    is_folded: bool = False
-    """Whether a rank's second chunk is counted from the last stage back, as in a V."""
-    bubble: float = 1.0
-    """How long a stage idles in a step, as a share of what it would under 1F1B."""
-    extra_work: float = 0.0
-    """What the schedule adds to a backward pass, as a share of it."""
-    in_flight: Callable[[int, int, int], float] = field(default=_one_forward_one_backward, compare=False)
-    """From the numbers of stages, of microbatches and of a chunk: how many microbatches' activations it may hold."""
-    put_off: Callable[[int, int, int], float] = field(default=lambda *_: 0, compare=False)
-    """Of those, how many may wait for their weights' gradients. Recomputation doesn't make them smaller."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Layout:
-    """The axes are those of `RankMesh`, and multiply to the number of ranks."""
+class ParallelLayout:
+    """What a backend states, and `parallelize` carries out. The axes are those of `RankMesh`."""
 
     replicas: int = 1
     shards: int = 1
     stages: int = 1
     context: int = 1
     tensor: int = 1
+    experts: int = 1
+    """How many of the `shards` divide the experts of a mixture, and send each other tokens (expert parallelism)."""
 
     shard_optimizer: bool = False
-    """Whether the replicas divide the optimizer's states, and send each other the weights that they update."""
+    """Whether the replicas shard the optimizer's states and send each other their updated weights (ZeRO-1)."""
     shares_memory: bool = False
-    """Whether the replicas of one host add up their gradients through its memory, and not over the link."""
+    """Whether the replicas of one host reduce their gradients through shared memory instead of the network."""
 
     gathers_units: bool = False
-    """Whether each block is gathered for its use and its gradient scattered, as FSDP does even on a single shard."""
+    """Whether each block is all-gathered for use and its gradient reduce-scattered, as FSDP does even on one shard."""
     keeps_gathered: bool = False
     """Whether gathered weights stay until the backward pass, which then need not gather them again."""
-    is_flat: bool = False
-    """Whether a unit's weights are one tensor, which is gathered without being copied."""
-
+    is_offloaded: bool = False
+    """Whether the shards, their gradients and the optimizer's states are in main memory, and not on the device."""
     splits_states: bool = False
     """Whether tensor ranks also divide the hidden states between a block's products (sequence parallelism)."""
-    splits_head: bool = True
-    """Whether tensor ranks divide the head, and its logits."""
-    splits_embedding: bool = False
-    """Whether they divide the weights before the first block, where those are not also the head's."""
 
-    timetable: Timetable = Timetable()
+    schedule: Schedule = "1f1b"
+    split_points: tuple[str, ...] | None = None
+    """The module or weight at which each chunk but the first begins; `None` until the planner has chosen."""
+    microbatches: int | None = None
+    """How many a pipeline should get in a step; `None` until the planner has chosen."""
 
     @property
     def data_ranks(self) -> int:
@@ -67,14 +46,36 @@ class Layout:
     def size(self) -> int:
         return self.data_ranks * self.stages * self.context * self.tensor
 
+    @property
+    def ranks_a_block(self) -> int:
+        """How many neighbours communicate within a block. If several do, a pipeline must leave the blocks whole."""
+        return self.experts * self.context * self.tensor
+
+    @property
+    def is_pipeline(self) -> bool:
+        """A pipeline may have a single stage, with no split point."""
+        return self.stages > 1 or self.split_points is not None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout(ParallelLayout):
+    """A layout of one model by one backend, as the cost model needs it."""
+
+    is_flat: bool = False
+    """Whether a unit's weights are one tensor, which is gathered without being copied."""
+    splits_head: bool = True
+    """Whether tensor ranks shard the head, and its logits."""
+    splits_embedding: bool = False
+    """Whether they shard the weights before the first block, unless those are tied to the head."""
+
 
 @dataclass(frozen=True)
-class Price:
+class CostEstimate:
     seconds: float
-    """Of a step."""
+    """The time of one step."""
     memory: float
-    """The most bytes that any rank has at one time."""
+    """The peak bytes of any rank."""
     microbatches: int = 1
-    """The most that a rank runs in a step."""
+    """The most microbatches that a rank runs in a step."""
     cuts: tuple[str, ...] = ()
-    """Of a pipeline: the block at which each chunk but the first starts."""
+    """For a pipeline: its split points."""

@@ -1,126 +1,27 @@
-"""What a job asks of any layout: its model, counted once, and the microbatches that its steps are dealt into."""
+"""A job's workload for the cost model: its model's counts, and the microbatches of its steps."""
 
-from collections.abc import Mapping, Sequence
+import copy
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from torch import nn
 
+from accel.common.flops import Rates
 from accel.costs.counts import LayerCounts, PassCounts
-from accel.costs.layers import Weight
-from accel.costs.rates import Rates
+
+_ALLOCATORS_ROUNDING = 1.02
+"""A device's allocator hands out somewhat larger blocks than it is asked for."""
+_ALLOCATED = ("kept", "kept_states", "working")
 
 
 @dataclass(frozen=True)
-class Load:
-    """The microbatches of some of the job's steps, as they are dealt for one layout."""
-
-    tokens: np.ndarray
-    """Computed in each: (steps, data ranks, the most microbatches of a rank). It is 0 where a rank has fewer."""
-    pairs: np.ndarray
-    """The same shape: each row's tokens times its length, summed."""
-    most_tokens: int
-    """That any microbatch of the run can have."""
-    can_accumulate: bool
-    """Whether a rank can have more than one microbatch in any step of the run."""
-
-    @property
-    def microbatches(self) -> int:
-        return int(self.tokens.shape[2])
-
-
-@dataclass(frozen=True)
-class Workload:
-    """A model as a row of layers: whatever runs before its blocks, each block, and the rest."""
-
-    counts: dict[int, LayerCounts]
-    """By the tokens of the microbatch."""
-    length: int
-    """Of the rows that were counted, which are the job's longest."""
-    weights: list[Weight]
-    starts: list[str | None]
-    """For each layer, the module with which it starts, if a stage may start there."""
-    optimizer_states: int
-    has_step_loss: bool = False
-    """If so, a rank with several microbatches runs each forward once more."""
-    obstacle: str | None = None
-    """Why the counts are a guess, if they are."""
-    runs_in_order: bool = True
-    """Whether the layers run once each, one after the other. Stages are priced as if they did."""
-
-    @staticmethod
-    def of(
-        model: nn.Module,
-        blocks: Sequence[nn.Module],
-        passes: Mapping[int, PassCounts],
-        length: int,
-        optimizer_states: int,
-        has_step_loss: bool = False,
-    ) -> "Workload":
-        obstacles = [counted.obstacle for counted in passes.values() if counted.obstacle]
-        users = passes[max(passes)].users
-        return Workload(
-            counts={tokens: passes[tokens].layers for tokens in sorted(passes)},
-            length=length,
-            weights=[Weight(weight.nbytes, weight.requires_grad, layers) for weight, layers in users.items()],
-            starts=_starts(model, blocks, users),
-            optimizer_states=optimizer_states,
-            has_step_loss=has_step_loss,
-            obstacle=obstacles[0] if obstacles else None,
-            runs_in_order=passes[max(passes)].runs_in_order,
-        )
-
-    @property
-    def num_layers(self) -> int:
-        return len(self.starts)
-
-    def at(self, tokens: float) -> LayerCounts:
-        """On the line through the two nearest counts, or in proportion to a single one."""
-        sizes = list(self.counts)
-        if len(sizes) == 1:
-            return LayerCounts(*(field * tokens / sizes[0] for field in self.counts[sizes[0]]))
-        upper = min(max(int(np.searchsorted(sizes, tokens)), 1), len(sizes) - 1)
-        few, many = sizes[upper - 1 : upper + 1]
-        share = (tokens - few) / (many - few)
-        pairs = zip(self.counts[few], self.counts[many], strict=True)
-        return LayerCounts(*(np.maximum(low + (high - low) * share, 0) for low, high in pairs))
-
-    def pass_seconds(
-        self, rates: Rates, tokens: np.ndarray, pairs: np.ndarray, parts: np.ndarray | int = 1
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Each layer's forward and backward pass, for microbatches of any shape: both (*that shape, layers).
-
-        `parts` is among how many ranks each layer's arithmetic is divided. Each still launches all its operations.
-        """
-        most = max(self.counts)
-        fixed = self.at(0)
-        counted = self.counts[most]
-        size = tokens[..., None] / most
-
-        def seconds(fixed: np.ndarray, counted: np.ndarray) -> np.ndarray:
-            flops, _, nbytes, operations = (low + (high - low) * size for low, high in zip(fixed, counted, strict=True))
-            attention = counted[1] * pairs[..., None] / (most * self.length)
-            spent = rates.seconds(
-                flops / parts, nbytes / parts, attention_flops=attention / parts, operations=operations
-            )
-            return np.asarray(spent * (size > 0))
-
-        return seconds(fixed.forward, counted.forward), seconds(fixed.backward, counted.backward)
-
-    @cached_property
-    def is_block(self) -> np.ndarray:
-        layers = np.arange(self.num_layers)
-        return np.asarray((layers > 0) & (layers < self.num_layers - 1))
-
-    @cached_property
-    def by_layer(self) -> "WeightsByLayer":
-        totals = np.zeros((5, self.num_layers))
-        for weight in self.weights:
-            trainable = weight.nbytes * weight.is_trainable
-            is_tied = len(weight.layers) > 1
-            totals[:, weight.layers[-1]] += (weight.nbytes, trainable, 1, weight.is_trainable, trainable * is_tied)
-        return WeightsByLayer(*totals)
+class Weight:
+    nbytes: float
+    is_trainable: bool
+    layers: tuple[int, ...]
+    """The layers that use it, in order."""
+    is_of_experts: bool = False
 
 
 @dataclass(frozen=True)
@@ -133,21 +34,141 @@ class WeightsByLayer:
     trainable_tensors: np.ndarray
     tied_bytes: np.ndarray
     """The part of `trainable_bytes` that an earlier layer uses too."""
+    expert_bytes: np.ndarray
+    """The part of `nbytes` that is in the experts of a mixture."""
+    trainable_expert_bytes: np.ndarray
 
 
-def _starts(
-    model: nn.Module, blocks: Sequence[nn.Module], users: Mapping[nn.Parameter, tuple[int, ...]]
-) -> list[str | None]:
-    paths = {module: path for path, module in model.named_modules()}
-    starts: list[str | None] = [None, *(paths[block] for block in blocks), None]
-    if not blocks:
-        return starts
-    if not any(0 in layers for layers in users.values()):  # the first stage would have no weight
-        starts[1] = None
+@dataclass(frozen=True)
+class Load:
+    """The microbatches of a sample of the job's steps, as they are partitioned for one layout."""
 
-    modules = list(paths)
-    for module in modules[modules.index(blocks[-1]) :]:
-        if any(users[weight] == (len(blocks) + 1,) for weight in module.parameters(recurse=False)):
-            starts[-1] = paths[module]
-            break
-    return starts
+    tokens: np.ndarray
+    """Tokens per microbatch: (steps, data ranks, most microbatches of a rank). It is 0 where a rank has fewer."""
+    pairs: np.ndarray
+    """Query-key pairs, in the same shape: each row's tokens times its length, summed."""
+    most_tokens: int
+    """The most tokens that any microbatch of the run can have."""
+    can_accumulate: bool
+    """Whether any step of the run can need gradient accumulation: more than one microbatch on a rank."""
+    by_rows: int = 1
+    """How many microbatches a rank needs for the limit on rows alone."""
+    by_tokens: int = 1
+    """How many it needs if all its rows are of the greatest length."""
+
+    @staticmethod
+    def of_size(tokens: int, microbatches: int) -> "Load":
+        """Return a load that is enough to estimate memory."""
+        table = np.full((1, 1, microbatches), float(tokens))
+        return Load(table, table, tokens, can_accumulate=True, by_rows=microbatches)
+
+    @property
+    def microbatches(self) -> int:
+        return int(self.tokens.shape[2])
+
+
+class Workload:
+    """A model's counts, for microbatches of any size. A size is traced only when an estimate first needs it."""
+
+    def __init__(
+        self,
+        count: Callable[[int], PassCounts],
+        sizes: Sequence[int],
+        length: int,
+        optimizer_states: int,
+        has_step_loss: bool = False,
+        is_on_host: bool = True,
+    ) -> None:
+        """`count` traces a microbatch of one of the `sizes`, in tokens. Its rows have the greatest `length`."""
+        self.sizes = sorted(sizes)
+        self.length = length
+        self.optimizer_states = optimizer_states
+        self.has_step_loss = has_step_loss
+        """If so, a rank with several microbatches runs each forward once more."""
+        self._count = count
+        self._rounding = 1.0 if is_on_host else _ALLOCATORS_ROUNDING
+
+        self.first = count(self.sizes[0])
+        """The smallest microbatch's pass, which gives the layers."""
+        self.weights = [
+            Weight(weight.nbytes, weight.requires_grad, its, weight in self.first.experts)
+            for weight, its in self.first.users.items()
+        ]
+        self._counts = {self.sizes[0]: self._as_allocated(self.first.layers)}
+
+    @property
+    def num_layers(self) -> int:
+        return len(self.first.starts)
+
+    def from_smallest(self) -> "Workload":
+        """Return a workload that scales the smallest microbatch up. It traces no more, and can only overestimate."""
+        scaled = copy.copy(self)
+        scaled.sizes = self.sizes[:1]
+        return scaled
+
+    def at(self, tokens: float) -> LayerCounts:
+        """Estimate the counts for `tokens`: linearly from the two nearest sizes, or in proportion to a single one."""
+        sizes = self.sizes
+        if tokens in sizes:  # so its neighbour need not be traced
+            return self._counted(int(tokens))
+        if len(sizes) == 1:
+            return LayerCounts(*(field * max(tokens, 1e-9) / sizes[0] for field in self._counted(sizes[0])))
+        upper = min(max(int(np.searchsorted(sizes, tokens)), 1), len(sizes) - 1)
+        few, many = sizes[upper - 1 : upper + 1]
+        share = (tokens - few) / (many - few)
+        pairs = zip(self._counted(few), self._counted(many), strict=True)
+        return LayerCounts(*(np.maximum(low + (high - low) * share, 0) for low, high in pairs))
+
+    def _counted(self, size: int) -> LayerCounts:
+        if size not in self._counts:
+            counted = self._count(size)
+            is_alike = counted.starts == self.first.starts  # or the model has taken another way
+            self._counts[size] = self._as_allocated(counted.layers) if is_alike else self.from_smallest().at(size)
+        return self._counts[size]
+
+    def _as_allocated(self, counts: LayerCounts) -> LayerCounts:
+        return counts._replace(**{name: getattr(counts, name) * self._rounding for name in _ALLOCATED})
+
+    def pass_seconds(
+        self,
+        rates: Rates,
+        tokens: np.ndarray,
+        pairs: np.ndarray,
+        parts: np.ndarray | int = 1,
+        elsewhere: np.ndarray | float = 0.0,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Estimate each layer's forward and backward seconds: both (*tokens.shape, layers).
+
+        `parts` is the number of ranks that split each layer's FLOPs. Each still launches all its operations.
+        `elsewhere` is the share of each layer's weights that this rank doesn't read: other ranks' experts.
+        """
+        most = self.sizes[-1]
+        fixed = self.at(0)
+        counted = self.at(most)
+        size = tokens[..., None] / most
+
+        def seconds(fixed: np.ndarray, counted: np.ndarray) -> np.ndarray:
+            flops, _, nbytes, operations = (low + (high - low) * size for low, high in zip(fixed, counted, strict=True))
+            nbytes = nbytes - fixed[2] * elsewhere
+            attention = counted[1] * pairs[..., None] / (most * self.length)
+            spent = rates.seconds(
+                flops / parts, nbytes / parts, attention_flops=attention / parts, operations=operations
+            )
+            return np.asarray(spent * (size > 0))
+
+        return seconds(fixed.forward, counted.forward), seconds(fixed.backward, counted.backward)
+
+    @cached_property
+    def is_block(self) -> np.ndarray:
+        return self.first.layers.in_block > 0
+
+    @cached_property
+    def by_layer(self) -> WeightsByLayer:
+        totals = np.zeros((7, self.num_layers))
+        for weight in self.weights:
+            trainable = weight.nbytes * weight.is_trainable
+            is_tied = len(weight.layers) > 1
+            totals[:5, weight.layers[-1]] += (weight.nbytes, trainable, 1, weight.is_trainable, trainable * is_tied)
+            if weight.is_of_experts:
+                totals[5:, weight.layers[-1]] += (weight.nbytes, trainable)
+        return WeightsByLayer(*totals)

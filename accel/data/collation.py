@@ -1,17 +1,13 @@
 """The default way of making one batch of several instances."""
 
-import logging
 import re
 from collections.abc import Mapping, Sequence
-from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 
 from accel.common.errors import DataError
-
-logger = logging.getLogger(__name__)
 
 Instance = dict[str, Any]
 Batch = dict[str, Any]
@@ -24,17 +20,20 @@ _OTHER_WORDS = {
     "mask", "masks", "weight", "weights", "length", "lengths", "count", "counts", "position", "positions", "index",
     "indices", "offsets", "spans", "tokens", "input", "type", "types",
 }  # fmt: skip
-# These may be classes, or as well a decoder's input, in which -100 would be out of range.
+# These may be classes, or as well a decoder's input, in which -100 is out of range: an error, unlike a false class.
 _DOUBTFUL_WORDS = {"tag", "tags", "target", "targets"}
 
 
 def collate(instances: Sequence[Instance]) -> Batch:
-    """Stack each field, padding with 0, and fields named like `labels` with -100. Other objects become lists."""
+    """Stack each field, padding with 0, and fields named like `labels` with -100. Other objects become lists.
+
+    Fields named like `tags` or `targets` are padded with -100 too, unless a mask tells the model where the padding is.
+    """
     batch = _collate_fields(instances, prefix="")
     if not any("mask" in key for key in map(str, batch)):
         for key, value in batch.items():
-            if _may_be_padded_classes(str(key), value) and len({len(instance[key]) for instance in instances}) > 1:
-                _warn_of_padding(key)
+            if _may_be_padded_classes(str(key), value):
+                batch[key] = _stack("labels", [_as_tensor(key, instance[key]) for instance in instances])
     return batch
 
 
@@ -45,7 +44,7 @@ def is_label_field(key: str) -> bool:
 
 
 def padding_for(key: str, dtype: torch.dtype) -> int:
-    """Labels are padded with the one that losses ignore, since 0 is a real class."""
+    """Return a field's padding value: -100 for labels, which losses ignore (0 is a real class), and else 0."""
     if dtype == torch.bool or not is_label_field(key):
         return 0
     # Under other names, real numbers are more often scores than classes.
@@ -53,14 +52,18 @@ def padding_for(key: str, dtype: torch.dtype) -> int:
 
 
 def instance_length(instance: Mapping[str, Any]) -> int:
-    """The length of the longest field, and at least 1."""
+    """Return the length of the longest field, and at least 1."""
     longest = 1
     for value in instance.values():
         if isinstance(value, Mapping):
             longest = max(longest, instance_length(value))
-        elif isinstance(value, list | tuple) or _has_dimensions(value):
+        elif is_sequence(value):
             longest = max(longest, len(value))
     return longest
+
+
+def is_sequence(value: Any) -> bool:
+    return isinstance(value, list | tuple) or (isinstance(value, torch.Tensor | np.ndarray) and value.ndim > 0)
 
 
 def _words(key: str) -> set[str]:
@@ -68,20 +71,10 @@ def _words(key: str) -> set[str]:
 
 
 def _may_be_padded_classes(key: str, value: Any) -> bool:
-    if not isinstance(value, torch.Tensor) or value.dim() < 2 or value.is_floating_point():
+    if not isinstance(value, torch.Tensor) or value.dim() < 2 or value.is_floating_point() or value.dtype == torch.bool:
         return False
     words = _words(key)
     return bool(words & _DOUBTFUL_WORDS) and not words & (_OTHER_WORDS | _LABEL_WORDS)
-
-
-@cache
-def _warn_of_padding(key: str) -> None:
-    logger.warning(
-        "The field '%s' is padded with 0, which a loss takes for a class. "
-        "If it holds labels, name it 'labels' or '%s_labels', which are padded with -100; or give a `mask`.",
-        key,
-        key,
-    )
 
 
 def _collate_fields(instances: Sequence[Instance], prefix: str) -> Batch:
@@ -97,16 +90,12 @@ def _collate_fields(instances: Sequence[Instance], prefix: str) -> Batch:
 def _collate_field(key: str, values: list[Any]) -> Any:
     if all(isinstance(value, Mapping) for value in values):
         return _collate_fields(values, f"{key}.")
-    if not any(map(_is_numeric, values)) or not all(_is_numeric(value) or _is_empty(value) for value in values):
-        if any(map(_is_numeric, values)):
-            odd = next(value for value in values if not _is_numeric(value) and not _is_empty(value))
-            raise DataError(f"The field '{key}' holds numbers in one instance and {str(odd)[:40]!r} in another.")
+    if not any(map(_is_numeric, values)):
         return torch.zeros(len(values), 0, dtype=torch.long) if all(map(_is_empty, values)) else values
+    for value in values:
+        if not _is_numeric(value) and not _is_empty(value):
+            raise DataError(f"The field '{key}' holds numbers in one instance and {str(value)[:40]!r} in another.")
     return _stack(key, [_as_tensor(key, value) for value in values])
-
-
-def _has_dimensions(value: Any) -> bool:
-    return isinstance(value, torch.Tensor | np.ndarray) and value.ndim > 0
 
 
 def _is_empty(value: Any) -> bool:
@@ -123,7 +112,7 @@ def _is_numeric(value: Any) -> bool:
 
 
 def _as_tensor(key: str, value: Any) -> torch.Tensor:
-    if isinstance(value, list | tuple) and value and (isinstance(value[0], list | tuple) or _has_dimensions(value[0])):
+    if isinstance(value, list | tuple) and value and is_sequence(value[0]):
         return _stack(key, [_as_tensor(key, row) for row in value])
     try:
         return torch.as_tensor(value)
@@ -149,3 +138,18 @@ def _stack(key: str, rows: list[torch.Tensor]) -> torch.Tensor:
         if row.numel():
             stacked[index][tuple(map(slice, row.shape))] = row
     return stacked
+
+
+def some_rows(batch: Mapping[str, Any], count: int, rows: Sequence[int]) -> Batch | None:
+    """Select `rows` from a batch of `count` rows, keeping the padding. `None` if a field has no batch dimension."""
+    taken: Batch = {}
+    for key, value in batch.items():
+        if isinstance(value, Mapping):
+            taken[key] = some_rows(value, count, rows)
+        elif isinstance(value, torch.Tensor) and value.dim() and len(value) == count:
+            taken[key] = value[list(rows)]
+        elif isinstance(value, list) and len(value) == count:
+            taken[key] = [value[row] for row in rows]
+        if taken.get(key) is None:
+            return None
+    return taken

@@ -1,18 +1,87 @@
-"""Which examples make up each step. Nothing here knows how many processes there are."""
+"""Which examples make up each step, for a dataset, a stream or a mix. Nothing here knows of ranks."""
 
+import heapq
 import itertools
+import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from fractions import Fraction
+from functools import partial
+from typing import NamedTuple, TypeVar
+
+import numpy as np
 
 from accel.common.arithmetic import ceil_div
-from accel.common.errors import DataError
+from accel.common.errors import DataError, some_of
 from accel.common.randomness import derive_seed, seeded
 from accel.data.collation import Instance
 from accel.data.reader import Dataset, DatasetReader
 from accel.data.settings import LoaderSettings
-from accel.data.shuffling import numbers_through_buffer, permutation, through_buffer
+from accel.data.sources.corpus import Corpus
+
+T = TypeVar("T")
+
+Load = Callable[[Sequence[str]], Dataset | None]
+"""Loads files as one dataset, or returns None if they must be read as a stream."""
+
+_DRAWS_AT_ONCE = 1 << 18
+_READ_AT_ONCE = 64
+
+
+# Shuffling: a full permutation, or a shuffle buffer.
+
+
+def shuffled_indices(count: int, settings: LoaderSettings, seed: int | None, skip: int) -> Iterator[int]:
+    """Return the numbers below `count`, shuffled unless `seed` is None, without the first `skip` of that order."""
+    if seed is None:
+        return iter(range(skip, count))
+    if settings.streaming:
+        return numbers_through_buffer(count, settings.shuffle_buffer, seed, skip)
+    order = np.arange(count, dtype=np.min_scalar_type(count))
+    np.random.RandomState(seed).shuffle(order)  # NumPy promises that this generator's output never changes
+    return map(int, order[skip:])
+
+
+def through_buffer(items: Iterator[T], capacity: int, seed: int | None) -> Iterator[T]:
+    """Shuffle through a buffer: each new item replaces a random buffered one, which is yielded."""
+    if seed is None:
+        yield from items
+    else:
+        yield from _exchange(list(itertools.islice(items, capacity)), items, random.Random(seed))
+
+
+def numbers_through_buffer(count: int, capacity: int, seed: int, skip: int) -> Iterator[int]:
+    """Return `through_buffer` of `range(count)` without its first `skip` items, which take almost no time to skip."""
+    size = min(capacity, count)
+    draws = min(skip, count - size)
+
+    # Python and NumPy have the same generator, so NumPy can make the skipped draws and hand the state back.
+    generator = random.Random(seed)
+    version, words, _ = generator.getstate()
+    numpy_generator = np.random.RandomState()
+    numpy_generator.set_state(("MT19937", np.array(words[:-1], dtype=np.uint32), words[-1], 0, 0.0))
+    held = np.arange(size)
+    for start in range(0, draws, _DRAWS_AT_ONCE):
+        arrivals = size + np.arange(start, min(start + _DRAWS_AT_ONCE, draws))
+        places = (numpy_generator.random_sample(len(arrivals)) * size).astype(np.int64)
+        np.maximum.at(held, places, arrivals)  # a place holds the last that arrived there
+    state = numpy_generator.get_state(legacy=False)["state"]
+    generator.setstate((version, (*state["key"].tolist(), int(state["pos"])), None))
+
+    rest = _exchange(held.tolist(), iter(range(size + draws, count)), generator)
+    return itertools.islice(rest, skip - draws, None)
+
+
+def _exchange(held: list[T], items: Iterator[T], generator: random.Random) -> Iterator[T]:
+    for item in items:
+        index = int(generator.random() * len(held))
+        yield held[index]
+        held[index] = item
+    yield from sorted(held, key=lambda _: generator.random())
+
+
+# Orders, for indexed data and for streams.
 
 
 @dataclass(frozen=True)
@@ -24,12 +93,12 @@ class Position:
 
 
 class ExampleKey(NamedTuple):
-    """Names one use of an example, whatever the process count, the dealing or the padding."""
+    """Identifies one use of an example, whatever the process count, the load balancing or the padding."""
 
     cycle: int
     """The pass through the data, which is the epoch unless `batches_per_epoch` is set."""
     place: int
-    """In that pass's order. Without shuffling, it is the example's place in the file."""
+    """The index in that pass's order. Without shuffling, it is the example's index in the file."""
 
 
 @dataclass(frozen=True)
@@ -50,97 +119,123 @@ class Rows:
 
 class Order(ABC):
     size: int | None = None
-    """The examples in a cycle. A stream's are not known."""
+    """The number of examples in a cycle. None for a stream."""
     steps: int | None = None
     is_slow_to_restart = False
-    """Whether going on from a position takes reading all that is before it."""
+    """Whether resuming from a position means reading all the data before it."""
 
-    def longest(self) -> Instance | None:
-        """A stream's is not known."""
-        return None
-
-    @abstractmethod
-    def mean_share_of_longest(self) -> float:
-        """The mean length over the greatest; for a stream, in its first step."""
+    def __init__(self, reader: DatasetReader, corpus: Corpus, settings: LoaderSettings, seed: int) -> None:
+        self._reader = reader
+        self._corpus = corpus
+        self._settings = settings
+        self._seed = seed
+        self._step_size = settings.global_batch_size or 1
+        self._longest: tuple[Dataset, int] | None = None
+        """The dataset and the index of the longest example."""
+        self._mean_share = 1.0
 
     @abstractmethod
     def cycle(self, start: Position) -> Iterator[Rows]:
-        """The steps from `start` to the end of its cycle."""
+        """Yield the steps from `start` to the end of its cycle."""
 
     @abstractmethod
     def samples(self, count: int) -> Iterator[list[Instance]]:
-        """Runs of `count` examples. The first holds the longest, if known, so that plans made from it have room."""
+        """Yield lists of `count` examples. The first has the longest, if known, so that memory plans allow for it."""
 
     def rows_from(self, start: Position) -> Iterator[Rows]:
-        """Without end."""
+        """Yield the steps from `start` on, cycling forever."""
         yield from self.cycle(start)
         for cycle in itertools.count(start.cycle + 1):
             yield from self.cycle(Position(cycle, 0))
 
-
-class IndexedOrder(Order):
-    """For data whose examples can be had in any order."""
-
-    def __init__(self, dataset: Dataset, name: str, settings: LoaderSettings, seed: int) -> None:
-        self._dataset = dataset
-        self._settings = settings
-        self._seed = seed
-        self._lengths = dataset.lengths
-        self.size = len(self._lengths)
-        self.steps = count_steps(len(self._lengths), name, settings)
-        self._longest = int(self._lengths.argmax())
-
     def longest(self) -> Instance | None:
-        return self._dataset[self._longest]
+        """Return the longest example, or None for a stream."""
+        if self._longest is None:
+            return None
+        dataset, index = self._longest
+        return dataset[index]
 
     def mean_share_of_longest(self) -> float:
-        return float(self._lengths.mean()) / max(int(self._lengths[self._longest]), 1)
+        """Return the mean length divided by the greatest; for a stream, within its first step."""
+        if self._longest is not None:
+            return self._mean_share
+        first_step = next(self.samples(self._step_size), [])
+        lengths = [max(self._reader.length(instance), 1) for instance in first_step] or [1]
+        return sum(lengths) / len(lengths) / max(lengths)
+
+    def _measure(self, datasets: Sequence[Dataset], weights: Sequence[float]) -> None:
+        """Find the longest example and the mean length. Not for a stream, which must not depend on having a cache."""
+        with_longest = max(datasets, key=lambda dataset: dataset.lengths.max())
+        self._longest = with_longest, int(with_longest.lengths.argmax())
+        means = [weight * float(dataset.lengths.mean()) for weight, dataset in zip(weights, datasets, strict=True)]
+        self._mean_share = sum(means) / sum(weights) / max(int(with_longest.lengths.max()), 1)
+
+    def _count_steps(self, examples: int) -> int:
+        name = self._corpus.name
+        size = self._step_size
+        if not examples:
+            raise DataError(f"{name}: holds no examples.")
+        if self._settings.drop_last and examples < size:
+            raise DataError(
+                f"{name}: its {examples} examples are fewer than one step of {size}, and `drop_last` drops them."
+            )
+        return examples // size if self._settings.drop_last else ceil_div(examples, size)
+
+    def _shuffle_seed(self, cycle: int) -> int | None:
+        return derive_seed(self._seed, cycle) if self._settings.shuffle else None
+
+    def _ended_early(self, steps: int, start: Position) -> DataError:
+        return DataError(f"{self._corpus.name}: ends after {steps} steps, but the run had read {start.step}.")
+
+
+class IndexedOrder(Order):
+    """The order of a dataset with random access: any step is available at once, and a rank reads only its own rows.
+
+    A cached stream gets the order of `StreamedOrder` and no `size`, so a run is the same with the cache and without.
+    """
+
+    def __init__(
+        self, dataset: Dataset, reader: DatasetReader, corpus: Corpus, settings: LoaderSettings, seed: int
+    ) -> None:
+        super().__init__(reader, corpus, settings, seed)
+        self._dataset = dataset
+        self._count = len(dataset.lengths)
+        if not settings.streaming:
+            self.size = self._count
+            self.steps = self._count_steps(self._count)
+            self._measure([dataset], [1])
 
     def cycle(self, start: Position) -> Iterator[Rows]:
-        size = self._settings.global_batch_size or 1
-        steps = self.steps or 0
-        order = permutation(len(self._lengths), _shuffle_seed(self._settings, self._seed, start.cycle))
+        steps = self._count_steps(self._count)
+        if self._settings.streaming and start.step >= steps:
+            raise self._ended_early(steps, start)
+        skip = start.step * self._step_size
+        order = shuffled_indices(self._count, self._settings, self._shuffle_seed(start.cycle), skip)
         for step in range(start.step, steps):
-            indices = order[step * size : (step + 1) * size].tolist()
-            yield _rows_at(self._dataset, indices, Position(start.cycle, step), ends_cycle=step + 1 == steps)
+            indices = list(itertools.islice(order, self._step_size))
+            yield self._rows_at(indices, Position(start.cycle, step), ends_cycle=step + 1 == steps)
 
     def samples(self, count: int) -> Iterator[list[Instance]]:
-        total = self.size or 0
-        for start in range(0, total, count):
-            indices = list(range(start, min(start + count, total)))
-            if start == 0 and self._longest not in indices:
-                yield [self._dataset[index] for index in [self._longest, *indices[1:]]]
+        for start in range(0, self._count, count):
+            indices = range(start, min(start + count, self._count))
+            if start == 0 and self._longest and self._longest[1] not in indices:
+                yield [self._dataset[index] for index in [self._longest[1], *indices[1:]]]
             yield [self._dataset[index] for index in indices]
+
+    def _rows_at(self, indices: list[int], position: Position, ends_cycle: bool) -> Rows:
+        dataset = self._dataset
+        return Rows(position, dataset.lengths[indices].tolist(), lambda row: dataset[indices[row]], ends_cycle)
 
 
 class StreamedOrder(Order):
-    """Every rank reads the whole stream, which keeps the order and the dealing the same on all."""
+    """Every rank reads the whole stream, which keeps the order and the load balancing the same on all."""
 
     is_slow_to_restart = True
 
-    def __init__(
-        self,
-        reader: DatasetReader,
-        read: Callable[[], Iterator[Instance]],
-        name: str,
-        settings: LoaderSettings,
-        seed: int,
-    ) -> None:
-        self._reader = reader
-        self._read = read
-        self._name = name
-        self._settings = settings
-        self._seed = seed
-
-    def mean_share_of_longest(self) -> float:
-        first_step = next(self.samples(self._settings.global_batch_size or 1), [])
-        return mean_share([self._reader.length(instance) for instance in first_step])
-
     def cycle(self, start: Position) -> Iterator[Rows]:
-        shuffle_seed = _shuffle_seed(self._settings, self._seed, start.cycle)
-        runs = self._runs(start.cycle, self._settings.global_batch_size or 1, shuffle_seed)
+        runs = self._runs(start.cycle, self._step_size, self._shuffle_seed(start.cycle))
         upcoming = next(runs, [])
-        count_steps(len(upcoming), self._name, self._settings)
+        self._count_steps(len(upcoming))  # which refuses a stream that has no step
         for step in itertools.count():
             current = upcoming
             upcoming = next(runs, [])  # read ahead, to know whether this step is the last
@@ -150,14 +245,15 @@ class StreamedOrder(Order):
                 yield Rows(Position(start.cycle, step), lengths, current.__getitem__, is_last)
             if is_last:
                 if step < start.step:
-                    raise _ended_early(self._name, step + 1, start)
+                    raise self._ended_early(step + 1, start)
                 return
 
     def samples(self, count: int) -> Iterator[list[Instance]]:
         return self._runs(0, count, shuffle_seed=None)
 
     def _runs(self, cycle: int, size: int, shuffle_seed: int | None) -> Iterator[list[Instance]]:
-        instances = through_buffer(self._read(), self._settings.shuffle_buffer, shuffle_seed)
+        stream = _stream(self._reader, self._corpus.files)
+        instances = through_buffer(stream, self._settings.shuffle_buffer, shuffle_seed)
         for step in itertools.count():
             with seeded(self._seed, cycle, step):  # a reader that draws random numbers draws the same on every rank
                 run = list(itertools.islice(instances, size))
@@ -166,62 +262,195 @@ class StreamedOrder(Order):
             yield run
 
 
-class CachedStreamOrder(Order):
-    """The order of `StreamedOrder`, from the cache: any step can be had at once, and a rank reads only its own rows.
+def _stream(reader: DatasetReader, files: Sequence[str]) -> Iterator[Instance]:
+    return itertools.islice(itertools.chain.from_iterable(map(reader.instances, files)), reader.max_instances)
 
-    It keeps its size to itself, so that a run is the same with the cache and without.
-    """
 
-    def __init__(self, dataset: Dataset, name: str, settings: LoaderSettings, seed: int) -> None:
-        self._dataset = dataset
-        self._name = name
+# Weighted mixes of sources.
+#
+# The run's examples are numbered straight through its epochs, and `Shares` assigns each position to a source. A source
+# cycles through its examples, reshuffled each time, independently of the epochs. So a large source with a small weight
+# is all seen in the end, and the proportions hold across the end of an epoch too.
+#
+# Two sources are interleaved as in Bresenham's line algorithm: of the first n positions, one gets n times its share,
+# rounded. More sources are paired into a Huffman tree, the two lightest first, and each fork interleaves its two sides.
+# So any position can be computed without those before it. In any range of positions, a source's count is less than 1
+# away from its share if there are two sources, and less than 4 however many there are.
+
+
+@dataclass(frozen=True)
+class _Fork:
+    left: "_Fork | int"
+    right: "_Fork | int"
+    left_share: Fraction
+
+    def on_left(self, places: int) -> int:
+        """Return how many of the first `places` go to the left."""
+        share = self.left_share
+        return (2 * places * share.numerator + share.denominator) // (2 * share.denominator)
+
+
+class Shares:
+    """Assigns each position of a mix to a source, in proportion to the weights."""
+
+    def __init__(self, weights: Sequence[float]) -> None:
+        self._count = len(weights)
+        # As written, so that 0.8 and 0.2 give the same order as 4 and 1. The middle number breaks ties.
+        trees: list[tuple[Fraction, int, _Fork | int]] = [
+            (Fraction(str(weight)), source, source) for source, weight in enumerate(weights)
+        ]
+        heapq.heapify(trees)
+        while len(trees) > 1:
+            light, number, right = heapq.heappop(trees)
+            heavy, _, left = heapq.heappop(trees)
+            heapq.heappush(trees, (light + heavy, number, _Fork(left, right, heavy / (light + heavy))))
+        self._root = trees[0][2]
+
+    def source_at(self, place: int) -> int:
+        node = self._root
+        while isinstance(node, _Fork):
+            before = node.on_left(place)
+            if node.on_left(place + 1) > before:
+                node = node.left
+                place = before
+            else:
+                node = node.right
+                place -= before
+        return node
+
+    def taken_before(self, place: int) -> list[int]:
+        """Return how many examples each source has supplied before position `place`."""
+        counts = [0] * self._count
+        pending = [(self._root, place)]
+        while pending:
+            node, places = pending.pop()
+            if isinstance(node, _Fork):
+                on_left = node.on_left(places)
+                pending += [(node.left, on_left), (node.right, places - on_left)]
+            else:
+                counts[node] = places
+        return counts
+
+
+class _LazyExample(NamedTuple):
+    length: int
+    instance: Callable[[], Instance]
+
+
+class _IndexedSupply:
+    """A source with random access to its examples."""
+
+    def __init__(self, dataset: Dataset, settings: LoaderSettings) -> None:
+        self.dataset = dataset
+        self.size = len(dataset.lengths)
         self._settings = settings
-        self._seed = seed
-        self._count = len(dataset.lengths)
 
-    def mean_share_of_longest(self) -> float:
-        return mean_share(self._dataset.lengths[: self._settings.global_batch_size or 1].tolist())
+    def one_pass(self, seed: int, shuffle: bool, skip: int) -> Iterator[_LazyExample]:
+        for index in shuffled_indices(self.size, self._settings, seed if shuffle else None, skip):
+            yield _LazyExample(int(self.dataset.lengths[index]), partial(self.dataset.__getitem__, index))
+
+
+class _StreamedSupply:
+    """A source that can only be read sequentially. It is read once up front, since its size sets the epoch's length."""
+
+    def __init__(self, reader: DatasetReader, files: Sequence[str], settings: LoaderSettings) -> None:
+        self._reader = reader
+        self._files = files
+        self._settings = settings
+        self.size = sum(1 for _ in _stream(reader, files))
+
+    def one_pass(self, seed: int, shuffle: bool, skip: int) -> Iterator[_LazyExample]:
+        instances = through_buffer(self._instances(seed), self._settings.shuffle_buffer, seed if shuffle else None)
+        for instance in itertools.islice(instances, skip, None):
+            yield _LazyExample(self._reader.length(instance), partial(_itself, instance))
+
+    def _instances(self, seed: int) -> Iterator[Instance]:
+        instances = _stream(self._reader, self._files)
+        count = 0
+        while True:
+            with seeded(seed, count):  # a reader that draws random numbers draws the same on every rank
+                run = list(itertools.islice(instances, _READ_AT_ONCE))
+            if not run:
+                break
+            count += len(run)
+            yield from run
+        if count != self.size:
+            name = some_of(self._files, 3)
+            raise DataError(f"{name}: had {self.size:,} examples when the run started, and now has {count:,}.")
+
+
+class MixedOrder(Order):
+    def __init__(self, load: Load, reader: DatasetReader, corpus: Corpus, settings: LoaderSettings, seed: int) -> None:
+        super().__init__(reader, corpus, settings, seed)
+        self._supplies: list[_IndexedSupply | _StreamedSupply] = []
+        for files in corpus.parts:
+            dataset = load(files)
+            supply = _StreamedSupply(reader, files, settings) if dataset is None else _IndexedSupply(dataset, settings)
+            if not supply.size:
+                raise DataError(f"{some_of(files, 3)}: holds no examples, so it can't have a share of the mix.")
+            self._supplies.append(supply)
+
+        self._shares = Shares(corpus.weights)
+        total = sum(supply.size for supply in self._supplies)
+        self.size = total
+        self.steps = self._count_steps(total)
+        self._places_in_cycle = min(total, self.steps * self._step_size)
+        datasets = [supply.dataset for supply in self._supplies if isinstance(supply, _IndexedSupply)]
+        self.is_slow_to_restart = len(datasets) < len(self._supplies)
+        if not settings.streaming:
+            self._measure(datasets, corpus.weights)
 
     def cycle(self, start: Position) -> Iterator[Rows]:
-        size = self._settings.global_batch_size or 1
-        steps = count_steps(self._count, self._name, self._settings)
-        if start.step >= steps:
-            raise _ended_early(self._name, steps, start)
-        shuffle_seed = _shuffle_seed(self._settings, self._seed, start.cycle)
-        order = numbers_through_buffer(self._count, self._settings.shuffle_buffer, shuffle_seed, start.step * size)
-        for step in range(start.step, steps):
-            indices = list(itertools.islice(order, size))
-            yield _rows_at(self._dataset, indices, Position(start.cycle, step), ends_cycle=step + 1 == steps)
+        return itertools.islice(self.rows_from(start), (self.steps or 0) - start.step)
+
+    def rows_from(self, start: Position) -> Iterator[Rows]:
+        first_place = start.cycle * self._places_in_cycle + start.step * self._step_size
+        examples = self._examples(first_place, self._settings.shuffle)
+        position = start
+        while True:
+            left = self._places_in_cycle - position.step * self._step_size
+            step = list(itertools.islice(examples, min(left, self._step_size)))
+            lengths = [example.length for example in step]
+            rows = Rows(position, lengths, partial(_instance_in, step), ends_cycle=left <= self._step_size)
+            yield rows
+            position = rows.following
 
     def samples(self, count: int) -> Iterator[list[Instance]]:
-        for start in range(0, self._count, count):
-            yield [self._dataset[index] for index in range(start, min(start + count, self._count))]
+        examples = itertools.islice(self._examples(0, shuffle=False), self.size)
+        longest = self.longest()
+        while run := [example.instance() for example in itertools.islice(examples, count)]:
+            if longest is not None:
+                yield [longest, *run[1:]]
+                longest = None
+            yield run
+
+    def _examples(self, first_place: int, shuffle: bool) -> Iterator[_LazyExample]:
+        taken = self._shares.taken_before(first_place)
+        sources = [self._passes(source, count, shuffle) for source, count in enumerate(taken)]
+        return (next(sources[self._shares.source_at(place)]) for place in itertools.count(first_place))
+
+    def _passes(self, source: int, taken: int, shuffle: bool) -> Iterator[_LazyExample]:
+        supply = self._supplies[source]
+        first_pass, skip = divmod(taken, supply.size)
+        for number in itertools.count(first_pass):
+            yield from supply.one_pass(derive_seed(self._seed, source, number), shuffle, skip)
+            skip = 0
 
 
-def mean_share(lengths: Sequence[int]) -> float:
-    """The mean length over the greatest."""
-    lengths = [max(length, 1) for length in lengths] or [1]
-    return sum(lengths) / len(lengths) / max(lengths)
+def _instance_in(step: Sequence[_LazyExample], row: int) -> Instance:
+    return step[row].instance()
 
 
-def _rows_at(dataset: Dataset, indices: list[int], position: Position, ends_cycle: bool) -> Rows:
-    return Rows(position, dataset.lengths[indices].tolist(), lambda row: dataset[indices[row]], ends_cycle)
+def _itself(instance: Instance) -> Instance:
+    return instance
 
 
-def _shuffle_seed(settings: LoaderSettings, seed: int, cycle: int) -> int | None:
-    return derive_seed(seed, cycle) if settings.shuffle else None
-
-
-def _ended_early(name: str, steps: int, start: Position) -> DataError:
-    return DataError(f"{name}: ends after {steps} steps, but the run had read {start.step}.")
-
-
-def count_steps(examples: int, path: str, settings: LoaderSettings) -> int:
-    size = settings.global_batch_size or 1
-    if not examples:
-        raise DataError(f"{path}: holds no examples.")
-    if settings.drop_last and examples < size:
-        raise DataError(
-            f"{path}: its {examples} examples are fewer than one step of {size}, and `drop_last` drops them."
-        )
-    return examples // size if settings.drop_last else ceil_div(examples, size)
+def make_order(load: Load, reader: DatasetReader, corpus: Corpus, settings: LoaderSettings, seed: int) -> Order:
+    """Load the corpus, and return the order that suits it."""
+    with seeded(seed):
+        if corpus.weights:
+            return MixedOrder(load, reader, corpus, settings, seed)
+        dataset = load(corpus.files)
+    if dataset is None:
+        return StreamedOrder(reader, corpus, settings, seed)
+    return IndexedOrder(dataset, reader, corpus, settings, seed)

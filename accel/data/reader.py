@@ -1,25 +1,164 @@
-"""The base class of dataset readers."""
+"""The base class of dataset readers, with the queries that they give for prediction and their count of truncation."""
 
+import bisect
 import itertools
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
 from pydantic import PositiveInt
 
+from accel.common.config.registrable import Registrable
+from accel.common.data_warnings import counted, tell_once
 from accel.common.errors import ConfigurationError, DataError
-from accel.common.registrable import Registrable
 from accel.data.collation import Batch, Instance, collate, instance_length
-from accel.data.cut_off import CutOff
-from accel.data.queries import Prompt, Query
 
 logger = logging.getLogger(__name__)
 
-READING_VERSION = 2
-"""Of the rules by which the built-in readers make examples. A run keeps those that it began with."""
+
+# The inputs of prediction. A reader's `queries` yields one of these for each record, without its label.
+
+
+@dataclass(frozen=True)
+class Query:
+    """A record that is one row, and is answered as a whole: with a label, a score or a vector."""
+
+    place: str
+    """The file and line, to start a message with."""
+    rows: Sequence[Instance]
+    """The model's arguments, ready for the reader's `collate`."""
+
+
+@dataclass(frozen=True)
+class Words(Query):
+    """A sentence that wants a tag for each word. A long one is several rows."""
+
+    words: Sequence[str]
+    positions: Sequence[Sequence[int]]
+    """For each row, where each of its words has its first token."""
+
+
+@dataclass(frozen=True)
+class Blanks(Query):
+    """A text whose mask tokens are to be filled in. A long one is several rows."""
+
+    text: str
+    mask_token: str
+    positions: Sequence[Sequence[int]]
+    """For each row, where its mask tokens are."""
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A text to go on from, or the source of a sequence-to-sequence model."""
+
+    place: str
+    tokens: Sequence[int]
+    stop_tokens: Sequence[int] = ()
+    """Any of these ends the answer, as do the ones that the model itself names."""
+    reference: str | None = None
+    """The answer that the record gives, if it has one."""
+
+
+# Truncation statistics: counting the tokens of a file that don't fit a reader's length limits.
+
+
+@dataclass
+class Cuts:
+    """The truncation that one length limit has caused."""
+
+    examples: int = 0
+    examples_cut: int = 0
+    tokens_cut: int = 0
+    most_tokens_cut: int = 0
+    first_place: str | None = None
+
+
+class CutOff:
+    """The truncation in one file, by the name of the option that sets each limit."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.limits: dict[str, Cuts] = {}
+        self.notes: dict[str, tuple[int, str]] = {}
+        """For each warning given to `note`: the number of records, and the location of the first."""
+
+    def add(self, place: str, tokens_lost: int, option: str = "sequence_length") -> None:
+        """Count one example, which lost no tokens if it fits."""
+        cuts = self.limits.get(option) or self.limits.setdefault(option, Cuts())
+        cuts.examples += 1
+        if tokens_lost > 0:
+            cuts.examples_cut += 1
+            cuts.tokens_cut += tokens_lost
+            cuts.most_tokens_cut = max(cuts.most_tokens_cut, tokens_lost)
+            cuts.first_place = cuts.first_place or place
+
+    def note(self, place: str, what: str, count: int = 1) -> None:
+        """Count a record for a warning of its own. `what` has `{}` where the count of records goes."""
+        before, first = self.notes.get(what, (0, place))
+        self.notes[what] = (before + count, first)
+
+    def state(self, store_place: Callable[[str], Any]) -> dict[str, Any]:
+        """Return all the counts as JSON, for `merge`."""
+        limits = {option: asdict(cuts) for option, cuts in self.limits.items()}
+        for cuts in limits.values():
+            if cuts["first_place"] is not None:
+                cuts["first_place"] = store_place(cuts["first_place"])
+        notes = {what: (count, store_place(place)) for what, (count, place) in self.notes.items()}
+        return {"limits": limits, "notes": notes}
+
+    def merge(self, state: dict[str, Any], load_place: Callable[[Any], str]) -> None:
+        """Add what was counted in a later part of the file."""
+        for option, later in state["limits"].items():
+            cuts = self.limits.setdefault(option, Cuts())
+            cuts.examples += later["examples"]
+            cuts.examples_cut += later["examples_cut"]
+            cuts.tokens_cut += later["tokens_cut"]
+            cuts.most_tokens_cut = max(cuts.most_tokens_cut, later["most_tokens_cut"])
+            if cuts.first_place is None and later["first_place"] is not None:
+                cuts.first_place = load_place(later["first_place"])
+        for what, (count, place) in state["notes"].items():
+            self.note(load_place(place), what, count)
+
+    def report(self, is_whole_file: bool = True) -> None:
+        among = "" if is_whole_file else "the first "
+        for what, (count, place) in self.notes.items():
+            first = ("" if count == 1 else "the first is ") + place.removeprefix(f"{self.path}: ")
+            tell_once(logger, self.path, f"{what.replace('{}', counted(count, 'record'))} ({first}).")
+        for option, cuts in self.limits.items():
+            if cuts.first_place:
+                first = cuts.first_place.removeprefix(f"{self.path}: ")
+                tell_once(
+                    logger,
+                    self.path,
+                    f"{counted(cuts.tokens_cut, 'token')} cut off, from {cuts.examples_cut:,} of "
+                    f"{among}{counted(cuts.examples, 'example')}, starting at {first}. "
+                    f"To keep them all, raise the reader's `{option}` by {cuts.most_tokens_cut:,}.",
+                )
+
+
+# The base class of dataset readers.
+
+
+NO_LIMIT = 1 << 24
+"""Stands for the context length of a model that has no limit."""
+
+
+@dataclass(frozen=True)
+class ModelInputs:
+    """What pretrained weights expect of their inputs. A reader's unset options follow it."""
+
+    positions: int | None = None
+    target_positions: int | None = None
+    source_prefix: str = ""
+    target_prefix: str = ""
+    lowercases: bool = False
+    labels: Sequence[str] = ()
+    """The classes of the head, in its order."""
 
 
 class Dataset(Protocol):
@@ -38,7 +177,6 @@ class DatasetReader(Registrable):
         "accel.data.readers.labelled_text",
         "accel.data.readers.huggingface",
         "accel.data.readers.chat",
-        "accel.data.readers.preferences",
     )
     refused_keys = {
         "token_indexers": "there is no vocabulary; a `tokenizer` gives token ids directly.",
@@ -51,7 +189,7 @@ class DatasetReader(Registrable):
     }
 
     max_instances: int | None = None
-    reading_version = READING_VERSION
+    model_inputs = ModelInputs()
     reads_folders: bool | None = None
     """Whether `read` gets a folder as it is, and not its files one by one. Unset: if it can read the folder."""
 
@@ -98,6 +236,9 @@ class DatasetReader(Registrable):
     def set_task(self, task: str | None) -> None:
         """Called before `fit` with the model's `task`, if it has one, for a reader that serves several."""
 
+    def set_model(self, inputs: ModelInputs) -> None:
+        """Called before `fit` or `load_state_dict`, for a reader whose defaults follow the model."""
+
     def fit(self, path: str) -> None:
         """Learn from the training file what the model must know before it is built, such as the labels."""
 
@@ -112,10 +253,6 @@ class DatasetReader(Registrable):
             )
         for path in paths:
             self.fit(path)
-
-    def set_reading_version(self, version: int) -> None:
-        """Called before `load_state_dict`, with the version that the run began with."""
-        self.reading_version = version
 
     def state_dict(self) -> dict[str, Any]:
         """What `fit` learnt, as JSON. It is stored with the run."""
@@ -159,3 +296,30 @@ class _Instances:
 
     def __getitem__(self, index: int) -> Instance:
         return self._instances[index]
+
+
+# Several files' instances as one dataset.
+
+
+def concatenate(datasets: Iterable[Dataset], limit: int | None = None) -> Dataset:
+    """Return the first `limit` instances as one dataset. The datasets beyond them are not loaded."""
+    parts = []
+    count = 0
+    for dataset in datasets:
+        parts.append(dataset)
+        count += len(dataset.lengths)
+        if limit is not None and count >= limit:
+            break
+    return parts[0] if len(parts) == 1 and count <= (limit or count) else _Concatenation(parts, limit)
+
+
+class _Concatenation:
+    def __init__(self, parts: list[Dataset], limit: int | None) -> None:
+        self._parts = parts
+        self._starts = [0, *itertools.accumulate(len(part.lengths) for part in parts)]
+        self.lengths: np.ndarray = np.concatenate([part.lengths for part in parts])[:limit]
+
+    def __getitem__(self, index: int) -> Instance:
+        index = range(len(self.lengths))[index]
+        part = bisect.bisect_right(self._starts, index) - 1
+        return self._parts[part][index - self._starts[part]]

@@ -6,8 +6,8 @@ from typing import Literal
 from pydantic import NonNegativeInt, PositiveInt
 
 from accel.common.arithmetic import ceil_div
+from accel.common.config.registrable import Configurable
 from accel.common.errors import ConfigurationError
-from accel.common.registrable import Configurable
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +37,7 @@ class LoaderSettings(Configurable):
     batches_per_epoch: PositiveInt | None = None
     """End an epoch after this many steps (divided by the accumulation steps); the next goes on from there."""
     balance: bool = True
-    """Sort each step's rows by length and deal them so that padding is least. On a device, round lengths too."""
+    """Sort each step's rows by length, and balance the ranks with the least padding. On a device, round lengths too."""
     streaming: bool = False
     """Go through the data in its order, and hold only a step of it (or `shuffle_buffer` examples)."""
     cache_stream: bool = True

@@ -1,1 +1,1 @@
-"""The base class of models, and the built-in ones."""
+"""The built-in models."""

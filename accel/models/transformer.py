@@ -1,29 +1,36 @@
-"""The layers that the built-in models share."""
+"""The built-in transformers: a GPT-style language model, a text classifier, and the layers that they share."""
 
 import math
 from functools import partial
+from typing import Annotated, Any, Literal
 
 import torch
 import torch.nn.functional as F
+from pydantic import Field, PositiveInt
 from torch import nn
+from torch.distributed.tensor import DTensor
 
+from accel.backends.accelerator import DdpAccelerator
 from accel.common.errors import ConfigurationError, DataError
+from accel.data.collation import IGNORED_LABEL
+from accel.data.microbatches import shortened
 from accel.data.reader import DatasetReader
-from accel.parallel.accelerator import DdpAccelerator
+from accel.model import Model
+from accel.models.metrics import (
+    class_counts,
+    class_metrics,
+    perplexity,
+    regression_counts,
+    regression_metrics,
+    squared_error,
+)
+from accel.parallel.head import score_targets
 from accel.parallel.spans.split import TokenSplit
 
 INIT_STD = 0.02
 # For a model whose reader says nothing of them.
 _DEFAULT_VOCAB_SIZE = 258
 _DEFAULT_MAX_LENGTH = 1024
-
-BLOCKS_PLAN = {
-    "blocks.*.query_key_value": "qkv_colwise",
-    "blocks.*.attention_output": "rowwise",
-    "blocks.*.up": "colwise",
-    "blocks.*.down": "rowwise",
-}
-"""How tensor parallelism splits a model's `blocks`."""
 
 
 class Block(nn.Module):
@@ -94,13 +101,6 @@ class Embeddings(nn.Module):
         return embedded + self.positions(self.split.take(positions))
 
 
-def hand_out(model: nn.Module, split: TokenSplit) -> None:
-    """Have the model, and these layers in it, work on a slice of each row."""
-    for module in model.modules():
-        if module is model or isinstance(module, Block | Embeddings):
-            vars(module)["split"] = split
-
-
 def linear(inputs: int, outputs: int, std: float = INIT_STD) -> nn.Linear:
     layer = nn.Linear(inputs, outputs)
     nn.init.normal_(layer.weight, std=std)
@@ -108,19 +108,180 @@ def linear(inputs: int, outputs: int, std: float = INIT_STD) -> nn.Linear:
     return layer
 
 
-def build_blocks(
-    num_layers: int,
-    hidden_size: int,
-    num_heads: int,
-    feedforward_size: int | None,
-    dropout: float,
-    accelerator: DdpAccelerator | None,
-) -> nn.ModuleList:
-    """Each block goes through `wrap_module` as soon as it exists, so a sharding rank never holds them all."""
-    if hidden_size % num_heads:
-        raise ConfigurationError(f"hidden_size ({hidden_size}) must be a multiple of num_heads ({num_heads}).")
-    blocks = nn.ModuleList()
-    for _ in range(num_layers):
-        block = Block(hidden_size, num_heads, feedforward_size or 4 * hidden_size, dropout, num_layers)
-        blocks.append(accelerator.wrap_module(block) if accelerator else block)
-    return blocks
+class _Transformer(Model):
+    """The body of both models: embeddings, blocks and a final norm, and how ranks split them."""
+
+    def __init__(
+        self,
+        embeddings: Embeddings,
+        num_layers: int,
+        num_heads: int,
+        feedforward_size: int | None,
+        dropout: float,
+        accelerator: DdpAccelerator | None,
+    ) -> None:
+        super().__init__()
+        hidden_size = embeddings.tokens.embedding_dim
+        if hidden_size % num_heads:
+            raise ConfigurationError(f"hidden_size ({hidden_size}) must be a multiple of num_heads ({num_heads}).")
+        self._num_heads = num_heads
+        self.split = TokenSplit()
+        self.longest_input = embeddings.positions.num_embeddings
+        self.embeddings = embeddings
+        self.blocks = nn.ModuleList()
+        for _ in range(num_layers):
+            block = Block(hidden_size, num_heads, feedforward_size or 4 * hidden_size, dropout, num_layers)
+            # Each is wrapped as soon as it exists, so a sharding rank never holds them all.
+            self.blocks.append(accelerator.wrap_module(block) if accelerator else block)
+        self.norm = nn.LayerNorm(hidden_size)
+
+    def split_tokens(self, split: TokenSplit) -> None:
+        """Set `split` on the model and its layers, so that each works on this rank's slice of each row."""
+        for module in self.modules():
+            if module is self or isinstance(module, Block | Embeddings):
+                vars(module)["split"] = split
+
+    def tensor_parallel_plan(self) -> dict[str, str]:
+        return {
+            "blocks.*.query_key_value": "qkv_colwise",
+            "blocks.*.attention_output": "rowwise",
+            "blocks.*.up": "colwise",
+            "blocks.*.down": "rowwise",
+        }
+
+    def tensor_parallel_counts(self) -> dict[str, int]:
+        return {"attention heads": self._num_heads}
+
+    def trial_batch(self, batch: dict[str, Any]) -> dict[str, Any]:
+        return shortened(batch)
+
+
+@Model.register("transformer_lm")
+class TransformerLanguageModel(_Transformer):
+    """A causal transformer that predicts `labels` from `tokens`. Reports perplexity."""
+
+    def __init__(
+        self,
+        hidden_size: PositiveInt = 256,
+        num_layers: PositiveInt = 4,
+        num_heads: PositiveInt = 4,
+        feedforward_size: PositiveInt | None = None,
+        dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0,
+        vocab_size: PositiveInt | None = None,
+        max_length: PositiveInt | None = None,
+        tie_embeddings: bool = True,
+        dataset_reader: DatasetReader | None = None,
+        ddp_accelerator: DdpAccelerator | None = None,
+    ) -> None:
+        embeddings = Embeddings(hidden_size, vocab_size, max_length, dataset_reader)
+        super().__init__(embeddings, num_layers, num_heads, feedforward_size, dropout, ddp_accelerator)
+        self.task = "causal_lm"
+        self.head = nn.Linear(hidden_size, self.embeddings.tokens.num_embeddings, bias=False)
+        if tie_embeddings:
+            self.head.weight = self.embeddings.tokens.weight
+        else:
+            nn.init.normal_(self.head.weight, std=INIT_STD)
+
+        end_of_text = getattr(getattr(dataset_reader, "tokenizer", None), "end_of_text", None)
+        self.stop_tokens = getattr(dataset_reader, "stop_tokens", [] if end_of_text is None else [end_of_text])
+
+    def forward(
+        self, tokens: torch.Tensor, labels: torch.Tensor | None = None, mask: torch.Tensor | None = None
+    ) -> dict[str, Any]:
+        """Without labels, returns the `logits`.
+
+        Padding is on the right, where causal attention never looks, so a `mask` is not used.
+        """
+        with self.split.placing(tokens):
+            hidden = self.embeddings(tokens)
+            for block in self.blocks:
+                hidden = block(hidden)
+        hidden = self.norm(hidden)  # (rows, length, hidden)
+        if labels is None:
+            return {"logits": self.head(self.split.gather(hidden, tokens.shape[1]))}
+        total = self.split.sum(self._summed_nll(hidden, self.split.take(labels, IGNORED_LABEL)))
+        targets = (labels != IGNORED_LABEL).sum()
+        return {"loss": total / targets, "counts": {"surprisal": total.detach(), "targets": targets}}
+
+    def _summed_nll(self, hidden: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        """Return the NLL, summed over the targets."""
+        weight = self.head.weight
+        if isinstance(weight, DTensor):  # sharded by vocabulary, so that no rank holds all logits
+            return score_targets(hidden.flatten(0, 1), weight, None, labels.flatten(), summed=True).nll
+        logits = self.head(hidden)  # (rows, length, vocab_size)
+        return F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), reduction="sum")
+
+    def tensor_parallel_plan(self) -> dict[str, str]:
+        return super().tensor_parallel_plan() | {"head": "colwise_gather_output"}
+
+    def summarize(self, counts: dict[str, Any]) -> dict[str, float]:
+        return {"perplexity": perplexity(counts)}
+
+
+@Model.register("text_classifier")
+class TextClassifier(_Transformer):
+    """A transformer encoder, averaged over the tokens. Reports accuracy, and macro precision, recall and F1.
+
+    With `task: 'regression'` it gives a number, and reports the mean squared error and Pearson's correlation.
+    """
+
+    def __init__(
+        self,
+        hidden_size: PositiveInt = 128,
+        num_layers: PositiveInt = 2,
+        num_heads: PositiveInt = 4,
+        feedforward_size: PositiveInt | None = None,
+        dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0,
+        num_labels: PositiveInt | None = None,
+        vocab_size: PositiveInt | None = None,
+        max_length: PositiveInt | None = None,
+        dataset_reader: DatasetReader | None = None,
+        ddp_accelerator: DdpAccelerator | None = None,
+        task: Literal["sequence_classification", "regression"] = "sequence_classification",
+    ) -> None:
+        is_regression = task == "regression"
+        if getattr(dataset_reader, "real_labels", is_regression) != is_regression:
+            raise ConfigurationError("`task: 'regression'` and the reader's `real_labels` go together; set both.")
+        if is_regression and num_labels not in (None, 1):
+            raise ConfigurationError("a regression gives one number. Remove `num_labels`.")
+        outputs = 1 if is_regression else _count_classes(num_labels, dataset_reader)
+        embeddings = Embeddings(hidden_size, vocab_size, max_length, dataset_reader)
+        super().__init__(embeddings, num_layers, num_heads, feedforward_size, dropout, ddp_accelerator)
+        self.task = task
+        self.head = linear(hidden_size, outputs)
+
+    def forward(
+        self,
+        tokens: torch.Tensor,
+        mask: torch.Tensor | None = None,
+        labels: torch.Tensor | None = None,
+        token_types: torch.Tensor | None = None,
+    ) -> dict[str, Any]:
+        """Without a `mask`, token 0 is padding. Without labels, returns the `logits`. `token_types` are not used."""
+        real = (tokens if mask is None else mask) != 0  # (rows, length)
+        with self.split.placing(tokens):
+            hidden = self.embeddings(tokens)
+            for block in self.blocks:
+                hidden = block(hidden, self.split.filled(real)[:, None, None, :])
+        total = self.split.sum((self.norm(hidden) * self.split.take(real)[..., None]).sum(1))  # (rows, hidden)
+        pooled = total / real.sum(1, keepdim=True)
+        logits = self.head(pooled)  # (rows, classes)
+
+        if labels is None:
+            return {"logits": logits}
+        if self.task == "regression":
+            scores = logits.squeeze(-1)  # (rows,)
+            return {"loss": squared_error(scores, labels), "counts": regression_counts(scores, labels)}
+        return {"loss": F.cross_entropy(logits.float(), labels), "counts": class_counts(logits, labels)}
+
+    def summarize(self, counts: dict[str, Any]) -> dict[str, float]:
+        return regression_metrics(counts) if self.task == "regression" else class_metrics(counts)
+
+
+def _count_classes(num_labels: int | None, reader: DatasetReader | None) -> int:
+    needed = len(getattr(getattr(reader, "labels", None), "names", []))
+    if not (num_labels or needed):
+        raise ConfigurationError("needs `num_labels`, or a reader that has labels, such as 'labelled_text'.")
+    if num_labels and num_labels < needed:
+        raise ConfigurationError(f"num_labels is {num_labels}, but the data has {needed} labels.")
+    return num_labels or needed

@@ -1,10 +1,6 @@
-"""Backends, and the interface between them and the trainer.
+"""Carrying a layout out on a model. `parallelize` does that, and `wrapped_model` is what the trainer then holds.
 
-The interface is in the modules here: `accelerator` wraps a model, `wrapped_model` and `sharded_model` are what it
-returns, and `options` and `microbatches` are what the trainer hands them. `rank_mesh` says how the ranks are arranged,
-and makes their `groups`. `blocks` finds a model's repeated parts, to recompute, compile or shard them, and
-`module_calls` runs a caller's code in the place of its forward pass.
-
-`seam/` has the members that a backend may override, `habits/` and `state/` what all backends share, and each other
-package is a family of backends.
+The axes are `data_parallel/`, `tensor/`, `context` and `pipeline/`, and `rank_mesh` arranges the ranks along them. All
+backends share `blocks` (activation checkpointing and compilation), `state/` (shards, gradients and optimizer state),
+`dropout/` (layout-independent masks), `head` (chunked cross-entropy) and `spans/` (attention over packed sequences).
 """

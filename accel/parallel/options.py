@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from accel.data.loader import DataLoader
 from accel.parallel.state.sparse_rows import use_dense_gradients
 
 
@@ -24,13 +25,15 @@ class TrainingOptions:
     optimizer_states: int = 2
     """How many tensors of a parameter's size the optimizer keeps for it."""
     sparse_parameters: frozenset[str] = frozenset()
-    """Those whose gradients the model wanted sparse. The backend adds them when it makes the gradients dense."""
+    """Names of parameters whose gradients the model wanted sparse. The backend adds them as it makes them dense."""
     global_batch_size: int | None = None
     batch_size: int | None = None
     max_tokens: int | None = None
-    """The most that the loader puts into a microbatch, padded or packed, unless one row has more."""
+    """The most tokens that the loader puts into a microbatch, padded or packed, unless one row has more."""
     example_batch: dict[str, Any] | None = None
     """A microbatch with the longest training example, the same on every rank."""
+    loader: DataLoader | None = None
+    """The training data, from which the planner samples. A backend must not read from it."""
     decisions: dict[str, Any] = field(default_factory=dict)
     """What the backend chose by timing when this run last started on this layout. JSON; `prepare` may add to it."""
 

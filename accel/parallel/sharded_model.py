@@ -1,8 +1,9 @@
-"""The base class of wrappers whose ranks each hold a part of the model."""
+"""`ShardedWrappedModel`: the base class of wrappers whose ranks each hold a part of the model."""
 
 import uuid
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -15,14 +16,33 @@ from accel.checkpoint.tensors import Catalog, Piece, StoredPiece, TensorSource
 from accel.common import devices
 from accel.common.errors import CheckpointError
 from accel.common.ranks import Ranks
-from accel.costs.microbatches import GATHERING_OVERHEAD
-from accel.parallel.module_calls import in_place_of_forward
+from accel.data.batching.costs import GATHERING_OVERHEAD
 from accel.parallel.rank_mesh import RankMesh
-from accel.parallel.seam.step import T
 from accel.parallel.state import gradients
-from accel.parallel.state.gathering import gather_state, gather_tensors
-from accel.parallel.state.shards import ModelOutline, Shard
-from accel.parallel.wrapped_model import DdpWrappedModel, LoadStateDictReturnType, StateDictType
+from accel.parallel.state.shards import ModelOutline, Shard, gather_state, gather_tensors
+from accel.parallel.wrapped_model import DdpWrappedModel, LoadStateDictReturnType, StateDictType, T
+from accel.transforms.patching import Forward, Patch, patched
+
+
+def in_place_of_forward(wrapper: nn.Module, module: nn.Module, function: Callable[[nn.Module], T]) -> T:
+    """Call `wrapper`, and have `function(module)` run where the wrapper would run the module's `forward`.
+
+    The backend sees one long forward pass: it gathers the module's own weights once, and a block's for each call.
+    """
+    results: list[T] = []
+    is_running = False
+
+    def substitute(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        nonlocal is_running
+        if is_running:  # the function calls the module
+            return forward(*args, **kwargs)
+        is_running = True
+        results.append(function(module))
+        return {}
+
+    with patched(module, Patch.SUBSTITUTE, lambda forward: wraps(forward)(partial(substitute, forward))):
+        wrapper(unused=None)  # on a device, FSDP fails on a call without arguments
+    return results[0]
 
 
 class ShardedWrappedModel(DdpWrappedModel):
@@ -40,10 +60,10 @@ class ShardedWrappedModel(DdpWrappedModel):
         self._passes = 0
         model.register_forward_pre_hook(self._count_pass)
 
-    # What a subclass must write.
+    # Required of a subclass.
 
     def parameter_shards(self) -> list[Shard]:
-        """This rank's part of each parameter, under the first of its names if it is tied."""
+        """Return this rank's part of each parameter, under the first of its names if it is tied."""
         raise NotImplementedError
 
     # The defaults that differ for a sharded model.
@@ -87,7 +107,7 @@ class ShardedWrappedModel(DdpWrappedModel):
         self.outline.set_extra_state(state)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> StateDictType:
-        """A copy of this rank's shard, which says which rank of how many it is. Never communicates."""
+        """Return a copy of this rank's shard, labelled with its rank and the world size. Never communicates."""
         shards = self.shards()
         pieces = [Piece(shard.name, shard.region, shard.view().clone()) for shard in shards]
         owned = [shard.name for shard in shards if shard.owned]
@@ -95,7 +115,7 @@ class ShardedWrappedModel(DdpWrappedModel):
         return pack_shard(self.catalog(), pieces, owned, self.rank, self.world_size, save_id) | self.extra_state()
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> LoadStateDictReturnType:
-        """Takes a full state dict; or, collectively, each rank its own shard. Fails as torch's does."""
+        """Load a full state dict; or, collectively, each rank its own shard. Raises the same errors as torch's."""
         if is_shard(state_dict):
             return self._load_shard(state_dict, strict)
         names = self.match_names(list(state_dict))
@@ -118,10 +138,10 @@ class ShardedWrappedModel(DdpWrappedModel):
                 name: torch.empty(info.shape, dtype=info.dtype, device=devices.META) for name, info in wanted.items()
             }
         parameters = {name: nn.Parameter(tensor, originals[name].requires_grad) for name, tensor in tensors.items()}
-        return self.outline.wiring.restored(parameters)
+        return self.outline.snapshot.restored(parameters)
 
     def _load_shard(self, state: Mapping[str, Any], strict: bool) -> LoadStateDictReturnType:
-        """Collective. A key that is wrong on one rank is reported on all."""
+        """Collective. Load this rank's shard. A key that is wrong on one rank is reported on all."""
         ranks = Ranks()
         catalog = self.catalog()
         info = ranks.together(lambda: self._own_shard_info(state))
@@ -138,7 +158,7 @@ class ShardedWrappedModel(DdpWrappedModel):
         present = {name: state[name] for name in info.regions if name in catalog and name not in missing}
         has_other_cuts = any(info.regions.get(shard.name) != shard.region for shard in self.shards())
         if ranks.any(has_other_cuts):
-            # As a pipeline that was planned anew has: the ranks exchange what they were given.
+            # The shards' boundaries have moved, as after replanning a pipeline, so the ranks exchange what they got.
             given = CheckpointState()
             for name in info.owned:
                 if name in present:
@@ -160,7 +180,7 @@ class ShardedWrappedModel(DdpWrappedModel):
         return info
 
     def _expected_names(self) -> dict[str, None]:
-        """A set that keeps the model's order."""
+        """Return the state dict's keys as an ordered set, in the model's order."""
         return dict.fromkeys([*self.catalog().names(), *self.outline.extra_state_modules])
 
     def _load(self, source: TensorSource, state: dict[str, Any]) -> None:
@@ -171,7 +191,7 @@ class ShardedWrappedModel(DdpWrappedModel):
         self.set_extra_state(state)
 
     def _count_pass(self, module: nn.Module, inputs: Any) -> None:
-        """So that shards saved at different steps can be told apart."""
+        """Count training passes, so that shards saved at different steps can be told apart."""
         self._passes += torch.is_grad_enabled()
 
 

@@ -8,20 +8,20 @@ from typing import Any
 
 import torch
 
+from accel.backends.accelerator import DdpAccelerator
 from accel.cluster.job import Job
 from accel.common import devices
 from accel.common.ranks import Ranks
 from accel.data.loader import DataLoader
 from accel.data.settings import LoaderSettings
-from accel.models.model import Model
-from accel.parallel.accelerator import DdpAccelerator
+from accel.model import Model
 from accel.parallel.wrapped_model import DdpWrappedModel
-from accel.testing.task import SEED, Reference, Row, RowsReader, build_model, make_rows, pad
+from accel.testing.task import SEED, SGD_OPTIONS, Reference, Row, RowsReader, build_model, make_rows, pad
 from accel.training.settings import TrainerSettings
 from accel.training.trainer import GradientDescentTrainer
 
 TOLERANCE = 1e-5
-SGD = {"type": "sgd", "lr": 0.2, "momentum": 0.9, "weight_decay": 0.03}
+SGD = {"type": "sgd", **SGD_OPTIONS}
 # A large epsilon keeps Adam from blowing rounding errors up.
 ADAM: dict[str, Any] = {"lr": 0.01, "eps": 1e-3, "weight_decay": 0.05}
 
@@ -30,7 +30,7 @@ CHECKS: dict[str, Check] = {}
 
 
 def check(function: Check) -> Check:
-    """Adds a check. Its docstring says what must hold."""
+    """Add a check. Its docstring says what must hold."""
     CHECKS[function.__name__] = function
     return function
 
@@ -51,7 +51,7 @@ class Bench:
         return accelerator
 
     def wrap(self, seed: int = SEED) -> DdpWrappedModel:
-        """As a hand-written loop does."""
+        """Build the model and wrap it, as a hand-written loop does."""
         accelerator = self.accelerator(example_batch=pad(make_rows(4, seed=99)))
         return accelerator.wrap_model(build_model(accelerator, seed))[1]
 
@@ -72,9 +72,10 @@ class Bench:
         decisions: dict[str, Any] | None = None,
         **settings: Any,
     ) -> GradientDescentTrainer:
-        """`model` is one of the check's own, or options for the usual one."""
+        """Build a trainer on the backend. `model` is one of the check's own, or options for the usual one."""
         accelerator = self.accelerator()
-        defaults = {"optimizer": SGD, "num_epochs": 1, "enable_default_callbacks": False}
+        defaults: dict[str, Any] = {"optimizer": SGD, "num_epochs": 1, "enable_default_callbacks": False}
+        defaults |= {"use_amp": False, "compile": False, "matmul_precision": "highest"}  # on a GPU too
         return GradientDescentTrainer(
             model if isinstance(model, Model) else build_model(accelerator, **model or {}),
             self.loader(rows, **loader or {}),
@@ -94,7 +95,7 @@ class Bench:
             self.faults.append(fault)
 
     def expect_close(self, what: str, got: Any, wanted: Any, tolerance: float = TOLERANCE) -> None:
-        """Numbers, tensors, and lists and dicts of them. The tolerance is relative above 1."""
+        """Compare numbers, tensors, and lists and dicts of them. The tolerance is relative above 1."""
         if isinstance(wanted, Mapping):
             self.expect(got.keys() == wanted.keys(), f"{what}: keys differ: {sorted(got.keys() ^ wanted.keys())[:4]}")
             for key in sorted(got.keys() & wanted.keys()):

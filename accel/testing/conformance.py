@@ -1,29 +1,40 @@
 """Holding a backend to the promise: the same training as in one process."""
 
-import importlib
 import json
 import logging
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+from accel.backends.accelerator import DdpAccelerator
 from accel.cluster.job import Job
 from accel.cluster.layout import detect_layout
-from accel.common.blueprint import Blueprint
+from accel.cluster.placement import ClusterSettings
+from accel.cluster.start import run_job
+from accel.common.config.blueprint import Blueprint
+from accel.common.config.registrable import import_plugins
 from accel.common.errors import ConfigurationError, TrainingError
-from accel.common.plugins import import_plugins
 from accel.common.ranks import Ranks
-from accel.parallel.accelerator import DdpAccelerator
+from accel.testing import loop_checks, trainer_checks  # noqa: F401  (they fill CHECKS)
 from accel.testing.bench import CHECKS, Bench
-from accel.testing.processes import run_distributed
+from accel.testing.task import build_model, expert_count
 
-logger = logging.getLogger(__name__)
+T = TypeVar("T")
 
-for _module in ("loop_checks", "trainer_checks", "dropout_checks", "step_checks"):
-    importlib.import_module(f"accel.testing.{_module}")
+
+def run_distributed(
+    function: Callable[[Job], T], num_processes: int = 2, time_limit: float = 120, **settings: Any
+) -> list[T]:
+    """Call `function(job)` in that many processes, joined in a process group, and return the result of each.
+
+    The function must be importable. `settings` are keys of a config's `distributed` section. If a rank fails, or
+    `time_limit` seconds pass, all are ended and a `TrainingError` says why.
+    """
+    checked = ClusterSettings.from_config({"num_processes": num_processes, "timeout": min(time_limit, 60), **settings})
+    return run_job(function, checked, time_limit=time_limit)
 
 
 @dataclass(frozen=True)
@@ -92,6 +103,8 @@ def _run_checks(config: Any, names: list[str], folder: Path, job: Job) -> dict[s
     ranks = Ranks()
     faults = {}
     folder = Path(ranks.broadcast(str(folder)))
+    layout = Bench(config, job, folder).accelerator().describe_layout(build_model())
+    expert_count.set(2 * layout.experts * layout.tensor if layout.experts > 1 else 0)
     for name in names:
         bench = Bench(config, job, folder / name)
         bench.folder.mkdir(parents=True, exist_ok=True)

@@ -4,6 +4,7 @@ import json
 import random
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,16 +12,20 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from accel.backends.accelerator import DdpAccelerator
 from accel.common import devices
 from accel.data.reader import DatasetReader
-from accel.models.model import Model
-from accel.parallel.accelerator import DdpAccelerator
+from accel.model import Model
 from accel.parallel.spans.split import TokenSplit
 
 VOCAB = 19
 WIDTH = 10
 SEED = 5
+SGD_OPTIONS: dict[str, Any] = {"lr": 0.2, "momentum": 0.9, "weight_decay": 0.03}
 Row = dict[str, list[int]]
+
+expert_count: ContextVar[int] = ContextVar("expert_count", default=0)
+"""How many experts each block of the suite's models gets. Only a backend that divides experts is given any."""
 
 
 def make_rows(count: int, seed: int = 0, lengths: Sequence[int] | None = None) -> list[Row]:
@@ -45,6 +50,44 @@ class RowsReader(DatasetReader):
             yield from map(json.loads, lines)
 
 
+class Experts(nn.Module):
+    holds_experts = True
+
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        self.num_experts = count
+        self.weight = nn.Parameter(torch.rand(count, WIDTH, WIDTH) * 2 / WIDTH)
+
+    def forward(self, tokens: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        results = torch.einsum("ti,tkio->tko", tokens, self.weight[chosen])
+        return (results * weights[..., None]).sum(1)
+
+
+class Mixture(nn.Module):
+    """Sends each token to two experts, by a fixed router. With `is_linear`, no gradient goes through that."""
+
+    def __init__(self, count: int, is_linear: bool) -> None:
+        super().__init__()
+        self.experts = Experts(count)
+        self._count = count
+        self._is_linear = is_linear
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        tokens = hidden.flatten(0, -2)
+        router = torch.arange(WIDTH * self._count, device=hidden.device).square().sin().view(WIDTH, -1)
+        scores, chosen = ((tokens.detach() if self._is_linear else tokens) @ router).topk(2)
+        mixed: torch.Tensor = self.experts(tokens, chosen, scores.softmax(-1))
+        return mixed.view_as(hidden)
+
+
+def mixture_if_wanted(is_linear: bool = False) -> Callable[[torch.Tensor], torch.Tensor]:
+    return Mixture(count, is_linear) if (count := expert_count.get()) else _unchanged
+
+
+def _unchanged(hidden: torch.Tensor) -> torch.Tensor:
+    return hidden
+
+
 class Block(nn.Module):
     """Has the tensors that sharding finds awkward: a scalar, one of a single element, and one of odd size."""
 
@@ -56,11 +99,12 @@ class Block(nn.Module):
         self.gate = nn.Parameter(torch.tensor(0.7))
         self.shift = nn.Parameter(torch.tensor([0.1]))
         self.dropout = nn.Dropout(dropout)
+        self.mixture = mixture_if_wanted()
         self.split = TokenSplit()
 
     def forward(self, hidden: torch.Tensor, length: int | None = None) -> torch.Tensor:
         """`length` is that of the whole rows, if `hidden` is a slice of them."""
-        normed = self.split.mix(self._running_sum, hidden, length)
+        normed = self.mixture(self.split.mix(self._running_sum, hidden, length))
         return hidden + self.gate * self.dropout(self.down(torch.tanh(self.up(normed) + self.shift)))
 
     def _running_sum(self, hidden: torch.Tensor) -> torch.Tensor:
@@ -134,9 +178,7 @@ def loss_of_batch(model: Model, rows: Sequence[Row]) -> torch.Tensor:
 class Reference:
     """A plain loop in one process, over whole steps. It shares no code with the trainer."""
 
-    optimizer_options: dict[str, Any] = field(
-        default_factory=lambda: {"lr": 0.2, "momentum": 0.9, "weight_decay": 0.03}
-    )
+    optimizer_options: dict[str, Any] = field(default_factory=SGD_OPTIONS.copy)
     adam: bool = False
     max_norm: float = float("inf")
     frozen: Sequence[str] = ()

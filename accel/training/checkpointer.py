@@ -1,146 +1,147 @@
-"""Saving a run's checkpoints, pruning them, and finding one to resume from."""
+"""A run's checkpoints: `Checkpointer` writes, prunes and finds them, and `Saver` fills and loads them."""
 
 import logging
 import time
 import uuid
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any, Protocol
 
+import torch
+
+from accel.backends.accelerator import DdpAccelerator
 from accel.checkpoint.base import BaseRecord
 from accel.checkpoint.manifest import MANIFEST_NAME
 from accel.checkpoint.reader import Checkpoint, checkpoint_name, list_checkpoints
+from accel.checkpoint.sources import Adaptation
 from accel.checkpoint.state import CheckpointState
-from accel.checkpoint.weights_metadata import Adaptation
 from accel.checkpoint.writer import clean_up, remove_checkpoint, write_checkpoint
-from accel.common import devices, outputs
-from accel.common.errors import CheckpointError, DamagedCheckpoint
-from accel.common.ranks import Ranks
-from accel.common.shared_folders import wait_until_all_see
-from accel.models.model import Model
-from accel.parallel.groups import subgroup
+from accel.cluster.job import current_job
+from accel.common import devices
+from accel.common.errors import CheckpointError, ConfigurationError, DamagedCheckpoint
+from accel.common.randomness import derive_seed, random_state, seed_all, set_random_state
+from accel.common.ranks import Ranks, wait_until_all_see
+from accel.common.storage import outputs
+from accel.data.loader import DataLoader
+from accel.model import Model
+from accel.parallel.rank_mesh import subgroup
 from accel.parallel.wrapped_model import DdpWrappedModel
-from accel.training.best_weights import Standing, offer_best
-from accel.training.mending import mend_frozen_weights
+from accel.training.best_weights import BestScore, offer_best
+from accel.training.callbacks.base import CallbackList, TrainerView
+from accel.training.frozen_weights import WeightSorter, repair_frozen_weights
+from accel.training.optim.schedulers import LearningRateScheduler
+from accel.training.progress import MetricSums, Progress
 from accel.training.run_folder import RunFolder, reporting_failure
 from accel.training.settings import CheckpointerSettings
 from accel.training.stored_weights import base_place
-from accel.training.weight_sorter import WeightSorter
+from accel.training.throughput import Stopwatch
 
 logger = logging.getLogger(__name__)
 
 
 class Checkpointer:
     def __init__(
-        self,
-        folder: RunFolder,
-        settings: CheckpointerSettings | None,
-        model: Model | None = None,
-        wrapped: DdpWrappedModel | None = None,
+        self, folder: RunFolder, settings: CheckpointerSettings | None, model: Model, wrapped: DdpWrappedModel
     ) -> None:
-        """Collective. Without the `model` and its wrapper, every save writes all weights."""
+        """Collective."""
         self.is_enabled = settings is not None
-        self.settings = settings or CheckpointerSettings(save_completed_epochs=False)
+        self.settings = settings or CheckpointerSettings(save_completed_epochs=False, save_every_num_seconds=None)
         self._folder = folder
         self._ranks = Ranks()
         self._wrapped = wrapped
-        self._base_place = None if model is None else base_place(model)
-        self._sorter = None if model is None or wrapped is None else WeightSorter(model, wrapped)
+        self._base_place = base_place(model)
+        self._sorter = WeightSorter(model, wrapped)
         self._newest: Path | None = None
-        """The checkpoint that was last written or resumed from, whose frozen weights the next one takes over."""
-        self._last_save = time.monotonic()
+        """The checkpoint last written or resumed from. The next one reuses its frozen weights."""
+        self._last_save = self._last_look = time.monotonic()
+        self._seconds_to_write = 0.0
+        self._is_old = False
 
         self._pending: Future[None] | None = None
         self._snapshot: CheckpointState | None = None
         self._thread = ThreadPoolExecutor(1, "accel-checkpoint") if self.settings.asynchronous else None
-        # The background thread agrees with its peers over a group of its own, while training uses the job's.
+        # The background thread needs its own process group, since training uses the default one meanwhile.
         self._writers = self._ranks
         if self._thread and self._ranks.size > 1:
             self._writers = Ranks(subgroup([range(self._ranks.size)], devices.HOST_BACKEND))
 
     def is_due(self, step: int) -> bool:
-        """By this rank's clock. Raises here if a background write has failed."""
+        """Return whether a save is due, by this rank's clock. Raises here if a background write has failed."""
         if self._pending and self._pending.done():
             self.wait()
         steps = self.settings.save_every_num_batches
-        if steps and step % steps == 0:
-            return True
+        return self.is_due_by_time() or bool(steps and step % steps == 0)
+
+    def is_due_by_time(self) -> bool:
+        """Ask after each step: would the newest checkpoint be too old after one more such step, and the writing?"""
+        now = time.monotonic()
+        step_seconds = now - self._last_look
+        self._last_look = now
         seconds = self.settings.save_every_num_seconds
-        return bool(seconds and time.monotonic() - self._last_save >= seconds)
+        if seconds is None:
+            return False
+        writing = min(self._seconds_to_write, seconds / 2)  # slow saves must leave time to train
+        self._is_old |= now - self._last_save + step_seconds + writing >= seconds
+        return self._is_old
 
-    def save(
-        self,
-        step: int,
-        state: CheckpointState,
-        export_best: bool = False,
-        keep: bool = True,
-        score: float | None = None,
-    ) -> None:
-        """Collective. `export_best` also offers the weights as the run's best; without `keep`, only that.
-
-        `score` is the weights' validation score, where higher is better.
-        """
+    def save(self, step: int, state: CheckpointState, best: BestScore | None = None, keep: bool = True) -> None:
+        """Collective. With `best`, also offer the weights as the run's best; without `keep`, only that."""
         self.wait()
-        best = Standing(step, score) if export_best else None
-        base = None
-        if self._sorter:
-            state, base = self._sorter.sort(state)
+        state, base = self._sorter.sort(state)
         if self._thread:
             self._snapshot = state.snapshot(reuse=self._snapshot)
             self._pending = self._thread.submit(self._write, step, self._snapshot, base, best, keep)
         else:
             self._write(step, state, base, best, keep)
         if keep:
-            self._last_save = time.monotonic()
+            self._last_save = self._last_look = time.monotonic()
+            self._is_old = False
 
     def wait(self) -> None:
-        """Until the background write, if any, is on disk; raises if it failed."""
+        """Block until the background write, if any, is on disk; raises if it failed."""
         pending = self._pending
         self._pending = None
         if pending:
             pending.result()
 
     def restore(self, load: Callable[[Checkpoint], None]) -> Path | None:
-        """Collective. `load` the newest checkpoint that is sound on every rank; `load` must not communicate."""
+        """Collective. `load` the newest checkpoint that is intact on every rank; `load` must not communicate."""
         names = self._ranks.on_first(self._tidy_and_list)
         damaged: dict[str, str] = {}
         for name in reversed(names):
-            damage = self._try_on_all(name, load)
-            if damage and self._wrapped and mend_frozen_weights(self._folder.checkpoints / name, self._wrapped):
-                damage = self._try_on_all(name, load)
+            path = self._folder.checkpoints / name
+            damage = self._try_on_all(path, load)
+            if damage and repair_frozen_weights(path, self._wrapped):
+                damage = self._try_on_all(path, load)
             if damage:
                 logger.warning("Skipping the damaged checkpoint %s: %s", name, damage)
                 damaged[name] = damage
                 continue
             self._ranks.on_first(lambda: self._set_aside(list(damaged)))
-            self._newest = self._folder.checkpoints / name
-            return self._newest
+            self._newest = path
+            return path
         if damaged:
             raise CheckpointError(f"{damaged[names[-1]]} No earlier checkpoint is sound; pass --force to start again.")
         if self._ranks.rank == 0 and self._folder.steps.exists():
             logger.warning("%s has no checkpoint, so training starts from the first step.", self._folder.path)
         return None
 
-    def _try_on_all(self, name: str, load: Callable[[Checkpoint], None]) -> str:
-        """The first damage that any rank has found, in words."""
-        self._wait_for(name)
-        own_report = self._ranks.together(partial(self._try, name, load))
+    def _try_on_all(self, path: Path, load: Callable[[Checkpoint], None]) -> str:
+        """Load on every rank. Returns the first rank's description of damage, or an empty string."""
+        # Wait until all nodes see the checkpoint, so that a slow file system isn't mistaken for damage.
+        if self._ranks.on_first((path / MANIFEST_NAME).exists):
+            wait_until_all_see(self._ranks, path / MANIFEST_NAME)
+        own_report = self._ranks.together(lambda: self._try(path, load))
         return next(filter(None, self._ranks.gather(own_report)), "")
 
-    def _wait_for(self, name: str) -> None:
-        """A checkpoint that a node doesn't see yet must not pass for damaged."""
-        manifest = self._folder.checkpoints / name / MANIFEST_NAME
-        if self._ranks.on_first(manifest.exists):
-            wait_until_all_see(self._ranks, manifest)
-
-    def _try(self, name: str, load: Callable[[Checkpoint], None]) -> str:
-        path = self._folder.checkpoints / name
+    def _try(self, path: Path, load: Callable[[Checkpoint], None]) -> str:
         try:
             checkpoint = Checkpoint(path, self._ranks.rank, self._ranks.size, self._base_place)
             if not all(isinstance(checkpoint.values.get(key), dict) for key in ("trainer", "ranks/0")):
                 raise DamagedCheckpoint(f"{checkpoint.folder}: lacks the trainer's state.")
-            if checkpoint.base:  # another base is no damage: it would be as wrong for every earlier checkpoint
+            if checkpoint.base:  # a wrong base model isn't damage: earlier checkpoints would fail too
                 checkpoint.base.find_files(str(path))
             load(checkpoint)
         except DamagedCheckpoint as error:
@@ -154,23 +155,25 @@ class Checkpointer:
         return [path.name for path in list_checkpoints(self._folder.checkpoints)]
 
     def _set_aside(self, names: list[str]) -> None:
-        """Kept for the user to look at, under a name that is neither resumed from nor counted in pruning."""
+        """Rename damaged checkpoints, so that the user can inspect them but resuming and pruning ignore them."""
         for path in (self._folder.checkpoints / name for name in names):
             path.rename(path.with_name(f"{path.name}.damaged-{uuid.uuid4().hex[:6]}"))
 
     def _write(
-        self, step: int, state: CheckpointState, base: BaseRecord | None, best: Standing | None, keep: bool
+        self, step: int, state: CheckpointState, base: BaseRecord | None, best: BestScore | None, keep: bool
     ) -> None:
         def before_commit(checkpoint: Checkpoint) -> None:
-            """What the checkpoint takes for granted must be on disk before it is."""
+            """Write the best weights and sync the step logs, which the checkpoint relies on, before it is committed."""
             if best:
-                offer_best(self._folder, checkpoint.weights, best, Adaptation(base=base, adapter=state.adapter))
+                offer_best(self._folder, checkpoint, best, Adaptation(base=base, adapter=state.adapter))
             self._folder.sync_steps()
 
         path = self._folder.checkpoints / checkpoint_name(step)
+        start = time.monotonic()
         write_checkpoint(path, state, self._writers, before_commit, keep, earlier=self._newest)
         if not keep:
             return
+        self._seconds_to_write = time.monotonic() - start
         self._newest = path
         if self._ranks.rank == 0:
             logger.debug("Saved %s.", path)
@@ -192,3 +195,154 @@ class Checkpointer:
                     remove_checkpoint(path)
             except OSError as error:
                 logger.warning("Can't remove %s: %s.", path, error.strerror)
+
+
+class _Trainer(TrainerView, Protocol):
+    """The members of the trainer that `Saver` uses. It reads them at each use, since a callback may replace one."""
+
+    accelerator: DdpAccelerator
+    data_loader: DataLoader
+    scaler: torch.amp.GradScaler | None
+    scheduler: LearningRateScheduler
+    callbacks: CallbackList
+    metric_sums: MetricSums
+    checkpointer: Checkpointer
+    clock: Stopwatch
+    seed: int
+
+    @property
+    def wants_to_stop(self) -> bool: ...
+
+
+class Saver:
+    """Saves and restores a trainer. In a checkpoint, the value `trainer` is shared and `ranks/N` is each rank's own."""
+
+    def __init__(self, trainer: _Trainer) -> None:
+        self._trainer = trainer
+        self.is_current = False
+        """Whether the newest checkpoint holds all that has happened."""
+        self.has_ended = False
+        """After training, the model may get other weights, such as the best, which must not be saved as the last."""
+        self._exported_step: int | None = None
+        """The step whose weights were last offered as the best, along with a checkpoint."""
+
+    def save(self, export_best: bool = False) -> None:
+        """Collective. Write a checkpoint; with `export_best`, also offer its weights as the run's best."""
+        trainer = self._trainer
+        best = _best_score(trainer.progress) if export_best else None
+        with trainer.clock("checkpoint"):
+            trainer.checkpointer.save(trainer.progress.step, self._capture(), best)
+        self.is_current = True
+        if export_best:
+            self._exported_step = trainer.progress.step
+
+    def export_best(self) -> None:
+        """Collective. Offer the current weights as the run's best, without a checkpoint."""
+        trainer = self._trainer
+        with trainer.clock("checkpoint"):
+            weights = trainer.wrapped.checkpoint_state()
+            trainer.checkpointer.save(trainer.progress.step, weights, _best_score(trainer.progress), keep=False)
+
+    def save_last(self, will_validate: bool) -> None:
+        """Collective. Save at the end of a run. Without a validation, its last weights are its best."""
+        progress = self._trainer.progress
+        needs_best = not will_validate and progress.best_epoch is None and self._exported_step != progress.step
+        if self._trainer.checkpointer.is_enabled and not self.is_current:
+            self.save(export_best=needs_best)
+        elif needs_best:
+            self.export_best()
+
+    def restore(self) -> bool:
+        """Collective. Load the newest readable checkpoint into the trainer. Return whether the run has one."""
+        self.seed_generators()
+        path = self._trainer.checkpointer.restore(self._load)
+        if path:
+            logger.info("Resumed from %s.", path)
+        self.is_current = path is not None
+        self.has_ended = False
+        return self.is_current
+
+    def seed_generators(self, *when: int) -> None:
+        """Seed the RNGs so that ranks with different rows, or different layers, draw different numbers."""
+        seed_all(derive_seed(self._trainer.seed, self._rng_rank(), *when))
+
+    def _capture(self) -> CheckpointState:
+        """Collective. Return this rank's part of a checkpoint."""
+        trainer = self._trainer
+        state = trainer.wrapped.checkpoint_state(trainer.optimizer)
+        shared = {
+            "progress": asdict(trainer.progress),
+            "tally": trainer.metric_sums.state_dict(),
+            "scheduler": trainer.scheduler.state_dict(),
+            "scaler": trainer.scaler.state_dict() if trainer.scaler else None,
+            "total_steps": trainer.total_steps,
+            "examples": trainer.data_loader.order.size,
+            "accelerator": trainer.accelerator.registered_name(),
+        }
+        if trainer.ranks.rank == 0:
+            state.add_value("trainer", shared)
+        own: dict[str, Any] = {
+            "random": random_state(trainer.wrapped.device),
+            "callbacks": trainer.callbacks.state_dict(),
+        }
+        if trainer.wants_to_stop:
+            own["stopped_in"] = _command_id()
+        state.add_value(f"ranks/{trainer.ranks.rank}", own)
+        return state
+
+    def _load(self, checkpoint: Checkpoint) -> None:
+        """Load a checkpoint. Doesn't communicate, since another rank's read may fail."""
+        trainer = self._trainer
+        with checkpoint.decoding("trainer"):
+            shared = checkpoint.value("trainer")
+            _check_examples(trainer.data_loader, shared["examples"])
+            trainer.progress = Progress(**shared["progress"])
+            trainer.metric_sums = MetricSums.restored(shared["tally"])
+            saved_total = shared["total_steps"]
+        trainer.wrapped.load_checkpoint_state(checkpoint, trainer.optimizer)
+        with checkpoint.decoding("trainer"):
+            trainer.scheduler.load_state_dict(shared["scheduler"])
+            if trainer.scaler and shared["scaler"]:
+                trainer.scaler.load_state_dict(shared["scaler"])
+        if trainer.scheduler.needs_total_steps and saved_total != trainer.total_steps:
+            change = f"from {saved_total} to {trainer.total_steps} steps"
+            logger.warning("The run's length changes %s, which stretches its learning-rate schedule.", change)
+
+        # With another world size, all ranks take rank 0's callbacks, and reseed.
+        is_same_count = checkpoint.manifest.world_size == trainer.ranks.size
+        name = f"ranks/{trainer.ranks.rank if is_same_count else 0}"
+        with checkpoint.decoding(name):
+            callbacks = checkpoint.value(name)["callbacks"]
+            stopped_in = checkpoint.value(name).get("stopped_in")
+        trainer.callbacks.load_state_dict(callbacks)
+        if stopped_in and stopped_in == _command_id():  # a restart ends where the run was ending; a new command goes on
+            trainer.request_stop()
+        self.seed_generators(trainer.progress.step)
+        if is_same_count:
+            name = f"ranks/{self._rng_rank()}"
+            with checkpoint.decoding(name):
+                set_random_state(trainer.wrapped.device, checkpoint.value(name)["random"])
+
+    def _rng_rank(self) -> int:
+        """Return the rank whose RNG stream this one uses. Tensor- and context-parallel peers must share one."""
+        return self._trainer.ranks.rank - self._trainer.wrapped.arrange_ranks().index("context", "tensor")
+
+
+def _command_id() -> str:
+    job = current_job()
+    return job.attempt.command_id if job else ""
+
+
+def _check_examples(loader: DataLoader, saved: int | None) -> None:
+    size = loader.order.size
+    if None not in (size, saved) and size != saved:
+        raise ConfigurationError(
+            f"{loader.path}: has {size} examples, but had {saved} when the run was saved, "
+            "so its place in the data is lost. To train on new data from these weights, use trainer.initial_weights."
+        )
+
+
+def _best_score(progress: Progress) -> BestScore:
+    """Return the score of the current weights, which are the best so far."""
+    epoch = progress.latest_epoch if progress.best_epoch is None else progress.best_epoch
+    return BestScore(progress.step, progress.best_score, epoch, progress.best_metrics)

@@ -3,24 +3,34 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 
-from accel.checkpoint.regions import even_share
+from accel.checkpoint.tensors import even_share
 from accel.common.errors import ConfigurationError
 from accel.common.randomness import seeded
 from accel.common.ranks import Ranks
-from accel.data.queries import Prompt
-from accel.data.reader import DatasetReader
+from accel.data.reader import DatasetReader, Prompt
 from accel.parallel.wrapped_model import DdpWrappedModel
 
 logger = logging.getLogger(__name__)
 
-DEFAULT_NEW_TOKENS = 128
+DEFAULT_NEW_TOKENS = 1_000_000_000
+"""No limit of the caller's: an answer is generated whole. See `new_token_limit`."""
+
+_MIN_DEFAULT_LIMIT = 1024
 _PROMPTS_AT_ONCE = 16
+
+
+@dataclass(frozen=True)
+class Generated:
+    text: str
+    reasoning: str
+    is_cut: bool
+    """Whether it was cut off by the limit on new tokens or by the model's maximum length."""
 
 
 def check_new_tokens(max_new_tokens: int) -> None:
@@ -28,8 +38,15 @@ def check_new_tokens(max_new_tokens: int) -> None:
         raise ConfigurationError(f"max_new_tokens must be a whole number above 0, not {max_new_tokens!r}.")
 
 
+def new_token_limit(max_new_tokens: int, reader: Any, longest_reference: int = 0) -> int:
+    """Return the caller's limit; without one, a limit that fits the longest answer that the reader would train on."""
+    if max_new_tokens != DEFAULT_NEW_TOKENS:
+        return max_new_tokens
+    return max(_MIN_DEFAULT_LIMIT, getattr(reader, "longest_answer", 0), longest_reference + 1)
+
+
 def fit_prompt(prompt: Prompt, model: Any, max_new_tokens: int) -> Prompt:
-    """A prompt that leaves the model no position to answer in keeps only its end."""
+    """Truncate a prompt from the left if it leaves the model no position to answer in."""
     limit = model.longest_input
     has_own_positions = getattr(model, "task", None) == "seq2seq"  # and the reader has cut its source
     if not limit or has_own_positions or len(prompt.tokens) < limit:
@@ -38,23 +55,47 @@ def fit_prompt(prompt: Prompt, model: Any, max_new_tokens: int) -> Prompt:
     return replace(prompt, tokens=prompt.tokens[-kept:])
 
 
-def answer_prompts(model: Any, reader: Any, prompts: Sequence[Prompt], max_new_tokens: int) -> list[str]:
-    """One batch, of prompts that fit. The caller has set the mode and the precision."""
+def answer_prompts(model: Any, reader: Any, prompts: Sequence[Prompt], max_new_tokens: int) -> list[Generated]:
+    """Generate for one batch of prompts that fit. The caller has set evaluation mode and the precision."""
     rows = [[int(token) for token in prompt.tokens] for prompt in prompts]
     stop_tokens = sorted({int(token) for prompt in prompts for token in prompt.stop_tokens})
-    to_text = getattr(reader, "answer_text", None) or reader.tokenizer.decode
-    return [to_text(answer) for answer in model.generate(rows, max_new_tokens, stop_tokens)]
+
+    # With a limit near the model's maximum length, rows have different token budgets and are generated one by one. So
+    # a short limit is tried first, and the few rows that reach it start again.
+    answers: dict[int, list[int]] = {}
+    going = list(range(len(rows)))
+    limit = 0
+    while going and limit < max_new_tokens:
+        limit = min(max(8 * limit, _MIN_DEFAULT_LIMIT), max_new_tokens)
+        answers |= zip(going, model.generate([rows[row] for row in going], limit, stop_tokens), strict=True)
+        going = [row for row in going if len(answers[row]) >= limit]
+
+    generated = []
+    for row, ids in answers.items():
+        if hasattr(reader, "answer_parts"):
+            reasoning, text = reader.answer_parts(ids, rows[row])
+        else:
+            reasoning = ""
+            text = (getattr(reader, "answer_text", None) or reader.tokenizer.decode)(ids)
+        generated.append(Generated(text, reasoning, is_cut=row in going or _fills_model(model, rows[row], ids)))
+    return generated
+
+
+def _fills_model(model: Any, prompt: Sequence[int], answer: Sequence[int]) -> bool:
+    limit = model.longest_input
+    return bool(limit) and getattr(model, "task", None) != "seq2seq" and len(prompt) + len(answer) > limit
 
 
 def generate_during_training(
     wrapped: DdpWrappedModel, reader: DatasetReader, prompts: Sequence[Any], max_new_tokens: int, keep_sharded: bool
 ) -> list[str]:
-    """Collective. Every rank gets the answers to the first rank's prompts, and training goes on as it would have."""
+    """Collective. Return the answers to rank 0's prompts on every rank, without affecting training."""
     ranks = Ranks()
     prompts, max_new_tokens, keep_sharded = ranks.broadcast([prompts, max_new_tokens, keep_sharded])
     if not isinstance(prompts, list):
         raise ConfigurationError("generate takes a list of prompts. Put a single one in a list.")
     check_new_tokens(max_new_tokens)
+    max_new_tokens = new_token_limit(max_new_tokens, reader)
 
     tokenized = [reader.prompt(prompt) for prompt in prompts]
     batches = [tokenized[start : start + _PROMPTS_AT_ONCE] for start in range(0, len(tokenized), _PROMPTS_AT_ONCE)]
@@ -75,7 +116,7 @@ def _answer_batches(reader: DatasetReader, batches: list[list[Prompt]], max_new_
         fitted = [fit_prompt(prompt, model, max_new_tokens) for prompt in prompts]
         if any(cut is not whole for cut, whole in zip(fitted, prompts, strict=True)):
             logger.warning("A prompt fills the model's %d positions, so only its end is used.", model.longest_input)
-        answers += answer_prompts(model, reader, fitted, max_new_tokens)
+        answers += [answer.text for answer in answer_prompts(model, reader, fitted, max_new_tokens)]
     return answers
 
 

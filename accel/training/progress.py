@@ -1,12 +1,59 @@
-"""How far a run has come, and what it has measured. All of it goes into each checkpoint."""
+"""A run's progress and its accumulated metrics. All of it goes into each checkpoint."""
 
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
-from accel.data.hands import Work
+import torch
+
+from accel.common.ranks import Ranks
+from accel.data.batching.partition import Work
 from accel.data.loader import Step
+from accel.data.microbatches import add_counts
 from accel.data.order import Position
+from accel.model import Model
+
+
+@dataclass
+class MetricSums:
+    """Running sums for exact metrics. `loss` and `weight` are global; `counts` are this rank's until they are read."""
+
+    loss: float = 0.0
+    weight: float = 0.0
+    counts: dict[str, torch.Tensor] = field(default_factory=dict)
+
+    @property
+    def mean_loss(self) -> float | None:
+        return self.loss / self.weight if self.weight else None
+
+    def add(self, loss: float | None, weight: float, counts: dict[str, torch.Tensor]) -> None:
+        self.loss += (loss or 0.0) * weight
+        self.weight += weight
+        add_counts(self.counts, counts)
+
+    def metrics(self, model: Model) -> dict[str, Any]:
+        """Collective."""
+        counts = self.state_dict()["counts"]
+        summary = model.summarize(counts) if counts else {}
+        plain = {name: value.tolist() if hasattr(value, "tolist") else value for name, value in summary.items()}
+        return {"loss": self.mean_loss, **plain}
+
+    def state_dict(self) -> dict[str, Any]:
+        """Collective."""
+        totals: dict[str, torch.Tensor] = {}
+        for counts in Ranks().gather({name: count.tolist() for name, count in self.counts.items()}):
+            add_counts(totals, counts)
+        return {
+            "loss": self.loss,
+            "weight": self.weight,
+            "counts": {name: total.tolist() for name, total in totals.items()},
+        }
+
+    @staticmethod
+    def restored(state: dict[str, Any]) -> "MetricSums":
+        metric_sums = MetricSums(state["loss"], state["weight"])
+        add_counts(metric_sums.counts, state["counts"] if Ranks().rank == 0 else {})
+        return metric_sums
 
 
 @dataclass
@@ -22,7 +69,7 @@ class Progress:
     latest: dict[str, dict[str, Any]] = field(default_factory=dict)
     """The last `training` and `validation` metrics."""
     validated_step: int = 0
-    """The last step after which `validate_every_num_batches` has had its turn."""
+    """The last step at which a `validate_every_num_batches` validation was run or skipped."""
     best_epoch: int | None = None
     best_step: int | None = None
     best_score: float | None = None
@@ -32,9 +79,9 @@ class Progress:
     tokens: int = 0
     padded_tokens: int = 0
     skipped_tokens: int = 0
-    """Of `tokens`, those that packing has not computed."""
+    """Of `tokens`, those that packing avoided computing."""
     headless_tokens: int = 0
-    """Those that were computed, but not by the head."""
+    """Tokens that were computed, but skipped by the output head."""
     seconds: dict[str, float] = field(default_factory=dict)
 
     @property
@@ -68,11 +115,11 @@ class Progress:
         self.epoch_is_read = False
 
     def record_validation(self, score: float, metrics: dict[str, Any]) -> bool:
-        """Whether these weights are the best so far."""
+        """Record a validation, and return whether these weights are the best so far."""
         if self.best_score is not None and score <= self.best_score:
             self.validations_since_best += 1
             return False
-        self.best_epoch = self.epoch
+        self.best_epoch = self.latest_epoch
         self.best_step = self.step
         self.best_score = score
         self.best_metrics = metrics
@@ -80,7 +127,7 @@ class Progress:
         return True
 
     def metrics(self) -> dict[str, Any]:
-        """Under AllenNLP's keys. Until an epoch has been validated, the best is the latest."""
+        """Return the metrics under AllenNLP's keys. Until an epoch has been validated, the best is the latest."""
         epoch = self.latest_epoch
         groups = {**self.latest, "best_validation": self.best_metrics or self.latest.get("validation", {})}
         training = self.training_seconds

@@ -1,30 +1,81 @@
-"""A run's folder: its files, and the lock that keeps a second job out."""
+"""A run's folder: its record, its step logs and other files, and the lock that keeps a second job out."""
 
 import errno
 import fcntl
+import json
 import logging
 import os
 import socket
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import torch
 from pydantic import BaseModel
 
 from accel.checkpoint.reader import list_checkpoints
-from accel.common import outputs
 from accel.common.errors import ConfigurationError, TrainingError, some_of
-from accel.common.files import is_staging_name, parse_record, read_json, sync, write_json, writing_to
-from accel.training.data_marks import DataMark
-from accel.training.step_log import StepLog
+from accel.common.storage import outputs
+from accel.common.storage.files import is_staging_name, parse_record, read_json, sync, to_json, write_json, writing_to
+from accel.training.data_fingerprints import DataFingerprint
+from accel.training.settings import Defaults
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _LOCK_NAME = ".lock"
-_MOST_LOCK_BYTES = 300
+_MAX_LOCK_BYTES = 300
+
+
+class StepLog:
+    """`steps.jsonl` or `validations.jsonl`: JSON lines in step order, buffered in memory while the disk is full."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._waiting = bytearray()
+        self._lock = threading.Lock()  # a background save syncs while training appends
+
+    def append(self, line: dict[str, Any]) -> None:
+        with self._lock:
+            was_behind = bool(self._waiting)
+            self._waiting += to_json(line).encode() + b"\n"
+            try:
+                self._write_waiting()
+            except OSError as error:
+                if not was_behind:
+                    logger.warning(
+                        "%s: can't be written: %s. Training goes on; make room before the next checkpoint.",
+                        self.path,
+                        error.strerror,
+                    )
+
+    def flush(self) -> None:
+        """Write the waiting lines, or raise an `OSError`."""
+        with self._lock:
+            if self._waiting:
+                self._write_waiting()
+
+    def cut(self, last: int) -> None:
+        """Drop the lines of steps after `last`, which will be run again, and a line that a crash cut short."""
+        with reporting_failure(self.path), suppress(FileNotFoundError), open(self.path, "r+b") as file:
+            kept = 0
+            with suppress(ValueError, LookupError, TypeError):
+                for line in file:
+                    if not line.endswith(b"\n"):
+                        break
+                    if line.strip() and json.loads(line)["step"] > last:
+                        break
+                    kept += len(line)
+            file.truncate(kept)
+
+    def _write_waiting(self) -> None:
+        with open(self.path, "ab", buffering=0) as file:
+            while self._waiting:
+                written = file.write(self._waiting)
+                del self._waiting[:written]
 
 
 class RunRecord(BaseModel):
@@ -34,17 +85,26 @@ class RunRecord(BaseModel):
     global_batch_size: int
     job_id: str = ""
     visit: str = ""
-    """New at each start; a rank that reads it here shares the folder with rank 0."""
+    """The command's id, and a random one for each start. A rank that reads it here shares the folder with rank 0."""
     reader_state: dict[str, Any] | None = None
     layout: str = ""
     decisions: dict[str, Any] = {}
-    """What the backend chose by timing, on that layout."""
-    data: dict[str, DataMark] = {}
-    """By the config's key. Version 1 has none."""
+    """What the backend chose by timing, and what running out of memory has taught, on that layout."""
+    data: dict[str, DataFingerprint] = {}
+    """By the config's key."""
     model_files: list[str] | None = None
-    """What `Model.save_files` made. Version 1 doesn't say."""
-    keeps_first_defaults: bool = True
-    """Whether the run began before version 3, and so goes on without what has become a default since."""
+    """The files that `Model.save_files` wrote, if known."""
+    defaults: Defaults = Defaults()
+    """The defaults of the config's unset keys when the run began."""
+    pins: dict[str, Any] = {}
+    """Values for dotted keys of the config, which came with the initial weights, from files, or from a migration."""
+    alone_above: int | None = None
+    """The model's `alone_above`, as the trainer found it: longer rows get a microbatch to themselves."""
+
+    def defaults_on(self, device: torch.device, splits_activations: bool = False) -> Defaults:
+        """Return the defaults for resuming on `device`. Ranks that split a row's activations need portable dropout."""
+        defaults = self.defaults.resumed_on(device)
+        return defaults.model_copy(update={"portable_dropout": True}) if splits_activations else defaults
 
 
 class RunFolder:
@@ -57,16 +117,16 @@ class RunFolder:
         self.validations = self.path / "validations.jsonl"
         self.best = self.path / "best.safetensors"
         self.checkpoints = self.path / "checkpoints"
-        self._step_log = StepLog(self.steps)
-        self._validation_log = StepLog(self.validations)
+        self.step_log = StepLog(self.steps)
+        self.validation_log = StepLog(self.validations)
 
     def contents(self) -> list[Path]:
-        """Without what a job leaves that was killed as it started."""
+        """List the folder, without the lock and staging files that a job killed at start-up leaves."""
         found = sorted(self.path.iterdir()) if self.path.is_dir() else []
         return [path for path in found if not _is_lock(path) and not is_staging_name(path.name)]
 
     def own_files(self) -> list[Path]:
-        """All that the run has written, but for its record."""
+        """Return every file that the run has written, except its record."""
         folders = outputs.checkpoint_folders(self.checkpoints)
         saved = [path for folder in folders for path in outputs.checkpoint_files(folder)]
         tracked = [path for folder in outputs.tracker_folders(self.path) for path in outputs.files_under(folder)]
@@ -81,6 +141,9 @@ class RunFolder:
     def has_checkpoint(self) -> bool:
         return bool(list_checkpoints(self.checkpoints))
 
+    def has_weights(self) -> bool:
+        return self.has_checkpoint() or self.best.exists()
+
     def find_best(self) -> Path:
         if not self.best.exists():
             raise ConfigurationError(
@@ -89,13 +152,14 @@ class RunFolder:
         return self.best
 
     def read_record(self) -> RunRecord:
+        """Return the record as stored. To resume the run or to build its model, use `migrations.read_run`."""
         if not self.record.is_file():
             raise ConfigurationError(f"{self.path}: is not the folder of an accel run: it has no {self.record.name}.")
         return parse_record(RunRecord, read_json(self.record), self.record, "run record", FORMAT_VERSION)
 
     def write_record(self, record: RunRecord) -> None:
         with writing_to(self.record):
-            write_json(self.record, record.model_dump(mode="json") | {"format_version": FORMAT_VERSION})
+            write_json(self.record, record.model_dump(mode="json"))
 
     def add_model_files(self, record: RunRecord, save: Callable[[Path], None]) -> None:
         """Let the model write its files, and note in the record which they are."""
@@ -153,7 +217,7 @@ class RunFolder:
 
     @contextmanager
     def locked(self, patience: float) -> Iterator[None]:
-        """The kernel holds the lock for this process, so it ends with the job, however that ends."""
+        """Lock the folder, waiting up to `patience` seconds. The kernel releases the lock however this process ends."""
         with writing_to(self.path / _LOCK_NAME):
             descriptor = os.open(self.path / _LOCK_NAME, os.O_RDWR | os.O_CREAT, 0o666)
         try:
@@ -165,34 +229,17 @@ class RunFolder:
         finally:
             os.close(descriptor)
 
-    def append_step(self, line: dict[str, Any]) -> None:
-        self._step_log.append(line)
-
-    def append_validation(self, line: dict[str, Any]) -> None:
-        """`line` has the `step` and the metrics."""
-        self._validation_log.append(line)
-
     def sync_steps(self) -> None:
-        """Raises an `OSError` unless the line of every step and every validation is on the disk."""
-        for log in self._logs():
+        """Put the line of every step and every validation on the disk, or raise an `OSError`."""
+        for log in self.step_log, self.validation_log:
             log.flush()
             with suppress(FileNotFoundError):
                 sync(log.path)
 
-    def cut_steps(self, last: int) -> None:
-        """Drop the lines of steps and validations after step `last`, which will be run again."""
-        for log in self._logs():
-            with reporting_failure(log.path):
-                log.cut(last)
-
-    def cut_validations(self, last: int) -> None:
-        with reporting_failure(self.validations):
-            self._validation_log.cut(last)
-
     def write_metrics(self, metrics: dict[str, Any], epoch: int | None = None) -> None:
-        """At the end of an `epoch`, a failure is not worth the training since the last checkpoint."""
+        """Write `metrics.json`. At the end of an `epoch`, a failure only warns, so that unsaved training isn't lost."""
         if epoch is None:
-            for log in self._logs():
+            for log in self.step_log, self.validation_log:
                 with reporting_failure(log.path):
                     log.flush()
             with reporting_failure(self.metrics):
@@ -203,9 +250,6 @@ class RunFolder:
                 write_json(path, metrics)
             except OSError as error:
                 logger.warning("%s: can't be written: %s. Training goes on.", path, error.strerror)
-
-    def _logs(self) -> list[StepLog]:
-        return [self._step_log, self._validation_log]
 
     def _lock(self, descriptor: int, deadline: float) -> None:
         while True:
@@ -219,7 +263,7 @@ class RunFolder:
                     )
                     return
             if time.monotonic() > deadline:
-                holder = os.pread(descriptor, _MOST_LOCK_BYTES, 0).decode(errors="replace")
+                holder = os.pread(descriptor, _MAX_LOCK_BYTES, 0).decode(errors="replace")
                 raise ConfigurationError(
                     f"{self.path}: is in use by another job ({holder}). Wait, or choose another folder."
                 )
@@ -235,5 +279,5 @@ def reporting_failure(path: Path) -> Iterator[None]:
 
 
 def _is_lock(path: Path) -> bool:
-    """Told without opening it, since closing any descriptor of a file drops this process's lock."""
-    return path.name == _LOCK_NAME and path.is_file() and path.stat().st_size <= _MOST_LOCK_BYTES
+    """Recognise the lock file without opening it: closing any descriptor of a file drops this process's lock."""
+    return path.name == _LOCK_NAME and path.is_file() and path.stat().st_size <= _MAX_LOCK_BYTES

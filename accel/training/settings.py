@@ -1,17 +1,57 @@
-"""The `trainer` section of a config."""
+"""The `trainer` section of a config, and the process-wide numerics switches that it sets."""
 
-from dataclasses import dataclass
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
 import torch
-from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from accel.common import devices
-from accel.common.blueprint import Blueprint, located
-from accel.common.registrable import Configurable
+from accel.common import compilation, devices
+from accel.common.config.blueprint import Blueprint, located
+from accel.common.config.registrable import Configurable
 from accel.training.callbacks.base import TrainerCallback
 from accel.training.optim.optimizers import Adam, Optimizer, Pattern
 from accel.training.optim.schedulers import Constant, LearningRateScheduler
+
+# Device-dependent defaults for settings that a config leaves unset. A run keeps those of its first start.
+
+
+class Defaults(BaseModel, frozen=True):
+    """The fields are keys of the `trainer` section, but for the `huggingface` model's `frozen_dtype`."""
+
+    use_amp: bool = False
+    compile: bool = False
+    matmul_precision: Literal["highest", "high"] | None = None
+    portable_dropout: bool = True
+    frozen_dtype: Literal["auto", "float32"] = "float32"
+
+    @staticmethod
+    def of(device: torch.device) -> "Defaults":
+        if not devices.is_gpu(device):
+            return Defaults()
+        is_modern = devices.has_bfloat16(device)
+        return Defaults(use_amp=is_modern, compile=is_modern, matmul_precision="high", frozen_dtype="auto")
+
+    def in_full_precision(self) -> "Defaults":
+        """Return the defaults for a comparison, in which half precision would hide a small bug."""
+        return self.model_copy(update={"use_amp": False, "matmul_precision": self.matmul_precision and "highest"})
+
+    def resumed_on(self, device: torch.device) -> "Defaults":
+        """Return the defaults for resuming on `device`. Nothing new is turned on; GPU-only speed-ups may turn off."""
+        here = Defaults.of(device)
+        precision = here.matmul_precision and (self.matmul_precision or "highest")
+        return self.model_copy(update={"compile": self.compile and here.compile, "matmul_precision": precision})
+
+    def used_on(self, device: torch.device) -> "Defaults":
+        """Return the defaults for inference on `device`: no compiling, and no autocast if bfloat16 is emulated."""
+        use_amp = self.use_amp and devices.has_bfloat16(device)
+        return self.resumed_on(device).model_copy(update={"use_amp": use_amp, "compile": False})
+
+
+# The `trainer` section.
 
 
 def _check_sign(metric: str) -> str:
@@ -38,8 +78,8 @@ class CheckpointerSettings(Configurable):
     """Save after each epoch."""
     save_every_num_batches: PositiveInt | None = None
     """Save after every so many optimizer steps."""
-    save_every_num_seconds: PositiveFloat | None = None
-    """Save when this long has passed since the last save."""
+    save_every_num_seconds: PositiveFloat | None = 1800
+    """Save before this long has passed since the last save."""
     keep_most_recent_by_count: NonNegativeInt | None = 2
     """A checkpoint stays if this or the next rule keeps it; with both null, all stay. The newest always does."""
     keep_most_recent_by_age: PositiveFloat | None = None
@@ -93,24 +133,24 @@ class TrainerSettings(Configurable):
     """Batches in a step on each process, if the loader has no `global_batch_size`."""
     no_grad: list[Pattern] | None = None
     """Freeze the parameters whose names match any of these patterns."""
-    use_amp: bool = False
-    """Autocast, over float32 master weights."""
+    use_amp: bool | None = None
+    """Autocast, over float32 master weights. Unset: on for a GPU that has bfloat16 in hardware."""
     amp_dtype: Literal["bfloat16", "float16"] = "bfloat16"
     """The type for `use_amp`, and for a sharded backend's `mixed_precision`."""
     grad_scaling: bool = True
     """Scale the loss under float16."""
     matmul_precision: Literal["highest", "high", "medium"] | None = None
-    """For products in float32: `high` lets a GPU use TensorFloat-32, and `medium` bfloat16. Unset: torch's own."""
+    """For products in float32: `high` lets a GPU use TensorFloat-32, and `medium` bfloat16. Unset: `high` on a GPU."""
     deterministic: bool = False
     """Use only kernels that give the same bits in every run; one that has no such form is an error."""
     whole_step_statistics: bool = True
-    """Take batch norm's statistics and the experts' balance over the whole step. Off: over each microbatch."""
+    """Make what mixes rows or reads padding, such as batch norm, exact or refuse it. Off: it goes by the microbatch."""
     portable_dropout: bool | None = None
-    """Draw masks from the seed, the example and the place in the model. Unset: on for the CPU, off on a device."""
-    activation_checkpointing: bool = False
-    """Keep only each block's input, and compute the rest again in the backward pass."""
-    compile: bool = False
-    """Run each block through `torch.compile`."""
+    """Draw masks from the seed, the example and the place in the model. Unset: on."""
+    activation_checkpointing: bool | None = None
+    """Keep only each block's input, and compute the rest again. Unset: on a device, if one row fits no other way."""
+    compile: bool | None = None
+    """Run the blocks and the head through `torch.compile`. Unset: on for a GPU that has bfloat16 in hardware."""
     initial_weights: str | None = None
     """A weights file, checkpoint or run folder to start from. A resumed run does not read it."""
     checkpointer: CheckpointerSettings | None = CheckpointerSettings()
@@ -140,9 +180,13 @@ class TrainerSettings(Configurable):
     def signed_metrics(self) -> list[str]:
         return [self.validation_metric] if isinstance(self.validation_metric, str) else self.validation_metric
 
+    def with_defaults(self, defaults: Defaults) -> "TrainerSettings":
+        """Fill in the keys that are unset."""
+        keys = ("use_amp", "compile", "matmul_precision", "portable_dropout")
+        return replace(self, **{key: getattr(defaults, key) for key in keys if getattr(self, key) is None})
+
     def has_portable_dropout(self, device: torch.device) -> bool:
-        """On a device it would cost the fused attention kernel, so there it must be asked for."""
-        return devices.is_host(device) if self.portable_dropout is None else self.portable_dropout
+        return Defaults.of(device).portable_dropout if self.portable_dropout is None else self.portable_dropout
 
     def total_steps(self, steps_per_epoch: int | None) -> int | None:
         by_epochs = steps_per_epoch and self.epoch_limit and steps_per_epoch * self.epoch_limit
@@ -155,3 +199,34 @@ class TrainerSettings(Configurable):
             scheduler = blueprint.build() if blueprint else Constant()
             scheduler.attach(optimizer, total_steps, is_higher_better)
         return scheduler
+
+
+# torch's process-wide numerics switches.
+
+
+@contextmanager
+def numerics(settings: TrainerSettings, device: torch.device) -> Iterator[None]:
+    """Apply `matmul_precision`, `deterministic` and `compile` during the block. What is unset stays as it is."""
+    with ExitStack() as undo:
+        if settings.compile and not devices.is_host(device):  # on the CPU, the head and dropout work in place
+            undo.enter_context(compilation.fusing())
+        if settings.matmul_precision:
+            undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision(settings.matmul_precision)
+        if settings.deterministic:
+            _make_deterministic(undo)
+        yield
+
+
+def _make_deterministic(undo: ExitStack) -> None:
+    # cuBLAS repeats its results only with a workspace of fixed size, which it reads at its first use.
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    undo.callback(
+        torch.use_deterministic_algorithms,
+        torch.are_deterministic_algorithms_enabled(),
+        warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
+    )
+    torch.use_deterministic_algorithms(True)
+    # Choosing among kernels by timing them can end differently in each run.
+    undo.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
+    torch.backends.cudnn.benchmark = False

@@ -1,4 +1,4 @@
-"""Running one step's microbatches so that all ranks together get one process's loss and gradient.
+"""One training step: gradient accumulation that matches one process's loss and gradient, then the optimizer update.
 
 The ranks agree on the step's total weight from their batches, on the host. The device is read once a step, for the loss
 and the gradient's norm together, so the host can prepare the next step while the optimizer runs.
@@ -6,6 +6,7 @@ and the gradient's norm together, so the host can prepare the next step while th
 
 import inspect
 import math
+from collections.abc import Callable
 from dataclasses import astuple, dataclass, field
 from typing import Any
 
@@ -13,21 +14,68 @@ import torch
 
 from accel.common import devices
 from accel.common.errors import ConfigurationError, DataError, some_of
+from accel.common.flops import FlopsPerToken
+from accel.common.randomness import random_state, set_random_state
 from accel.common.ranks import Ranks
-from accel.costs.flops import Arithmetic
-from accel.costs.microbatches import overhead_on
-from accel.data.hands import Work
+from accel.data.batching.costs import overhead_on
+from accel.data.batching.partition import Work
 from accel.data.loader import DataLoader, Step
-from accel.models.model import Model
-from accel.parallel.accelerator import DdpAccelerator
-from accel.parallel.microbatches import Microbatch, add_counts
+from accel.data.microbatches import Microbatch, add_counts, running_passes
+from accel.model import Model
 from accel.parallel.wrapped_model import DdpWrappedModel
-from accel.training.timing import Stopwatch
-from accel.training.updates import Updater
-from accel.training.whole_step.plan import StepPlan, WholeSteps
+from accel.training.settings import TrainerSettings
+from accel.training.step_loss.plan import StepPlan, WholeSteps
+from accel.training.throughput import Stopwatch
+from accel.transforms.module_state import BufferValues
 
-_NEVER_WORTH_A_CUT = 1e9
-"""As a microbatch's overhead, in tokens."""
+_MIN_LOSS_SCALE = 2.0**-10
+
+_MOST_BUFFER_BYTES = 64 << 20
+"""Of buffers that are copied before every step, in case it runs out of memory and is repeated."""
+
+_PROHIBITIVE_OVERHEAD = 1e9
+"""A per-microbatch overhead, in tokens, so high that the partitioner never splits by choice."""
+
+
+class Diverged(Exception):
+    """The message says which value is NaN or infinite."""
+
+
+@dataclass(frozen=True)
+class Updater:
+    """The optimizer update. Between `clip` and `apply`, the caller reads the loss and the norm from the device."""
+
+    wrapped: DdpWrappedModel
+    optimizer: torch.optim.Optimizer
+    scaler: torch.amp.GradScaler | None
+    settings: TrainerSettings
+
+    def clip(self) -> torch.Tensor:
+        """Collective. Returns the gradient's norm before clipping, on the device."""
+        if self.scaler:
+            self.scaler.unscale_(self.optimizer)
+        return self.wrapped.clip_grad_norm_(self.settings.max_norm)
+
+    def apply(self, loss: float, norm: float) -> bool:
+        """Update the weights. Returns false after an overflow of float16, with a lower scale for the next try."""
+        if not math.isfinite(loss):  # the loss is unscaled, so a lower scale can't help
+            raise Diverged(f"the loss is {'NaN' if math.isnan(loss) else 'infinite'}")
+        is_finite = math.isfinite(norm)
+        if not is_finite and not self.scaler:
+            raise Diverged("the gradient is NaN or infinite")
+        if not is_finite and self.scaler and self.scaler.get_scale() <= _MIN_LOSS_SCALE:
+            raise Diverged("the gradient is NaN or infinite at every loss scale")
+        if is_finite:
+            if self.settings.grad_clipping:
+                self.wrapped.clip_grad_value_(self.settings.grad_clipping)
+            self.optimizer.step()
+        if self.scaler:
+            self.scaler.update()
+        self.optimizer.zero_grad()
+        return is_finite
+
+
+# Gradient accumulation over a step's microbatches.
 
 
 @dataclass(frozen=True)
@@ -45,7 +93,7 @@ class Outcome:
 
 
 def find_example(model: Model, loader: DataLoader, ranks: int = 1) -> dict[str, Any]:
-    """The first batch that has targets. It is the same on every rank, and of a size that one of `ranks` runs."""
+    """Return the first batch that has targets. It is the same on every rank, and sized for one of `ranks` ranks."""
     for batch in loader.samples(ranks):
         check_fields(model, loader, batch)
         if model.loss_weight(batch) > 0:
@@ -54,7 +102,7 @@ def find_example(model: Model, loader: DataLoader, ranks: int = 1) -> dict[str, 
 
 
 def check_fields(model: Model, loader: DataLoader, batch: dict[str, Any]) -> None:
-    """A reader and a model that don't fit each other are a fault of the config."""
+    """Raise a config error if the reader's fields don't match the model's `forward`."""
     signature = inspect.signature(model.forward)
     try:
         signature.bind(**batch)
@@ -66,7 +114,7 @@ def check_fields(model: Model, loader: DataLoader, batch: dict[str, Any]) -> Non
 
 
 class StepRunner:
-    """Every method is collective."""
+    """Methods are collective unless they say that they are local."""
 
     def __init__(
         self,
@@ -74,42 +122,49 @@ class StepRunner:
         wrapped: DdpWrappedModel,
         example: dict[str, Any],
         clock: Stopwatch,
-        plan: StepPlan | None = None,
-        seed: int = 0,
+        plan: StepPlan,
+        seed: int,
     ) -> None:
-        """The `plan` must have been made before a backend wrapped the model, if one has."""
+        """The `plan` must have been made before a backend wrapped the model."""
         self._model = model
         self._wrapped = wrapped
         self._example = example
         self._clock = clock
         self._ranks = Ranks()
-        self._whole = WholeSteps(plan or StepPlan(model, DdpAccelerator()), wrapped, seed)
+        self._whole = WholeSteps(plan, wrapped, seed)
+        self.overlaps_microbatches = wrapped.arrange_ranks().stages > 1
+        """Whether a rank holds the activations of several microbatches at once."""
+        is_cheap = sum(buffer.numel() * buffer.element_size() for buffer in model.buffers()) <= _MOST_BUFFER_BYTES
+        may_have_other_state = bool(plan.once_a_step or plan.mixing)
+        self._can_repeat = wrapped.survives_failed_pass and is_cheap and not may_have_other_state
 
-    def distribute(self, loader: DataLoader, arithmetic: Arithmetic) -> None:
-        """Have the loader deal for this backend and device."""
+    def distribute(self, loader: DataLoader, flops_per_token: FlopsPerToken) -> None:
+        """Configure how the loader partitions each step into ranks and microbatches, for this backend and device."""
         wrapped = self._wrapped
         is_on_device = not devices.is_host(wrapped.device)
-        overhead = overhead_on(wrapped.device, wrapped.microbatch_overhead, arithmetic, wrapped.options.amp_dtype)
+        overhead = overhead_on(wrapped.device, wrapped.microbatch_overhead, flops_per_token, wrapped.options.amp_dtype)
         stays_together = self._whole.wants_one_microbatch
+        if loader.alone_above is None:
+            loader.alone_above = self._model.alone_above
         loader.distribute(
             wrapped.data_parallel_rank,
             wrapped.data_parallel_size,
             pin_by_default=is_on_device,
             repeat_shapes=is_on_device,
-            overhead=_NEVER_WORTH_A_CUT if stays_together else overhead,
+            overhead=_PROHIBITIVE_OVERHEAD if stays_together else overhead,
             lockstep=wrapped.lockstep or stays_together,
             packing=self._model.packed_parts,
-            head_share=arithmetic.head_share,
+            head_share=flops_per_token.head_share,
             least_microbatches=wrapped.least_microbatches,
         )
 
     def train(self, step: Step, updater: Updater) -> Outcome:
-        """Compute the step's gradient, and update the weights."""
+        """Compute the step's gradient, and update the weights. After an overflow of float16, it is computed again."""
         weights = [self._weight_of(batch) for batch in step.batches]
         needs_all_rows = self._whole.needs_all_rows
         targetless_count = 0 if needs_all_rows else weights.count(0.0)
         passes = [len(weights) - targetless_count, targetless_count]
-        (total, *work_sums), (most, most_targetless) = self._agree([sum(weights), *astuple(step.work)], passes)
+        (total, *work_sums), (most, most_targetless) = self._reduce([sum(weights), *astuple(step.work)], passes)
         work = Work(*map(round, work_sums))
         microbatches = _with_shares(step, weights, total)
 
@@ -118,43 +173,70 @@ class StepRunner:
             most_targetless = most
         if most_targetless:
             # A loss over no targets is NaN, and so would its gradient be; such a batch is run for its counts alone.
-            targetless = [microbatch for microbatch in microbatches if not microbatch.share]
-            with self._clock.computing(self._wrapped), self._wrapped.leaving_no_trace():
-                counts = self._whole.evaluate(self._filled(targetless, most_targetless, step), most_targetless).counts
+            targetless = self._with_fillers([each for each in microbatches if not each.share], most_targetless, step)
+            with running_passes(), self._clock.computing(self._wrapped), self._wrapped.leaving_no_trace():
+                counts = self._whole.evaluate(targetless, most_targetless).counts
         if not total:
             return Outcome(None, total, counts, [], work=work)
 
         trained = [microbatch for microbatch in microbatches if microbatch.share or needs_all_rows]
-        with self._clock.computing(self._wrapped):
-            result = self._whole.forward_backward(self._filled(trained, most, step), most, updater.scaler)
+        is_updated = False
+        while not is_updated:
+            rewind = self._rewinder() if updater.scaler else None
+            with running_passes(), self._clock.computing(self._wrapped):
+                result = self._whole.forward_backward(self._with_fillers(trained, most, step), most, updater.scaler)
+            with self._clock("optimizer"):
+                norm_on_device = updater.clip()
+            with self._clock("compute"):  # the host waits here for all that it has queued
+                own_loss, norm = devices.read_numbers(result.loss, norm_on_device)
+            with self._clock("communication"):
+                (loss,) = self._ranks.sum([own_loss])
+            with self._clock("optimizer"):
+                is_updated = updater.apply(loss, norm)
+            if rewind and not is_updated:
+                rewind()
         add_counts(counts, result.counts)
-        with self._clock("optimizer"):
-            norm_on_device = updater.clip()
-        with self._clock("compute"):  # the host waits here for all that it has queued
-            own_loss, norm = devices.read_numbers(result.loss, norm_on_device)
-        with self._clock("communication"):
-            (loss,) = self._ranks.sum([own_loss])
-        with self._clock("optimizer"):
-            updater.apply(loss, norm)
         return Outcome(loss, total, counts, result.outputs, norm, work)
 
     def evaluate(self, step: Step) -> Outcome:
         weights = [self._weight_of(batch) for batch in step.batches]
-        (total,), (most,) = self._agree([sum(weights)], [len(weights)])
-        result = self._whole.evaluate(self._filled(_with_shares(step, weights, total), most, step), most)
+        (total,), (most,) = self._reduce([sum(weights)], [len(weights)])
+        with running_passes():
+            result = self._whole.evaluate(self._with_fillers(_with_shares(step, weights, total), most, step), most)
         (loss,) = self._ranks.sum([float(result.loss)])
         return Outcome(loss if total else None, total, result.counts, result.outputs)
 
-    def _agree(self, amounts: list[float], numbers: list[int]) -> tuple[list[float], list[int]]:
-        """The step's total of each amount, and the largest of each number over the ranks."""
+    def reason_for_one_microbatch(self) -> str | None:
+        """Return why a rank's rows must stay together, if they must, in the model's current mode. Local."""
+        reason = self._whole.reason_for_one_microbatch()
+        return reason and reason[0]
+
+    def rewinder_after_failure(self) -> Callable[[], None] | None:
+        """Return a function that undoes a step whose passes fail from now on; `None` if only a restart can. Local."""
+        return self._rewinder() if self._can_repeat else None
+
+    def _rewinder(self) -> Callable[[], None]:
+        """Return a function that drops the gradients and puts buffers and generators back, to repeat a step."""
+        buffers = BufferValues(self._wrapped.module)
+        generators = random_state(self._wrapped.device)
+
+        def rewind() -> None:
+            self._wrapped.model.zero_grad()
+            buffers.restore()
+            set_random_state(self._wrapped.device, generators)
+
+        return rewind
+
+    def _reduce(self, amounts: list[float], numbers: list[int]) -> tuple[list[float], list[int]]:
+        """Return the step's total of each amount, and the maximum of each number over the ranks."""
         with self._clock("communication"):
             table = self._ranks.table([*amounts, *numbers])  # (ranks, amounts + numbers)
         ranks_with_same_rows = self._wrapped.world_size // self._wrapped.data_parallel_size
         totals = [float(column.sum()) / ranks_with_same_rows for column in table[:, : len(amounts)].T]
         return totals, [int(most) for most in table[:, len(amounts) :].amax(0)]
 
-    def _filled(self, microbatches: list[Microbatch], most: int, step: Step) -> list[Microbatch]:
-        """A rank without data still runs a microbatch: the others are waiting in its collectives."""
+    def _with_fillers(self, microbatches: list[Microbatch], most: int, step: Step) -> list[Microbatch]:
+        """Pad with fillers (dummy microbatches): a rank without data must still join the others' collectives."""
         missing = (most if self._wrapped.lockstep else 1) - len(microbatches)
         if missing <= 0:
             return microbatches

@@ -1,136 +1,139 @@
-"""Choosing `max_tokens` where a config says nothing of the size of a pass.
+"""Choosing `max_tokens`, the token limit of a microbatch, when the config sets no microbatch size.
 
-A pass over copies of the longest example is counted without memory (`costs.counts`), and the backend says what a rank
-then needs in all. Two sizes of pass give a line, and the limit is where that meets the memory that is free.
+It is the most tokens for which the cost model's estimate of a rank's memory is within what is free.
 """
 
 import logging
+from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import nn
 
+from accel.backends.accelerator import DdpAccelerator
 from accel.common import devices
-from accel.common.randomness import preserved_randomness
 from accel.common.ranks import Ranks
-from accel.costs import capacity
-from accel.costs.counts import activation_bytes, begun_apart
-from accel.costs.memory import ModelSize
+from accel.costs.memory import least_free_memory
+from accel.costs.pricing import CostContext, Hardware
+from accel.costs.workload import Load, Workload
 from accel.data.loader import DataLoader
-from accel.data.row_tree import batch_tokens
-from accel.models.model import Model
-from accel.parallel.accelerator import DdpAccelerator
-from accel.parallel.blocks import find_blocks
+from accel.model import Model
 from accel.parallel.options import TrainingOptions
+from accel.planning.survey import count_workload
 
 logger = logging.getLogger(__name__)
 
 DECISION = "max_tokens"
 _WITH_RECOMPUTATION = "max_tokens_with_recomputation"
+_WITH_COMPILE = "max_tokens_with_compile"
 
-_FEWEST_PROBED_ROWS = 2  # batch norm refuses one
-_MOST_PROBED_ROWS = 64
-_SIGNIFICANT_BITS = 3
+# Limits have three significant bits, so that two starts usually agree although free memory varies.
+_LIMITS = [0, 1, 2, 3, *(leading << shift for shift in range(30) for leading in range(4, 8))]
 
-Need = Callable[[int], float]
-"""From the bytes of a pass's activations to all the bytes that a rank needs."""
+Need = Callable[[Workload, int, bool], float]
+"""Maps a workload, a microbatch's tokens and whether blocks are recomputed to the bytes that a rank needs."""
 
 
-def limit_for_training(model: Model, accelerator: DdpAccelerator, options: TrainingOptions, loader: DataLoader) -> None:
-    """Collective, before the model is wrapped. Give the loader a limit, and note it in the options' decisions."""
+class Limit(NamedTuple):
+    tokens: int
+    """At least the longest example's length, since that must run in any case."""
+    recompute: bool
+    fits: bool
+    """Whether the longest example fits."""
+
+
+def training_need(model: nn.Module, accelerator: DdpAccelerator, options: TrainingOptions, is_on_host: bool) -> Need:
+    layout = accelerator.describe_layout(model)
+    hardware = Hardware.typical(not is_on_host, accelerator.world_size)
+    memory_of = accelerator.memory_estimator(model, options)
+
+    def need(workload: Workload, tokens: int, recompute: bool) -> float:
+        load = Load.of_size(tokens, microbatches=2 * layout.stages)  # enough to fill a pipeline
+        return memory_of(CostContext(workload, hardware, load, recompute, memory_limit=0))
+
+    return need
+
+
+def find_limit(workload: Workload, loader: DataLoader, need: Need, memory: float, recompute: bool | None) -> Limit:
+    """Return the most tokens that fit in `memory` bytes. An open `recompute` is on only if a single row needs it."""
+    longest = loader.longest_length()
+    step_tokens = (loader.settings.global_batch_size or 1) * longest
+
+    def within(counts: Workload, recompute: bool) -> int:
+        return _LIMITS[max(bisect_right(_LIMITS, memory, key=lambda tokens: need(counts, tokens, recompute)) - 1, 0)]
+
+    for choice in (False, True) if recompute is None else (recompute,):
+        if (tokens := within(workload.from_smallest(), choice)) < step_tokens:
+            tokens = within(workload, choice)
+        if fits := tokens >= longest or need(workload, longest, choice) <= memory:
+            break
+    return Limit(max(tokens, longest), choice, fits)
+
+
+def limit_for_training(
+    model: Model, accelerator: DdpAccelerator, options: TrainingOptions, loader: DataLoader, may_recompute: bool
+) -> bool:
+    """Collective, before the model is wrapped. Give the loader a limit, and note it in the options' decisions.
+
+    Returns whether the limit counts on activation checkpointing.
+    """
     decisions = options.decisions
-    is_decided = DECISION in decisions and decisions.get(_WITH_RECOMPUTATION, False) == options.activation_checkpointing
-    if is_decided:
+    device = accelerator.device
+    is_on_host = devices.is_host(device)
+    is_compiled = options.compile and not is_on_host
+    may_recompute = may_recompute and not is_on_host
+    recompute = decisions.get(_WITH_RECOMPUTATION, False)
+    is_as_decided = recompute == options.activation_checkpointing or may_recompute
+    if DECISION in decisions and is_as_decided and decisions.get(_WITH_COMPILE, False) == is_compiled:
         loader.max_tokens = decisions[DECISION]
         logger.info("data_loader.max_tokens is %s, as when this run began.", f"{loader.max_tokens:,}")
-        return
+        return bool(recompute)
 
-    need = training_need(model, accelerator, options)
+    need = training_need(model, accelerator, options, is_on_host)
+    workload = Ranks().together(lambda: count_workload(model, options, is_on_host))
     # The weights that a rank has already are part of what it needs, and are not free.
-    held = min(_resident_bytes(model, accelerator.device), need(0))
-    _limit_by_free_memory(model, loader, options, need, accelerator.device, held)
-    decisions[DECISION] = loader.max_tokens
-    decisions.pop(_WITH_RECOMPUTATION, None)
-    if options.activation_checkpointing:
-        decisions[_WITH_RECOMPUTATION] = True
+    held = min(_resident_bytes(model, device), need(workload.from_smallest(), 0, False))
+    wanted = None if may_recompute else options.activation_checkpointing
+    recompute = _limit_by_free_memory(workload, loader, need, device, held, wanted).recompute
+    if recompute and not options.activation_checkpointing:
+        logger.info("trainer.activation_checkpointing is on, since the longest example does not fit without it.")
+    decisions |= {DECISION: loader.max_tokens, _WITH_RECOMPUTATION: recompute, _WITH_COMPILE: is_compiled}
+    return bool(recompute)
 
 
 def limit_for_evaluation(model: Model, device: torch.device, options: TrainingOptions, loader: DataLoader) -> None:
     """Collective, for a model that is whole and on its device. It errs on the safe side by counting a backward pass."""
-    _limit_by_free_memory(model, loader, replace(options, activation_checkpointing=True), float, device, held=0)
+    options = replace(options, loader=loader, global_batch_size=loader.settings.global_batch_size)
+    workload = Ranks().together(lambda: count_workload(model, options, devices.is_host(device)))
+    workspace = Hardware.typical(not devices.is_host(device), 1).workspace_bytes
 
+    def need(counts: Workload, tokens: int, recompute: bool) -> float:
+        return counts.at(tokens).peak(recompute) + workspace
 
-def training_need(model: Model, accelerator: DdpAccelerator, options: TrainingOptions) -> Need:
-    size = ModelSize.of(model, find_blocks(model), activations=0)
-    return lambda activations: accelerator.estimate_memory(replace(size, activations=activations), options)
-
-
-def tokens_that_fit(
-    model: Model, loader: DataLoader, options: TrainingOptions, need: Need, memory: float, is_on_host: bool = True
-) -> int:
-    """In that many bytes; but no fewer than the longest example has, which must be run in any case."""
-    blocks = find_blocks(model)
-
-    def probe(rows: int) -> tuple[int, float]:
-        with preserved_randomness(devices.HOST):
-            batch, tokens = _pass_of_longest(model, loader, rows)
-        recompute = options.activation_checkpointing
-        activations = activation_bytes(
-            model, batch, blocks, amp_dtype=options.amp_dtype, recompute=recompute, is_on_host=is_on_host
-        )
-        return tokens, need(activations)
-
-    step_rows = loader.settings.global_batch_size or 1
-    first_rows = min(_FEWEST_PROBED_ROWS, step_rows)
-    first = probe(first_rows)
-    # This takes all of the pass's memory to grow with its tokens, so it is too low if anything.
-    limit = _reach((0, need(0)), first, memory)
-    longest = loader.longest_length()
-    if limit < step_rows * longest and step_rows > first_rows:
-        second_rows = min(max(int(limit // longest), first_rows + 1), step_rows, _MOST_PROBED_ROWS)
-        limit = _reach(first, probe(second_rows), memory)
-    return max(_rounded_down(int(max(limit, 0))), longest)
+    _limit_by_free_memory(workload, loader, need, device, held=0, recompute=True)
 
 
 def _limit_by_free_memory(
-    model: Model, loader: DataLoader, options: TrainingOptions, need: Need, device: torch.device, held: float
-) -> None:
-    memory = capacity.least_free_memory(device) + held
+    workload: Workload, loader: DataLoader, need: Need, device: torch.device, held: float, recompute: bool | None
+) -> Limit:
+    memory = least_free_memory(device, held)
     ranks = Ranks()
-    own = ranks.together(lambda: tokens_that_fit(model, loader, options, need, memory, devices.is_host(device)))
-    loader.max_tokens = int(ranks.table([own]).min())
+    own = ranks.together(lambda: find_limit(workload, loader, need, memory, recompute))
+    tokens, recomputes, fits = ranks.table(own).t()  # each (ranks,)
+    limit = Limit(int(tokens.min()), bool(recomputes.any()), bool(fits.all()))
+    loader.max_tokens = limit.tokens
+    size = f"{memory / 2**30:,.1f}"
     logger.info(
-        "data_loader.max_tokens is %s, chosen for the %s GB of memory that a rank can have.",
-        f"{loader.max_tokens:,}",
-        f"{memory / 2**30:,.1f}",
+        "data_loader.max_tokens is %s, chosen for the %s GB of memory that a rank can have.", f"{limit.tokens:,}", size
     )
-
-
-def _pass_of_longest(model: Model, loader: DataLoader, rows: int) -> tuple[dict[str, Any], int]:
-    """What the model gets for that many copies of the longest example, and the tokens that it computes."""
-    packing = model.packed_parts
-    batch = loader.longest_batch(rows)
-    if packing.shares_prefixes:
-        batch = begun_apart(batch)
-    joined = batch_tokens(batch, packing) if packing.joins_rows else 0
-    return model.pack_microbatch(batch), joined or rows * loader.longest_length()
-
-
-def _reach(first: tuple[int, float], second: tuple[int, float], memory: float) -> float:
-    """The tokens at which the line through two points of (tokens, bytes) comes to `memory`."""
-    bytes_per_token = max((second[1] - first[1]) / max(second[0] - first[0], 1), 1.0)
-    return first[0] + (memory - first[1]) / bytes_per_token
-
-
-def _rounded_down(tokens: int) -> int:
-    """So that two starts on one machine mostly agree, though what is free is never quite the same."""
-    dropped = max(tokens.bit_length() - _SIGNIFICANT_BITS, 0)
-    return tokens >> dropped << dropped
+    if not limit.fits:
+        logger.warning("The longest example is estimated not to fit in %s GB. `--dry-run` says what would.", size)
+    return limit
 
 
 def _resident_bytes(model: nn.Module, device: torch.device) -> int:
-    """A weight that a backend has already taken apart is of another class."""
+    """Return the bytes of plain parameters on the device. Those that a backend has sharded are of another class."""
     weights = [weight for weight in model.parameters() if type(weight) is nn.Parameter]
     return sum(weight.nbytes for weight in weights if weight.device.type == device.type)

@@ -3,37 +3,35 @@
 import logging
 import math
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
 
+from accel.backends.accelerator import DdpAccelerator
 from accel.cluster.signals import StopRequest, stop_requests
-from accel.common.blueprint import SectionError
-from accel.common.errors import ConfigurationError, Preempted, TrainingError
-from accel.common.randomness import preserved_randomness
+from accel.common.config.blueprint import SectionError
+from accel.common.errors import ConfigurationError, PassTooLarge, Preempted, TrainingError
+from accel.common.randomness import preserved_randomness, random_state, set_random_state
 from accel.common.ranks import Ranks
 from accel.data.loader import DataLoader, Step
-from accel.models.model import Model
-from accel.parallel.accelerator import DdpAccelerator
-from accel.training.callback_list import CallbackList
-from accel.training.checkpointer import Checkpointer
-from accel.training.figures import run_metrics
+from accel.model import Model
+from accel.parallel.expert.load import ExpertLoad
+from accel.training.best_weights import BestScore, Validation, check_metric_names, score_of
+from accel.training.callbacks.base import CallbackList
+from accel.training.checkpointer import Checkpointer, Saver
 from accel.training.generation import DEFAULT_NEW_TOKENS, generate_during_training
-from accel.training.numerics import numerics
-from accel.training.progress import Progress
+from accel.training.out_of_memory import MemoryGuard, Phase
+from accel.training.prepare import check_patterns, prepare_for_training, resolve_settings
+from accel.training.progress import MetricSums, Progress
 from accel.training.run_folder import RunFolder
-from accel.training.run_state import RunState
-from accel.training.saving import Saver
-from accel.training.settings import TrainerSettings
-from accel.training.steps import Outcome, StepRunner, find_example
-from accel.training.tally import Tally
-from accel.training.timing import StepProfiler, Stopwatch
-from accel.training.updates import Diverged, Updater
-from accel.training.validation import Validation, check_metric_names, score_of
-from accel.training.wrapping import load_initial_weights, prepare_for_training
+from accel.training.settings import TrainerSettings, numerics
+from accel.training.steps import Diverged, Outcome, StepRunner, Updater, find_example
+from accel.training.stored_weights import load_initial_weights
+from accel.training.throughput import StepProfiler, Stopwatch, run_metrics
 
 logger = logging.getLogger(__name__)
 
@@ -42,9 +40,9 @@ logger = logging.getLogger(__name__)
 class _StopState:
     signal: StopRequest = field(default_factory=StopRequest)
     is_wanted: bool = False
-    """By a callback on this rank."""
+    """Whether a callback on this rank has asked to stop."""
     is_agreed: bool = False
-    """Among all ranks."""
+    """Whether any rank has asked to stop, as of the last exchange."""
 
 
 class GradientDescentTrainer:
@@ -62,7 +60,8 @@ class GradientDescentTrainer:
         seed: int = 13370,
         decisions: dict[str, Any] | None = None,
     ) -> None:
-        self.settings = settings = settings or TrainerSettings()
+        self.accelerator = ddp_accelerator or DdpAccelerator.from_config({})
+        self.settings = settings = resolve_settings(settings or TrainerSettings(), self.accelerator)
         if settings.validate_every_num_batches and not validation_data_loader:
             raise SectionError(("trainer", "validate_every_num_batches"), "needs a validation_data_path.")
         self.data_loader = data_loader
@@ -71,16 +70,20 @@ class GradientDescentTrainer:
         self.ranks = Ranks()
         self.folder = RunFolder(serialization_dir)
         self.folder.path.mkdir(parents=True, exist_ok=True)
-        self.accelerator = ddp_accelerator or DdpAccelerator.from_config({})
 
-        example = find_example(model, data_loader, self.ranks.size)
-        with numerics(settings):
+        is_resumed = self.ranks.on_first(self.folder.has_checkpoint)
+        if not is_resumed:
+            check_patterns(model, settings)
+        self._expert_load = ExpertLoad(model)
+        self._memory = MemoryGuard(self.folder, decisions)
+        with self._memory.starting_up(data_loader), self._numerics():
+            example = find_example(model, data_loader, self.ranks.size)
             prepared = prepare_for_training(model, self.accelerator, settings, data_loader, example, decisions, seed)
         self.model = prepared.model
         self.wrapped = prepared.wrapped
         self._modes = prepared.modes
-        self._arithmetic = prepared.arithmetic
-        if (source := settings.initial_weights) and not self.ranks.on_first(self.folder.has_checkpoint):
+        self._flops_per_token = prepared.flops_per_token
+        if (source := settings.initial_weights) and not is_resumed:
             self.ranks.together(lambda: load_initial_weights(self.model, self.wrapped, source))
 
         self.optimizer = self.wrapped.build_optimizer(settings.optimizer.build)
@@ -88,30 +91,40 @@ class GradientDescentTrainer:
         self.scaler = self.wrapped.init_grad_scaler() if is_scaled else None
         self.total_steps = settings.total_steps(data_loader.steps_per_epoch)
         self.scheduler = settings.build_scheduler(self.optimizer, self.total_steps)
-        self.callbacks = CallbackList(self, settings, self.folder.path)
+        self.callbacks = CallbackList(
+            self, settings.callbacks or [], str(self.folder.path), settings.enable_default_callbacks
+        )
         self.checkpointer = Checkpointer(self.folder, settings.checkpointer, self.model, self.wrapped)
         self.progress = Progress()
-        self.tally = Tally()
+        self.metric_sums = MetricSums()
         self.clock = Stopwatch()
         self.should_validate = True
         """A callback may turn this off, on every rank, to skip the coming epoch's validation."""
 
         self._runner = StepRunner(self.model, self.wrapped, prepared.example, self.clock, prepared.step_plan, seed)
+        if self._runner.reason_for_one_microbatch():
+            data_loader.memory_limit = None  # it was for the trial passes alone
         for loader in self._loaders():
-            loader.follow_limit(data_loader)
-            self._runner.distribute(loader, self._arithmetic)
+            self._distribute(loader)
         self._profiler = StepProfiler(settings.profile, self.folder.path / "profile" / f"rank-{self.ranks.rank}.json")
         self._stop = _StopState()
-        self._saves = Saver(self.checkpointer, self._state, self.clock)
+        self._saver = Saver(self)
         self._metrics: dict[str, Any] = {}
+        self._validated_step: int | None = None
+        self._has_updated = False
 
     def request_stop(self) -> None:
         """End training after this step, on all ranks. Any one rank may call it."""
         self._stop.is_wanted = True
 
+    @property
+    def wants_to_stop(self) -> bool:
+        """Whether this rank has called `request_stop`."""
+        return self._stop.is_wanted
+
     def train(self) -> dict[str, Any]:
         """Train, from the folder's newest checkpoint if it has one, and return the metrics."""
-        with stop_requests() as self._stop.signal, numerics(self.settings):
+        with stop_requests() as self._stop.signal, self._numerics():
             self._resume()
             try:
                 self.callbacks.notify("on_start")
@@ -124,7 +137,7 @@ class GradientDescentTrainer:
                     if self.progress.epoch_is_read:
                         self._end_epoch()
                 self._finish()
-                self._saves.has_ended = True
+                self._saver.has_ended = True
             finally:
                 self._profiler.close()
                 for loader in self._loaders():
@@ -134,24 +147,36 @@ class GradientDescentTrainer:
 
     def evaluate(self, loader: DataLoader) -> dict[str, Any]:
         """The metrics of the current weights over all of the loader's examples, each counted once."""
+        return self._evaluate(loader, is_own_validation=False)
+
+    def _evaluate(self, loader: DataLoader, is_own_validation: bool) -> dict[str, Any]:
+        """A resumed run repeats its own validation, so a long one may save a checkpoint on its way."""
         if loader is not self.validation_data_loader:
-            loader.follow_limit(self.data_loader)
-            self._runner.distribute(loader, self._arithmetic)
-        tally = Tally()
+            self._distribute(loader)
+        metric_sums = MetricSums()
         is_signalled = False
+        generators = random_state(self.wrapped.device)
+
+        def save_if_old() -> None:
+            if is_own_validation and not self._saver.is_current and self.ranks.any(self.checkpointer.is_due_by_time()):
+                with preserved_randomness(self.wrapped.device):
+                    set_random_state(self.wrapped.device, generators)  # those that training goes on from
+                    self._saver.save()
+
+        save_if_old()
         with self._evaluating():
-            for number, step in enumerate(loader.steps(), 1):
-                outcome = self._runner.evaluate(step)
-                tally.add(outcome.loss, outcome.weight, outcome.counts)
-                self.callbacks.on_batch(step, outcome, {"loss": tally.mean_loss}, number, is_training=False)
+            for number, (step, outcome) in enumerate(self._evaluated_steps(loader), 1):
+                metric_sums.add(outcome.loss, outcome.weight, outcome.counts)
+                self._on_batch(step, outcome, {"loss": metric_sums.mean_loss}, number, is_training=False)
                 is_signalled = self.ranks.any(bool(self._stop.signal.signal_number))
                 if is_signalled:
                     break
-        if is_signalled and self._saves.has_ended:
+                save_if_old()
+        if is_signalled and self._saver.has_ended:
             raise Preempted("Stopped by a signal in an evaluation, after training had ended.")
         if is_signalled:
             self._save_and_leave()
-        return tally.metrics(self.model)
+        return metric_sums.metrics(self.model)
 
     def generate(
         self, prompts: Sequence[Any], max_new_tokens: int = DEFAULT_NEW_TOKENS, keep_sharded: bool = False
@@ -160,7 +185,7 @@ class GradientDescentTrainer:
 
         Each rank gathers the whole model for it. `keep_sharded` is slower, and is for a model too large for that.
         """
-        with self.clock("validation"), numerics(self.settings):
+        with self.clock("validation"), self._numerics():
             reader = self.data_loader.reader
             return generate_during_training(self.wrapped, reader, prompts, max_new_tokens, keep_sharded)
 
@@ -170,18 +195,28 @@ class GradientDescentTrainer:
 
     def seed_generators(self, *when: int) -> None:
         """Without `when`, as at the start of a run."""
-        self._state().seed_generators(*when)
+        self._saver.seed_generators(*when)
 
     # Setting up.
+
+    def _numerics(self) -> AbstractContextManager[None]:
+        return numerics(self.settings, self.accelerator.device)
 
     def _loaders(self) -> list[DataLoader]:
         return [loader for loader in (self.data_loader, self.validation_data_loader) if loader]
 
+    def _distribute(self, loader: DataLoader) -> None:
+        if loader is not self.data_loader:
+            loader.follow_limit(self.data_loader)
+            self._memory.limit(loader, "validation")
+        self._runner.distribute(loader, self._flops_per_token)
+
     def _check_validation_metric(self) -> None:
-        """A misspelt name shouldn't wait for the end of an epoch to show."""
+        """Check the metric names now, so that a misspelt one doesn't show only at the end of an epoch."""
         if self.validation_data_loader and self.progress.best_score is None:
             with self._evaluating():
-                check_metric_names(self.model, self._runner, self.validation_data_loader, self.settings.signed_metrics)
+                outcomes = (outcome for _, outcome in self._evaluated_steps(self.validation_data_loader))
+                check_metric_names(self.model, outcomes, self.settings.signed_metrics)
             self.clock.lap()  # the first step's time starts here
 
     # Steps.
@@ -208,30 +243,46 @@ class GradientDescentTrainer:
             is_save_due = self._agree_on_next()
             is_saved_with_epoch = step.ends_epoch and self.checkpointer.settings.save_completed_epochs
             if is_save_due and not is_saved_with_epoch:
-                self._save()
+                self._saver.save()
             if self._is_finished():
                 break
 
     def _train_step(self, step: Step) -> None:
         self._profiler.before_step()
+        self._expert_load.before_step()
         if not self.wrapped.model.training:  # it has been evaluated since the last step
             self._modes.train(self.wrapped.model)
         self.scheduler.step_batch(self.progress.step + 1)
         updater = Updater(self.wrapped, self.optimizer, self.scaler, self.settings)
         try:
-            outcome = self._runner.train(step, updater)
+            passes = partial(self._runner.train, updater=updater)
+            step, outcome = self._within_memory(passes, self.data_loader, step, "training", self.progress.step + 1)
         except Diverged as cause:
             self.checkpointer.wait()
             raise TrainingError(
                 f"Step {self.progress.step + 1}: {cause}, so training stops. The checkpoints from before it are kept. "
                 "Try a lower learning rate, a warm-up, or trainer.grad_norm."
             ) from None
-        self._saves.is_current = False
+        self._saver.is_current = False
+        self._has_updated |= outcome.loss is not None
         self.progress.advance(step, outcome.work)
         self._record_step(step, outcome)
 
+    def _evaluated_steps(self, loader: DataLoader) -> Iterator[tuple[Step, Outcome]]:
+        for step in loader.steps():
+            yield self._within_memory(self._runner.evaluate, loader, step, "validation", self.progress.step)
+
+    def _within_memory(
+        self, passes: Callable[[Step], Outcome], loader: DataLoader, step: Step, phase: Phase, number: int
+    ) -> tuple[Step, Outcome]:
+        try:
+            return self._memory.run(self._runner, passes, loader, step, phase, number)
+        except PassTooLarge:
+            self.checkpointer.wait()  # the restart goes on from it
+            raise
+
     def _record_step(self, step: Step, outcome: Outcome) -> None:
-        self.tally.add(outcome.loss, outcome.weight, outcome.counts)
+        self.metric_sums.add(outcome.loss, outcome.weight, outcome.counts)
         line = {
             "step": self.progress.step,
             "epoch": self.progress.epoch,
@@ -239,19 +290,35 @@ class GradientDescentTrainer:
             "grad_norm": outcome.grad_norm,
             "lr": self.optimizer.param_groups[-1]["lr"],
             "tokens": step.tokens,
+            **self._expert_load.after_step(),
             "seconds": self.clock.lap(),
         }
         if self.ranks.rank == 0:
-            self.folder.append_step(line)
-        running = line | {"loss": self.tally.mean_loss}
-        self.callbacks.on_batch(step, outcome, running, self.progress.step_in_epoch, is_training=True)
+            self.folder.step_log.append(line)
+        running = line | {"loss": self.metric_sums.mean_loss}
+        self._on_batch(step, outcome, running, self.progress.step_in_epoch, is_training=True)
+
+    def _on_batch(self, step: Step, outcome: Outcome, metrics: dict[str, Any], number: int, is_training: bool) -> None:
+        self.callbacks.notify(
+            "on_batch",
+            batch_inputs=step.batches,
+            batch_outputs=outcome.outputs,
+            batch_metrics=metrics | {"batch_loss": outcome.loss},
+            epoch=self.progress.epoch,
+            batch_number=number,
+            is_training=is_training,
+            batch_grad_norm=metrics.get("grad_norm"),
+        )
 
     def _agree_on_next(self) -> bool:
-        """What one rank has heard or wants holds for all. Returns whether a checkpoint is due."""
+        """Share signals, stop requests and due saves: one rank's holds for all. Returns whether a checkpoint is due."""
         with self.clock("communication"):
             is_signalled = bool(self._stop.signal.signal_number)
-            wishes = [is_signalled, self._stop.is_wanted, self.checkpointer.is_due(self.progress.step)]
-            is_signalled, self._stop.is_agreed, is_save_due = map(bool, self.ranks.sum(wishes))
+            # If the step that ran out of memory does so again, the steps before it need not be run a third time.
+            is_before_failure = self.checkpointer.is_enabled and self._memory.lessons.step == self.progress.step + 1
+            is_save_due = self.checkpointer.is_due(self.progress.step) or is_before_failure
+            flags = [is_signalled, self._stop.is_wanted, is_save_due]
+            is_signalled, self._stop.is_agreed, is_save_due = map(bool, self.ranks.sum(flags))
         if is_signalled:
             self._save_and_leave()
         return is_save_due
@@ -260,48 +327,53 @@ class GradientDescentTrainer:
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
-        """Later steps draw the random numbers that they would without the block."""
-        with self.clock("validation"), preserved_randomness(self.wrapped.device), numerics(self.settings):
+        """Switch to evaluation mode, preserving the RNG state for later training steps."""
+        with self.clock("validation"), preserved_randomness(self.wrapped.device), self._numerics():
             self.wrapped.model.eval()
             self.wrapped.sync_buffers()
             yield
 
     def _validate(self, loader: DataLoader) -> Validation:
         """Score the current weights, and note whether they are the best so far."""
-        metrics = self.evaluate(loader)
+        metrics = self._evaluate(loader, is_own_validation=True)
         try:
             score = score_of(metrics, self.settings.signed_metrics)
-        except ConfigurationError:  # a metric that has come and gone shouldn't cost the steps since the last save
-            self._save()
+        except ConfigurationError:  # a metric that has disappeared shouldn't cost the steps since the last save
+            self._saver.save()
             self.checkpointer.wait()
             raise
         is_best = self.progress.record_validation(score, metrics)
+        self._validated_step = self.progress.step
         self.callbacks.notify("on_validation", metrics=metrics)
         return Validation(metrics, score, is_best)
 
     def _validate_if_due(self) -> None:
-        """By `validate_every_num_batches`."""
+        """Validate if `validate_every_num_batches` says so."""
         progress = self.progress
         interval = self.settings.validate_every_num_batches
         if not interval or progress.step % interval or progress.validated_step == progress.step:
             return
         if self.validation_data_loader and self.should_validate:
             validation = self._validate(self.validation_data_loader)
-            progress.latest["validation"] = validation.metrics
             if self.scheduler.follows_validations:
                 self.scheduler.step(validation.score)
-            if self.ranks.rank == 0:
-                self.folder.append_validation({"step": progress.step, **validation.metrics})
-            if validation.is_best:
-                self._saves.export_best(progress)
+            self._keep_validation(validation)
             self.clock.lap()  # the next step's time starts here
         progress.validated_step = progress.step
-        self._saves.is_current = False
+        self._saver.is_current = False
+
+    def _keep_validation(self, validation: Validation) -> None:
+        """Record a validation that ends no epoch."""
+        self.progress.latest["validation"] = validation.metrics
+        if self.ranks.rank == 0 and self.settings.validate_every_num_batches:
+            self.folder.validation_log.append({"step": self.progress.step, **validation.metrics})
+        if validation.is_best:
+            self._saver.export_best()
 
     def _end_epoch(self) -> None:
         progress = self.progress
         epoch = progress.epoch
-        latest = {"training": self.tally.metrics(self.model)}
+        latest = {"training": self.metric_sums.metrics(self.model)}
         is_last = epoch + 1 == self.settings.epoch_limit or progress.step == self.settings.max_steps
         validation = None
         if self.settings.validate_every_num_batches:
@@ -313,72 +385,68 @@ class GradientDescentTrainer:
 
         progress.latest = latest
         progress.start_next_epoch()
-        self.tally = Tally()
-        self._saves.is_current = False
+        self.metric_sums = MetricSums()
+        self._saver.is_current = False
         self._write_metrics(epoch)
         self.callbacks.notify("on_epoch", metrics=self._metrics, epoch=epoch)
 
         is_best = validation is not None and validation.is_best
         if self.checkpointer.settings.save_completed_epochs:
-            ends_unvalidated = self._is_finished() and progress.best_epoch is None
-            self._save(export_best=is_best or ends_unvalidated)
+            ends_unvalidated = self._is_finished() and not self.validation_data_loader
+            self._saver.save(export_best=is_best or ends_unvalidated)
         elif is_best:
-            self._saves.export_best(progress)
+            self._saver.export_best()
         self._agree_on_next()
 
     def _finish(self) -> None:
-        """Stopping in mid-epoch is no end of epoch: the checkpoint is saved first, and validation changes nothing."""
+        """End the run, but not an epoch that it stops within.
+
+        The last checkpoint is saved before the last validation, so that a run which is later made longer goes on as if
+        it had never stopped.
+        """
         progress = self.progress
-        self._saves.save_last(progress, self.tally)
-        self._measure_last_weights()
+        if progress.step and not self._has_updated:
+            raise TrainingError(f"None of the run's {progress.step} steps had a target, so nothing was trained.")
         if self._is_out_of_patience():
             is_by_steps = self.settings.validate_every_num_batches
             since = f"step {progress.best_step}" if is_by_steps else f"epoch {progress.best_epoch}"
             logger.info("Stopping early: the score has not improved since %s.", since)
+
+        loader = None if self._is_last_step_validated() else self.validation_data_loader
+        self._saver.save_last(will_validate=loader is not None)
+        if progress.step_in_epoch:
+            progress.latest["training"] = self.metric_sums.metrics(self.model)
+        if loader:
+            self._keep_validation(self._validate(loader))
         with self.clock("checkpoint"):
             self.checkpointer.wait()
         self._write_metrics()
         logger.info("%s", self.clock.report(self._metrics["padding_share"]))
 
-    def _measure_last_weights(self) -> None:
-        """For `metrics.json` alone, so that a run which is later made longer goes on as if it had never stopped."""
+    def _is_last_step_validated(self) -> bool:
         progress = self.progress
-        if progress.step_in_epoch:
-            progress.latest["training"] = self.tally.metrics(self.model)
-        if self.settings.validate_every_num_batches:
-            is_validated = progress.validated_step == progress.step and self.should_validate
+        if interval := self.settings.validate_every_num_batches:
+            was_due = progress.step % interval == 0
         else:
-            is_validated = not progress.step_in_epoch
-        if self.validation_data_loader and not is_validated:
-            progress.latest["validation"] = self.evaluate(self.validation_data_loader)
+            was_due = not progress.step_in_epoch
+        return self._validated_step == progress.step or (was_due and self.should_validate)
 
     def _write_metrics(self, epoch: int | None = None) -> None:
-        metrics = run_metrics(self.progress, self._arithmetic, self.wrapped, self.accelerator.registered_name())
+        progress = self.progress
+        # From before a resume, the folder may hold better weights than any that this progress has seen.
+        held = BestScore.of_file(self.folder.best) if self.ranks.rank == 0 and self.folder.record.exists() else None
+        if held and held.metrics and held.is_better_than(BestScore(progress.step, progress.best_score)):
+            progress = replace(progress, best_epoch=held.epoch, best_step=held.step, best_metrics=held.metrics)
+        metrics = run_metrics(progress, self._flops_per_token, self.wrapped, self.accelerator.registered_name())
         self._metrics = self.ranks.broadcast(metrics)
         if self.ranks.rank == 0:
             self.folder.write_metrics(metrics, epoch)
 
     # Saving and resuming.
 
-    def _state(self) -> RunState:
-        return RunState(
-            wrapped=self.wrapped,
-            optimizer=self.optimizer,
-            scaler=self.scaler,
-            scheduler=self.scheduler,
-            callbacks=self.callbacks,
-            loader=self.data_loader,
-            total_steps=self.total_steps,
-            accelerator_name=self.accelerator.registered_name(),
-            seed=self.seed,
-        )
-
-    def _save(self, export_best: bool = False) -> None:
-        self._saves.save(self.progress, self.tally, export_best)
-
     def _save_and_leave(self) -> None:
-        if not self._saves.is_current:
-            self._save()
+        if not self._saver.is_current:
+            self._saver.save()
         self.checkpointer.wait()
         self._write_metrics()
         raise Preempted(
@@ -386,9 +454,9 @@ class GradientDescentTrainer:
         )
 
     def _resume(self) -> None:
-        if restored := self._saves.restore():
-            self.progress, self.tally = restored
+        if self._saver.restore():
+            self._has_updated = bool(self.progress.epoch or self.metric_sums.mean_loss is not None)
         if self.ranks.rank == 0:
-            self.folder.cut_steps(self.progress.step)
-            self.folder.cut_validations(self.progress.validated_step)
+            self.folder.step_log.cut(self.progress.step)
+            self.folder.validation_log.cut(self.progress.validated_step)
         self.clock.start(self.progress.seconds)

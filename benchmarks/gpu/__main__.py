@@ -7,9 +7,9 @@ import time
 import torch
 
 from accel.common import devices
-from benchmarks.gpu import checks, speed, tuning
+from benchmarks.gpu import checks, speed
 
-PARTS = {"checks": checks, "speed": speed, "tuning": tuning}
+PARTS = ("checks", "speed")
 COLUMNS = ("part", "what", "result")
 
 
@@ -17,6 +17,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--only", choices=PARTS)
+    parser.add_argument("--job", default="", help="a regular expression for the names of the jobs to time")
     arguments = parser.parse_args()
     device = torch.device(arguments.device)
     if not devices.is_host(device) and devices.accelerator_type() != device.type:
@@ -25,7 +26,7 @@ def main():
     # The checks run side by side, and each benchmark alone.
     lines = []
     for part in [arguments.only] if arguments.only else PARTS:
-        for line in PARTS[part].run_all(device):
+        for line in checks.run_all(device) if part == "checks" else speed.run_all(device, arguments.job):
             print(f"{line.part}: {line.what}: {line.result}", file=sys.stderr, flush=True)
             lines.append(line)
     print(f"\n{devices.device_name(device)}, torch {torch.__version__}, {time.monotonic() - start:.0f} s\n")

@@ -1,4 +1,4 @@
-"""The demo and the conformance suite, each as the command that a user would type."""
+"""The demo, the kernels' values and the conformance suite, each as the command that a user would type."""
 
 import json
 import subprocess
@@ -13,7 +13,8 @@ from accel import DdpAccelerator
 from accel.common import devices
 from accel.common.processes import usable_cores
 
-DEMO = Path(__file__).parents[2] / "configs" / "demo.jsonnet"
+ROOT = Path(__file__).parents[2]
+DEMO = ROOT / "configs" / "demo.jsonnet"
 SECONDS_FOR_A_COMMAND = 300
 
 
@@ -26,7 +27,7 @@ class Line:
 
 
 def run_all(device):
-    jobs = [partial(demo, device)]
+    jobs = [partial(demo, device), *[kernels] * devices.is_gpu(device)]
     for backend in reversed(DdpAccelerator.list_available()):  # the pipeline, which takes longest, starts first
         jobs += [partial(conformance, backend, device, *layout) for layout in layouts(device)]
     with ThreadPoolExecutor(max(1, len(usable_cores()) * 2 // 3)) as pool:
@@ -54,6 +55,16 @@ def demo(device):
         losses = [json.loads(line)["loss"] for line in Path(folder, "steps.jsonl").read_text().splitlines()]
     result = f"loss {losses[0]:.2f} to {losses[-1]:.2f} in {len(losses)} steps"
     return Line("demo", "training", result, has_passed=losses[-1] < 0.8 * losses[0])
+
+
+def kernels():
+    """The compiled kernels and torch's attention, against the CPU."""
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/gpu/test_values.py"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    if done.returncode:
+        print(done.stdout[-8000:], done.stderr[-2000:], file=sys.stderr)
+    verdict = done.stdout.strip().rpartition("\n")[2]
+    return Line("kernels", "values", f"FAILED: {verdict}" if done.returncode else verdict, not done.returncode)
 
 
 def conformance(backend, device, processes, transport):

@@ -1,7 +1,8 @@
-"""Three ways of training the same Llama on the same rows. Each returns real tokens a second, after a warm-up."""
+"""Three ways of training a job. Each runs the timed steps, which follow a warm-up, within the context `watch`."""
 
+import gc
 import tempfile
-import time
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 import torch
@@ -10,150 +11,193 @@ from torch.nn.utils.rnn import pad_sequence
 
 import accel
 from accel.common import devices
-
-RATE = 1e-5
-MAX_NORM = 1.0
-
-
-def now(device):
-    devices.synchronize(device)
-    return time.perf_counter()
+from accel.data.collation import IGNORED_LABEL
+from accel.run.config import Config
+from benchmarks.gpu.jobs import LORA, MAX_NORM, RATE
 
 
-def timed_tokens(work):
-    return sum(map(len, work.timed_rows()))
+class _Done(BaseException):
+    """Ends a run before it writes its weights, as no contender is timed for that."""
 
 
-def build_llama(work):
-    with work.device:
-        return transformers.LlamaForCausalLM(work.config())
+class _Window:
+    """Opens `watch` when the warm-up has ended, and closes it after the last step."""
+
+    def __init__(self, job, watch):
+        self._job = job
+        self._watch = watch
+        self._open = ExitStack()
+        if not job.warm_up_steps:
+            self._open.enter_context(watch)
+
+    def after(self, step):
+        if step == self._job.warm_up_steps:
+            self._open.enter_context(self._watch)
+        if step == self._job.warm_up_steps + self._job.timed_steps:
+            self._open.close()
+            raise _Done
 
 
-def pad(rows):
-    """Padding is on the right, where causal attention never looks, so the fused kernel can run without a mask."""
-    return {"input_ids": pad_sequence(rows, batch_first=True), "labels": pad_sequence(rows, True, padding_value=-100)}
+class _AccelCallback(accel.TrainerCallback):
+    window = None
+
+    def on_batch(self, trainer, **kwargs):
+        self.window.after(trainer.progress.step)
 
 
-class Rows(accel.DatasetReader):
-    def __init__(self, rows):
-        super().__init__()
-        self.rows = rows
-
-    def read(self, path):
-        for row in self.rows:
-            yield {"tokens": row, "labels": torch.cat([row[1:], torch.tensor([-100])])}
-
-
-def accel_trainer(work, compile=False, packing="auto"):
-    reader = Rows(work.rows())
-    seconds = time_accel(work, reader, {"task": "causal_lm", "packing": packing}, work.batch_size, compile)
-    return timed_tokens(work) / seconds
-
-
-def time_accel(work, reader, model_options, batch_size, compile=False):
-    """The seconds of the timed steps of the real trainer, with its loader and its log, on the `huggingface` model."""
-    accel.init_distributed(device=work.device.type)
-    settings = {
-        "optimizer": {"type": "adamw", "lr": RATE},
-        "grad_norm": MAX_NORM,
-        "use_amp": True,
-        "compile": compile,
-        "max_steps": work.warm_up_steps,
-    }
-    batches = accel.LoaderSettings(global_batch_size=work.step_rows, batch_size=batch_size, quiet=True)
-    with tempfile.TemporaryDirectory() as folder:
-        work.config().save_pretrained(folder)
-        with work.device:
-            section = {"type": "huggingface", "model_name": folder, "pretrained": False}
-            model = accel.Model.from_config(section | model_options)
-        loader = accel.DataLoader(reader, folder, batches)
-        trainer = accel.GradientDescentTrainer(model, loader, folder, accel.TrainerSettings.from_config(settings))
-        # `train` would end by writing the weights, as no other contender does.
-        trainer._train_epoch()
-        start = now(work.device)
-        trainer.settings = replace(trainer.settings, max_steps=work.warm_up_steps + work.timed_steps)
-        trainer._train_epoch()
-        return now(work.device) - start
+def accel_trainer(job, device, watch, backend="torch", **settings):
+    """The real trainer, with its loader and its log, and with no setting but the optimizer."""
+    world = accel.init_distributed(device=device.type)
+    with tempfile.TemporaryDirectory() as folder, suppress(_Done):
+        experiment = Config.load(job.as_config(folder, device, backend, **settings)).parse()
+        accelerator = experiment.build_accelerator(world.world_size, world.local_rank, world.device)
+        loader = experiment.training_loader(experiment.build_reader(), job.step_rows)
+        # The host might not hold a decoder. An encoder has tables of positions, which the stand-in would not fill.
+        with devices.HOST if job.task == "sequence_classification" else world.device:
+            model = experiment.build_model(loader.reader, accelerator)
+        callback = _AccelCallback()
+        with_callback = replace(experiment.trainer, callbacks=[callback])
+        trainer = accel.GradientDescentTrainer(model, loader, folder, with_callback, ddp_accelerator=accelerator)
+        callback.window = _Window(job, watch)
+        trainer.train()
 
 
-def plain_loop(work, compile=False, sort=False):
-    model = build_llama(work)
+def _build(job, device, **options):
+    """Trained weights are float32 and frozen ones bfloat16, as in accel."""
+    with device:
+        dtype = torch.bfloat16 if job.has_lora else torch.float32
+        return transformers.AutoModelForCausalLM.from_config(job.config(), dtype=dtype, **options)
+
+
+def _lora_config():
+    import peft
+
+    return peft.LoraConfig(r=LORA["r"], lora_alpha=LORA["alpha"], target_modules="all-linear")
+
+
+def plain_loop(job, device, watch, sort=False, compile=False):
+    """bfloat16 autocast and fused AdamW. Padding is on the right, so the fused attention kernel needs no mask."""
+    model = _build(job, device)
     for layer in model.model.layers if compile else []:
         layer.compile()
-    optimizer = torch.optim.AdamW(model.parameters(), RATE, fused=True)
-    rows = work.rows()
-    for step in range(work.warm_up_steps + work.timed_steps):
-        if step == work.warm_up_steps:
-            start = now(work.device)
-        mine = rows[step * work.step_rows : (step + 1) * work.step_rows]
-        mine = sorted(mine, key=len) if sort else mine
-        targets = sum(len(row) - 1 for row in mine)
-        for first in range(0, len(mine), work.batch_size):
-            batch = pad(mine[first : first + work.batch_size])
-            batch = {key: value.to(work.device, non_blocking=True) for key, value in batch.items()}
-            with torch.autocast(work.device.type, torch.bfloat16):
-                loss = model(**batch, num_items_in_batch=targets).loss
-            loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), MAX_NORM)
-        optimizer.step()
-        optimizer.zero_grad()
-        loss.item()
-    return timed_tokens(work) / (now(work.device) - start)
+    if job.has_lora:
+        import peft
+
+        model = peft.get_peft_model(model, _lora_config())
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    optimizer = torch.optim.AdamW(trained, RATE, fused=True)
+
+    window = _Window(job, watch)
+    with suppress(_Done):
+        for number, step in enumerate(job.steps(), 1):
+            texts = [text for (text,) in step]
+            texts = sorted(texts, key=lambda text: len(text[0]) + len(text[1])) if sort else texts
+            targets = sum(len(answer) for _, answer in texts)
+            for first in range(0, len(texts), job.peer_rows):
+                batch = _padded(texts[first : first + job.peer_rows], device)
+                with torch.autocast(device.type, torch.bfloat16):
+                    loss = model(**batch, num_items_in_batch=targets).loss
+                loss.backward()
+            torch.nn.utils.clip_grad_norm_(trained, MAX_NORM)
+            optimizer.step()
+            optimizer.zero_grad()
+            loss.item()
+            window.after(number)
 
 
-class Stopwatch(transformers.TrainerCallback):
-    """The Trainer has its own order of rows, so the tokens are counted as they reach the model."""
+def _padded(texts, device):
+    """Without the last token's own place, which predicts nothing."""
+    tokens = [torch.tensor(prompt + answer[:-1]) for prompt, answer in texts]
+    labels = [torch.tensor([IGNORED_LABEL] * (len(prompt) - 1) + answer) for prompt, answer in texts]
+    tokens, labels = pad_sequence(tokens, True), pad_sequence(labels, True, IGNORED_LABEL)
+    tokens, labels = (tensor.to(device, non_blocking=True) for tensor in (tokens, labels))
+    return {"input_ids": tokens, "labels": labels, "shift_labels": labels}
 
-    def __init__(self, work):
-        self.work = work
-        self.tokens = 0
 
-    def count(self, model, args, kwargs):
-        self.tokens += (kwargs["labels"] != -100).sum()
+class _TrlCallback(transformers.TrainerCallback):
+    def __init__(self, window):
+        self._window = window
 
     def on_step_end(self, args, state, control, **kwargs):
-        if state.global_step == self.work.warm_up_steps:
-            self.start = now(self.work.device)
-            self.tokens = 0
-        if state.global_step == state.max_steps:
-            self.speed = int(self.tokens) / (now(self.work.device) - self.start)
+        self._window.after(state.global_step)
 
 
-def trainer_arguments(work, folder, **options):
-    arguments = transformers.TrainingArguments(
-        folder,
-        per_device_train_batch_size=work.batch_size,
-        gradient_accumulation_steps=work.step_rows // work.batch_size,
-        max_steps=work.warm_up_steps + work.timed_steps,
-        learning_rate=RATE,
-        max_grad_norm=MAX_NORM,
-        optim="adamw_torch_fused",
-        bf16=True,
-        use_cpu=devices.is_host(work.device),
-        logging_nan_inf_filter=False,  # which reads the device after every microbatch
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
-        **options,
-    )
-    arguments._n_gpu = min(arguments.n_gpu, 1)  # or it would spread over all of the machine's GPUs
-    return arguments
+def trl_trainer(job, device, watch, strategy="sequential", attention="sdpa", padding_free=False):
+    """With its bfloat16 and its own head, without activation checkpointing, on the same steps."""
+    import datasets
+    import trl
 
+    is_dpo = job.task == "preference"
 
-def transformers_trainer(work, rebalance=False):
-    model = build_llama(work)
-    stopwatch = Stopwatch(work)
-    model.register_forward_pre_hook(stopwatch.count, with_kwargs=True)
-    with tempfile.TemporaryDirectory() as folder:
-        options = {"train_sampling_strategy": "batch_rebalance"} if rebalance else {}
-        arguments = trainer_arguments(work, folder, **options)
-        trainer = transformers.Trainer(
-            model,
-            arguments,
-            data_collator=lambda records: pad([record["input_ids"] for record in records]),
-            train_dataset=[{"input_ids": row} for row in work.rows()],
-            callbacks=[stopwatch],
+    class Trainer(trl.DPOTrainer if is_dpo else trl.SFTTrainer):
+        def _prepare_dataset(self, dataset, *args, **kwargs):
+            return dataset  # it is tokenised already
+
+        def _get_train_sampler(self, train_dataset=None):
+            sampler = super()._get_train_sampler(self.train_dataset)
+            sampler.shuffle = False
+            return sampler
+
+    models = [_build(job, device, attn_implementation=attention)]
+    if is_dpo:
+        models.append(None if job.has_lora else _build(job, device, attn_implementation=attention).bfloat16())
+    with tempfile.TemporaryDirectory() as folder, suppress(_Done):
+        options = _trl_options(job, device, folder, strategy)
+        settings = trl.DPOConfig(**options) if is_dpo else trl.SFTConfig(padding_free=padding_free, **options)
+        settings._n_gpu = min(settings.n_gpu, 1)  # or it would spread over all of the machine's GPUs
+        trainer = Trainer(
+            *models,
+            args=settings,
+            train_dataset=datasets.Dataset.from_list(list(map(_trl_record, job.rows))),
+            processing_class=_tokenizer(),
+            peft_config=_lora_config() if job.has_lora else None,
+            callbacks=[_TrlCallback(_Window(job, watch))],
         )
         trainer.remove_callback(transformers.PrinterCallback)
         trainer.train()
-    return stopwatch.speed
+
+
+def _trl_options(job, device, folder, strategy):
+    return {
+        "output_dir": folder,
+        "per_device_train_batch_size": job.peer_rows,
+        "gradient_accumulation_steps": job.step_rows // job.peer_rows,
+        "train_sampling_strategy": strategy,
+        "max_length": None,
+        "optim": "adamw_torch_fused",
+        "learning_rate": RATE,
+        "max_grad_norm": MAX_NORM,
+        "bf16": True,
+        "gradient_checkpointing": False,
+        "use_cpu": devices.is_host(device),
+        "logging_nan_inf_filter": False,  # which reads the device after every microbatch
+        "save_strategy": "no",
+        "report_to": [],
+        "disable_tqdm": True,
+    }
+
+
+def _trl_record(row):
+    (prompt, answer), *rejected = row
+    if rejected:
+        length = 2 * (len(prompt) + max(len(answer), len(rejected[0][1])))
+        return {"prompt_ids": prompt, "chosen_ids": answer, "rejected_ids": rejected[0][1], "length": length}
+    labels = [IGNORED_LABEL] * len(prompt) + answer
+    return {"input_ids": prompt + answer, "labels": labels, "length": len(labels)}
+
+
+def _tokenizer():
+    """TRL wants one for its padding token, and the machine may have no network."""
+    import tokenizers
+
+    words = tokenizers.models.WordLevel({"<pad>": 0, "<s>": 1, "</s>": 2}, "<pad>")
+    special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words), **special)
+
+
+def release(device):
+    """Between contenders, which don't fit on one device together, and must not inherit each other's graphs."""
+    torch.compiler.reset()
+    gc.collect()
+    if not devices.is_host(device):
+        torch.get_device_module(device).empty_cache()

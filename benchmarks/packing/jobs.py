@@ -9,9 +9,9 @@ import numpy as np
 import torch.distributed as dist
 import transformers
 
-from accel.common.paths import local_path
+from accel.common.storage.paths import local_path
 from accel.data.order import Position
-from accel.experiment.config import Config
+from accel.run.config import Config
 from benchmarks.harness import MAX_NORM, RATE
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

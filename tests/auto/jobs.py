@@ -3,7 +3,7 @@
 from torch import nn
 
 import accel
-from accel.costs.layouts import Layout, Price
+from accel.costs.layouts import CostEstimate, Layout
 from accel.testing.task import TiedModel
 
 
@@ -14,7 +14,7 @@ class Tempting(TiedModel):
 
 class ForNothing(accel.Offer):
     def price(self, situation):
-        return Price(seconds=1e-9, memory=1, microbatches=situation.load.microbatches)
+        return CostEstimate(seconds=1e-9, memory=1, microbatches=situation.load.microbatches)
 
 
 @accel.DdpAccelerator.register("boastful")

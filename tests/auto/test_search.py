@@ -5,16 +5,14 @@ from dataclasses import replace
 import pytest
 
 import accel
-from accel.costs.link import Link
-from accel.costs.network import Network
+from accel.common.flops import default_rates
+from accel.costs.network import Link, Network
 from accel.costs.pricing import Hardware
-from accel.costs.rates import default_rates
-from accel.experiment.choosing import search_for
-from accel.experiment.config import Config
-from accel.experiment.rehearsal import Rehearsal
-from accel.experiment.tune import tune
-from accel.parallel.auto.rows import Sizing
-from accel.parallel.auto.survey import Pins
+from accel.planning.survey import Pins, Sizing
+from accel.run.auto_backend import search_for
+from accel.run.config import Config
+from accel.run.planned_run import PlannedRun
+from accel.run.tune import tune
 from tests.auto import jobs  # noqa: F401
 from tests.support import make_config
 
@@ -41,7 +39,7 @@ def language_config(**changes):
 
 
 def search_of(config, world_size=2, limit=None):
-    return search_for(config, Rehearsal.build(config, world_size, allocate=False), hardware(), limit)
+    return search_for(config, PlannedRun.build(config, world_size, allocate=False), hardware(), limit)
 
 
 @pytest.fixture(scope="module")

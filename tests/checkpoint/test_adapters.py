@@ -14,7 +14,7 @@ from accel.checkpoint import tensors
 from accel.training.run_folder import RunFolder
 from accel.training.stored_weights import load_best_weights
 from tests.models.tuning import LORA, PairsReader, save_models
-from tests.support import assert_same_bits, flip_bit, logged, placement, weights
+from tests.support import BACKENDS, assert_same_bits, flip_bit, logged, placement, weights
 
 TOKENS = torch.tensor([[5, 9, 7, 12, 6]])
 NORM = "pretrained.model.norm.weight"
@@ -250,11 +250,11 @@ def test_exports_that_make_no_sense_are_refused(models, tmp_path, cli):
 @pytest.mark.slow
 def test_an_adapter_resumes_on_every_backend(base, tmp_path):
     run = tmp_path / "run"
-    accel.train(config_for(base, num_epochs=2, max_steps=4), tmp_path / "whole")
-    for step, backend in enumerate(["torch_fsdp", "pipeline", "fairscale_fsdp", "torch"], 1):
+    accel.train(config_for(base, num_epochs=3, max_steps=len(BACKENDS)), tmp_path / "whole")
+    for step, backend in enumerate(reversed(BACKENDS), 1):
         checkpointer = {"asynchronous": step % 2 == 1}
         accel.train(
-            config_for(base, backend, 2, num_epochs=2, max_steps=step, checkpointer=checkpointer), run, recover=True
+            config_for(base, backend, 2, num_epochs=3, max_steps=step, checkpointer=checkpointer), run, recover=True
         )
         assert all(".lora_" in name for name in stored_names(last_checkpoint(run)))
     torch.testing.assert_close(weights(run), weights(tmp_path / "whole"), atol=1e-5, rtol=1e-5)

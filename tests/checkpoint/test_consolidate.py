@@ -11,10 +11,9 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 
 import accel
-from accel.checkpoint import export, tensors
-from accel.checkpoint.regions import even_share
+from accel.checkpoint import consolidate, tensors
 from accel.checkpoint.shard_files import pack_shard
-from accel.checkpoint.tensors import Catalog, Piece
+from accel.checkpoint.tensors import Catalog, Piece, even_share
 from accel.testing.task import build_model
 from tests.support import ROOT, flip_bit, make_config, weights
 
@@ -124,7 +123,7 @@ def test_every_kind_of_output(tmp_path, cli, run, monkeypatch):
     torch.testing.assert_close(load_file(tmp_path / "b.safetensors"), halved, **EXACT)
 
     for limit, is_split in (2000, True), (10**9, False):  # the second replaces the first
-        monkeypatch.setattr(export, "MAX_HUGGINGFACE_FILE_BYTES", limit)
+        monkeypatch.setattr(consolidate, "MAX_HUGGINGFACE_FILE_BYTES", limit)
         assert cli("consolidate", run, "--output", tmp_path / "folder")[0] == 0
         index = json.loads((tmp_path / "folder" / "model.safetensors.index.json").read_text())["weight_map"]
         assert {path.name for path in tmp_path.glob("folder/*.safetensors")} == set(index.values())
@@ -135,10 +134,10 @@ def test_every_kind_of_output(tmp_path, cli, run, monkeypatch):
 
 
 def test_consolidation_streams(tmp_path, cli, run, monkeypatch):
-    sizes, bytes_of = [], export.bytes_of
+    sizes, bytes_of = [], consolidate.bytes_of
     monkeypatch.setattr(tensors, "CHUNK_BYTES", 64)
     monkeypatch.setattr(
-        export, "bytes_of", lambda chunk: sizes.append(chunk.untyped_storage().nbytes()) or bytes_of(chunk)
+        consolidate, "bytes_of", lambda chunk: sizes.append(chunk.untyped_storage().nbytes()) or bytes_of(chunk)
     )
     assert cli("consolidate", run, "--output", tmp_path / "a.safetensors", "--optimizer")[0] == 0
     assert max(sizes) == 64 and torch.equal(

@@ -11,13 +11,11 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from accel import Box, CheckpointError, CheckpointState, FlatRange
-from accel.checkpoint import tensor_files, writer
+from accel.checkpoint import reader, writer
 from accel.checkpoint.base import BasePlace
 from accel.checkpoint.reader import Checkpoint
-from accel.checkpoint.regions import is_exact_cover, whole
-from accel.checkpoint.sources import open_saved
-from accel.checkpoint.summary import verify
-from accel.checkpoint.tensors import TensorInfo
+from accel.checkpoint.sources import open_saved, verify
+from accel.checkpoint.tensors import TensorInfo, TensorSource, is_exact_cover, whole
 from accel.checkpoint.writer import clean_up, write_checkpoint
 from accel.common.ranks import Ranks
 from tests.support import ROOT, flip_bit
@@ -76,10 +74,10 @@ def test_gaps_and_overlaps_are_no_cover():
 
 
 def test_a_rank_reads_only_the_blocks_that_it_needs(tmp_path, monkeypatch):
-    tensor, sizes, read_bytes = torch.arange(4 << 20, dtype=torch.float32), [], tensor_files.read_bytes
+    tensor, sizes, read_bytes = torch.arange(4 << 20, dtype=torch.float32), [], reader.read_bytes
     saved = Checkpoint(save(tmp_path / "step", tensor)).weights
     monkeypatch.setattr(
-        tensor_files, "read_bytes", lambda path, offset, size: sizes.append(size) or read_bytes(path, offset, size)
+        reader, "read_bytes", lambda path, offset, size: sizes.append(size) or read_bytes(path, offset, size)
     )
     saved.read_into("w", FlatRange(3_000_000, 3_000_010), got := torch.empty(10))
     assert got[0] == 3_000_000 and sizes == [1 << 20]
@@ -144,3 +142,10 @@ def test_samples_with_a_base_an_adapter_and_frozen_weights_load(name):
         "teacher.weight": torch.tensor([7.0, 8.0]),
     }
     torch.testing.assert_close(saved.adapter.merged(saved.weights).state_dict(), expected)
+
+
+def test_a_tied_tensor_stays_as_long_as_one_of_its_names_does():
+    weight = torch.arange(6.0)
+    source = TensorSource.of_state_dict({"a": weight, "b": weight, "c": weight}, "state").only({"b", "c"})
+    assert source.catalog.ties == {"c": "b"}
+    assert torch.equal(source.read("c"), weight)

@@ -9,8 +9,7 @@ import pytest
 import torch
 
 import accel
-from accel.checkpoint.sources import open_saved
-from accel.checkpoint.summary import verify
+from accel.checkpoint.sources import open_saved, verify
 from tests.support import assert_same_bits, checkpoints, flip_bit, make_config, weights
 
 NO_GRAD = ["embed", r"blocks\.0"]  # the embedding is tied to the head

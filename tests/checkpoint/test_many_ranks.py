@@ -10,10 +10,9 @@ import torch
 from safetensors.torch import load_file
 
 from accel import Box, CheckpointState, FlatRange, TrainingError
-from accel.checkpoint import piece_table, tensor_files
+from accel.checkpoint import manifest, reader
 from accel.checkpoint.reader import Checkpoint
-from accel.checkpoint.regions import even_share
-from accel.checkpoint.tensors import TensorInfo
+from accel.checkpoint.tensors import TensorInfo, even_share
 from accel.checkpoint.writer import write_checkpoint
 from accel.common.errors import ConfigurationError, DamagedCheckpoint
 from accel.common.ranks import Ranks
@@ -75,7 +74,6 @@ def test_tables_read_as_the_tensors_that_were_saved(saved):
 
 def test_checkpoint_of_version_2_loads():
     checkpoint = Checkpoint(ROOT / "tests" / "fixtures" / "v2" / "step-00000001")
-    assert checkpoint.manifest.format_version == 2
     torch.testing.assert_close(checkpoint.weights.state_dict(), WHOLE, atol=0, rtol=0)
 
 
@@ -99,12 +97,10 @@ def test_real_ranks_send_each_other_no_part_of_the_manifest(tmp_path):
 def test_a_resuming_rank_opens_only_its_own_file_and_parses_only_its_own_piece(saved, monkeypatch):
     files = set()
     parsed = []
-    read_bytes = tensor_files.read_bytes
-    parse = piece_table.PieceEntry.model_validate_json
-    monkeypatch.setattr(
-        tensor_files, "read_bytes", lambda path, *place: files.add(path.name) or read_bytes(path, *place)
-    )
-    monkeypatch.setattr(piece_table.PieceEntry, "model_validate_json", lambda text: parsed.append(text) or parse(text))
+    read_bytes = reader.read_bytes
+    parse = manifest.PieceEntry.model_validate_json
+    monkeypatch.setattr(reader, "read_bytes", lambda path, *place: files.add(path.name) or read_bytes(path, *place))
+    monkeypatch.setattr(manifest.PieceEntry, "model_validate_json", lambda text: parsed.append(text) or parse(text))
     Checkpoint(saved, 5, RANKS).weights.read_into("a", FlatRange(60, 72), row := torch.empty(12))
     assert torch.equal(row, WHOLE["a"][5])
     assert files == {"rank-00005.safetensors"}

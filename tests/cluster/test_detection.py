@@ -12,9 +12,8 @@ from hypothesis import strategies as st
 import accel
 from accel import ConfigurationError, Layout
 from accel.cluster import rendezvous
-from accel.cluster.allocation import detect_allocation, gpus_by_host
+from accel.cluster.allocation import detect_allocation, expand_hosts, expand_task_counts, gpus_by_host
 from accel.cluster.layout import detect_layout
-from accel.cluster.node_lists import expand_hosts, expand_task_counts
 from tests.support import DEVICE, assert_as_one_process, environment, write_config
 
 BATCH = {

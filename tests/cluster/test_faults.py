@@ -2,6 +2,7 @@ import os
 import signal
 import subprocess
 import time
+from itertools import cycle
 
 import pytest
 
@@ -60,7 +61,7 @@ def test_a_fault_on_one_rank_ends_all_with_its_cause(tmp_path, capfd, backend, w
 
 
 @pytest.mark.parametrize(
-    ("backend", "what", "step"), list(zip(BACKENDS, ["SIGTERM", "SIGUSR1"] * 2, [2, 4, 5, 3], strict=True))
+    ("backend", "what", "step"), list(zip(BACKENDS, cycle(["SIGTERM", "SIGUSR1"]), cycle([2, 4, 5, 3])))
 )
 @pytest.mark.slow
 def test_a_signal_to_one_rank_saves_once_and_resumes_exactly(tmp_path, cli, backend, what, step):

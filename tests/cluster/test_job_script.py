@@ -1,4 +1,6 @@
+import json
 import os
+import re
 import signal
 import subprocess
 from types import SimpleNamespace
@@ -7,7 +9,7 @@ import pytest
 
 from accel.cluster import job_script
 from tests.cluster.rigs import run
-from tests.support import wait_for
+from tests.support import ROWS, wait_for, write_rows
 
 
 @pytest.mark.parametrize(("scheduler", "requeue"), [("slurm", "scontrol"), ("pbs", "qsub")])
@@ -94,3 +96,43 @@ def test_pbs_job_submits_a_successor_at_its_time_limit_but_not_when_deleted(tmp_
         assert not (tmp_path / "submitted").exists()
     else:
         assert (tmp_path / "submitted").read_text() == f"-W depend=afterany:7.pbs {tmp_path / 'job.sh'}\n"
+
+
+# Sizes from the planner.
+
+
+@pytest.fixture
+def sized(tmp_path, cli):
+    """A decoder of 1.1B parameters, whose weights, gradients and Adam's states take 16.4 GB."""
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 22, "num_key_value_heads": 4}
+    transformers.LlamaConfig(**sizes).save_pretrained(tmp_path)
+    config = {
+        "dataset_reader": "rows",
+        "train_data_path": write_rows(tmp_path / "rows.jsonl", ROWS),
+        "model": {"type": "huggingface", "model_name": str(tmp_path), "task": "causal_lm", "packing": False},
+        "data_loader": {"global_batch_size": 8},
+        "trainer": {"optimizer": "adamw", "compile": False},
+        "distributed": {"ddp_accelerator": "torch_fsdp"},
+    }
+    (path := tmp_path / "lm.json").write_text(json.dumps(config))
+
+    def sizes_of(*options):
+        status, script, message = cli("job-script", "slurm", path, *options)
+        found = re.findall(r"--(nodes|gres|mem|nproc-per-node)[= ](?:gpu:)?(\d+)", script)
+        return {key: int(value) for key, value in found} if status == 0 else message
+
+    return sizes_of
+
+
+def test_a_job_gets_the_fewest_gpus_and_nodes_on_which_it_fits(sized):
+    # Of 16 GB, a rank may use 13.6, which is too little for the whole state and enough for half.
+    assert sized("--gpu-memory", "16GB").items() >= {"nodes": 1, "gres": 2, "nproc-per-node": 2}.items()
+    on_single_gpus = sized("--gpu-memory", "16GB", "--gpus-per-node", 1, "-o", "distributed.ddp_accelerator=auto")
+    assert (on_single_gpus["nodes"], on_single_gpus["gres"]) == (2, 1)
+    assert "does not fit" in sized("--gpu-memory", "16GB", "-o", "distributed.ddp_accelerator=torch")
+
+
+def test_a_job_on_cpus_asks_for_the_memory_of_its_state(sized):
+    assert 16.4 < sized()["mem"] / 1024 < 2 * 16.4
+    assert sized("--memory-per-node", "16GB") == {"nodes": 2, "mem": 16 * 1024, "nproc-per-node": 1}

@@ -149,7 +149,7 @@ def test_torchrun_across_two_hosts(tmp_path):
 def test_node_rank_across_two_hosts_and_a_folder_that_they_do_not_share(tmp_path):
     write_config(tmp_path, distributed={"num_nodes": 2})
     (tmp_path / ".accel_plugins").write_text("impatient")
-    (tmp_path / "impatient.py").write_text("from accel.common import shared_folders\nshared_folders.SECONDS_TO_SEE = 3")
+    (tmp_path / "impatient.py").write_text("from accel.common import ranks\nranks.SECONDS_TO_SEE = 3")
     train = f'unset MASTER_PORT; {shlex.join([*ACCEL, *TRAIN])} --node-rank "$NODE_RANK"'
     output = run(tmp_path, RIGS / "two-hosts", "bash", "-c", f"{train} && {train} -s /dev/shm/run", status=2)
     assert "rank 1 (on host1) does not see what rank 0 (on host0) wrote" in output

@@ -7,8 +7,7 @@ import pytest
 import torch
 
 from accel import ConfigurationError
-from accel.cluster.placement import choose_device
-from accel.cluster.settings import ClusterSettings
+from accel.cluster.placement import ClusterSettings, choose_device
 from accel.common import devices
 from tests.support import ACCEL, environment
 
@@ -46,7 +45,7 @@ import sys
 from functools import partial
 import torch, torch.distributed as dist
 import accel
-from accel.common.plugins import import_plugins
+from accel.common.config.registrable import import_plugins
 from accel.testing import run_distributed
 
 def total(offset, job):

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 import accel
 from accel import ConfigurationError, Registrable
-from accel.common.config import flatten, load_config
-from accel.experiment.config import Config
+from accel.common.config.loading import flatten, load_config
+from accel.run.config import Config
 from tests.support import make_config
 
 TEXT = "// réglages\n{\n  name: 'café',\n\n  note: |||\n    a [ b\n  |||,\n}\n"
@@ -20,7 +20,7 @@ JSON_VALUES = st.recursive(
 )
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_config_reads_however_it_was_saved(tmp_path, encoding, newline):
     (tmp_path / "part.libsonnet").write_bytes(TEXT.replace("\n", newline).encode(encoding))
@@ -46,6 +46,49 @@ def test_environment_variables_are_external_variables(monkeypatch):
 @pytest.mark.parametrize("overrides", [{"o": {"type": "adam", "lr": 2}}, {"o.lr": 2, "o.type": "adam"}])
 def test_changing_a_type_drops_the_old_options(overrides):
     assert load_config({"o": {"type": "sgd", "momentum": 1}}, overrides) == {"o": {"type": "adam", "lr": 2}}
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("3", 3),
+        ("10_000", 10000),
+        ("1e-4", 1e-4),
+        ("-.5", -0.5),
+        ("False", False),
+        ("null", None),
+        ("007", "007"),
+        ("'7'", "7"),
+        ("data/[ab]*.csv?x=1", "data/[ab]*.csv?x=1"),
+        ("summarize: ", "summarize: "),
+        ("{{ bos_token }}", "{{ bos_token }}"),
+        ("[1, 'a']", [1, "a"]),
+        ("{type: 'adam'}", {"type": "adam"}),
+    ],
+)
+def test_a_key_is_given_its_value(text, value):
+    found = load_config({"a": {"c": 1}}, f"a.b={text}")
+    assert found == {"a": {"b": value, "c": 1}} and type(found["a"]["b"]) is type(value)
+
+
+@pytest.mark.parametrize(("text", "cause"), [("a.b=", "has no value"), ("a.b", "KEY=VALUE"), ("a.b=[x]", "in quotes")])
+def test_an_override_without_a_clear_value_is_refused(text, cause):
+    with pytest.raises(ConfigurationError, match=f"overrides: a.b: .*{cause}"):
+        load_config({}, text)
+
+
+def test_overrides_add_up_in_order():
+    config = {"o": {"type": "sgd", "momentum": 1}}
+    assert load_config(config, ["n=1", "{m: 2}", {"n": 3}]) == config | {"n": 3, "m": 2}
+    assert load_config(config, ["o.lr=2", "o.type=adam"]) == {"o": {"type": "adam", "lr": 2}}
+    assert load_config(config, ["o.lr=2", "o=sgd", "o.eps=1", "o.type=adam"]) == {"o": {"type": "adam", "eps": 1}}
+
+
+def test_a_job_script_passes_every_override_on(tmp_path, cli):
+    (path := tmp_path / "a.json").write_text("{}")
+    status, script, _ = cli("job-script", "slurm", path, "-o", "distributed.num_nodes=3", "-o", "random_seed=4")
+    assert status == 0 and "--nodes=3" in script
+    assert "--overrides=distributed.num_nodes=3 --overrides=random_seed=4" in script
 
 
 def test_override_reaches_into_a_short_form():

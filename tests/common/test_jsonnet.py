@@ -8,8 +8,8 @@ import pytest
 
 from accel import ConfigurationError
 from accel.cluster.signals import stop_requests
-from accel.common import jsonnet
-from accel.common.config import load_config
+from accel.common.config import jsonnet
+from accel.common.config.loading import load_config
 from accel.common.errors import Preempted
 
 ENDLESS = "local f(n) = if n == 0 then 1 else f(n - 1) + f(n - 1); { a: f(80) }"

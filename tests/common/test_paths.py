@@ -4,6 +4,7 @@ import functools
 import http.server
 import io
 import os
+import re
 import shutil
 import tarfile
 import threading
@@ -12,7 +13,9 @@ from contextlib import contextmanager
 import pytest
 
 from accel import ConfigurationError
-from accel.common.paths import local_path, local_source
+from accel.common.credentials import without_credentials
+from accel.common.storage.paths import local_path, local_source
+from accel.data.sources.corpus import describe
 
 
 @pytest.fixture
@@ -39,8 +42,8 @@ class Handler(http.server.SimpleHTTPRequestHandler):
 
 
 @contextmanager
-def serving(folder):
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=folder)) as server:
+def serving(folder, handler=Handler):
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(handler, directory=folder)) as server:
         server.requests = []
         server.is_down = False
         server.url = f"http://127.0.0.1:{server.server_port}"
@@ -85,6 +88,24 @@ def test_a_changed_download_is_fetched_again(site):
         assert local_path(f"{server.url}/a.txt").read_text() == "two"
 
 
+def test_the_last_content_that_was_served_is_used_offline(site):
+    with serving(site) as server:
+        for text, date in [("one", 10**9), ("two", 2 * 10**9), ("one", 10**9)]:
+            (site / "a.txt").write_text(text)
+            os.utime(site / "a.txt", (date, date))
+            assert local_path(f"{server.url}/a.txt").read_text() == text
+        server.is_down = True
+        assert local_path(f"{server.url}/a.txt").read_text() == "one"
+
+
+def test_a_replaced_archive_is_unpacked_again_though_its_date_is_the_same(site):
+    for text in ("one", "another"):
+        (site / "inner" / "a.txt").write_text(text)
+        archive = shutil.make_archive(site / "data", "zip", site, "inner")
+        os.utime(archive, (10**9, 10**9))
+        assert local_path(f"{archive}!inner/a.txt").read_text() == text
+
+
 def test_the_copy_is_used_after_one_try_when_the_server_is_down(site, caplog):
     with serving(site) as server:
         location = f"{server.url}/data.zip!inner/my words.conll"
@@ -124,3 +145,34 @@ def test_the_source_of_a_member_is_its_archive(site):
     assert local_source(f"{site}/data.zip!inner/a") == site / "data.zip"
     assert local_source(site.as_uri()) == site
     assert local_source("pydoc:train") is None
+
+
+class Signing(Handler):
+    """As a store of objects behind a signed URL: it refuses HEAD. Nor does it say when a file changed."""
+
+    def send_head(self):
+        return super().send_head() if self.command == "GET" and "sig=old" not in self.path else self.send_error(403)
+
+    def send_header(self, name, value):
+        if name != "Last-Modified":
+            super().send_header(name, value)
+
+
+def test_a_signed_url_gives_todays_content_and_shows_no_secret(site, caplog):
+    caplog.set_level("INFO", "accel")
+    with serving(site, Signing) as server:
+        url = server.url.replace("//", "//reader:sesame@") + "/a.txt?sheet=2&sig="
+        (site / "a.txt").write_text("one")
+        assert local_path(url + "monday") == local_path(url + "tuesday")
+        (site / "a.txt").write_text("two")
+        assert local_path(url + "tuesday").read_text() == "two"
+        with pytest.raises(ConfigurationError, match=r"a\.txt\?sheet=2: can't be fetched: 403") as refusal:
+            local_path(url + "old")
+    shown = caplog.text + str(refusal.value) + describe(url + "monday")
+    assert "a.txt?sheet=2: fetching" in shown and not re.search("sesame|day|=old", shown)
+
+
+def test_a_url_keeps_what_names_its_file():
+    signed = "https://a.example/b.zip?versionId=3&X-Amz-Date=1&X-Amz-Signature=f0!c@d.csv"
+    assert without_credentials(signed) == "https://a.example/b.zip?versionId=3!c@d.csv"
+    assert without_credentials("data/a@b?.csv") == "data/a@b?.csv"

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from accel import ConfigurationError
-from accel.common.plugins import import_plugins
+from accel.common.config.registrable import import_plugins
 from tests.support import assert_as_one_process, environment, write_config
 
 BACKEND = """

@@ -3,10 +3,9 @@ import os
 import pytest
 
 from accel import DataError
-from accel.common import text_files
-from accel.common.text_files import read_lines
+from accel.common.storage.text_files import read_lines
 
-UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"]
+UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-32"]
 
 
 @pytest.mark.parametrize("encoding", UNICODE)
@@ -20,20 +19,29 @@ def test_unicode_is_read_however_odd_it_looks(tmp_path, text, encoding):
     assert "".join(read_lines(tmp_path / "a")) == text
 
 
-@pytest.mark.parametrize("encoding", UNICODE)
-def test_a_character_may_lie_across_the_end_of_the_sample(tmp_path, monkeypatch, encoding):
-    monkeypatch.setattr(text_files, "_SAMPLE_BYTES", 32)
-    for length in range(5, 36):
-        text = ("plain words " * 3)[:length] + "😀é and more\n"
-        (tmp_path / "a").write_bytes(text.encode(encoding))
-        assert "".join(read_lines(tmp_path / "a")) == text
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_a_mark_tells_the_byte_order(tmp_path, encoding):
+    (tmp_path / "a").write_bytes("\ufeffcafé\n".encode(encoding))
+    assert list(read_lines(tmp_path / "a")) == ["café\n"]
 
 
-def test_windows_1252_is_read_with_one_warning(tmp_path, caplog):
-    text = "text,label\n“A café” for 5€,pos\n"
-    (tmp_path / "a").write_bytes(text.encode("cp1252"))
-    assert ["".join(read_lines(tmp_path / "a")) for _ in range(2)] == [text, text]
-    assert caplog.text.count("Windows-1252") == 1
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [("a café\n", "cp1252"), ("skvělá hudba\n", "cp1250"), ("很好 x\n", "gbk"), ("a café\n", "utf-16-le")],
+)
+def test_an_encoding_is_never_guessed_nor_applied_to_utf8(tmp_path, text, encoding):
+    (path := tmp_path / "a").write_bytes(text.encode(encoding))
+    with pytest.raises(DataError, match=r"line 1 .*`encoding`"):
+        list(read_lines(path))
+    assert list(read_lines(path, encoding)) == [text]
+    path.write_text(text, encoding="utf-8")
+    with pytest.raises(DataError, match=f"is UTF-8, which the reader's `encoding`, '{encoding}', would garble"):
+        list(read_lines(path, encoding))
+
+
+def test_ascii_is_read_under_any_code_page(tmp_path):
+    (tmp_path / "a").write_text("plain\n")
+    assert list(read_lines(tmp_path / "a", "cp1251")) == ["plain\n"]
 
 
 def test_utf8_with_one_bad_byte_is_refused(tmp_path):

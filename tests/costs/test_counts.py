@@ -6,11 +6,12 @@ import transformers
 from torch import nn
 
 import accel
-from accel.costs.counts import activation_bytes, count_pass
-from accel.costs.ledger import Work
-from accel.models.transformer_lm import TransformerLanguageModel
-from accel.parallel.blocks import find_blocks, transform_blocks
+from accel.costs.counts import count_pass
+from accel.costs.op_trace import Work
+from accel.models.transformer import TransformerLanguageModel
+from accel.parallel.blocks import transform_blocks
 from accel.parallel.options import TrainingOptions
+from accel.transforms.patching import find_blocks
 
 TOKENS = torch.arange(4 * 64).remainder(200).view(4, 64)
 BATCH = {"tokens": TOKENS, "labels": TOKENS}
@@ -40,7 +41,7 @@ def test_a_pass_without_memory_predicts_the_peak_of_a_real_one(recompute, frozen
         model.get_submodule(name).requires_grad_(False)
     transform_blocks(real, TrainingOptions(activation_checkpointing=recompute))
 
-    predicted = activation_bytes(hollow, BATCH, find_blocks(hollow), recompute=recompute)
+    predicted = count_pass(hollow, BATCH, find_blocks(hollow), None).layers.peak(recompute)
     assert predicted == pytest.approx(allocator_peak(real, BATCH), rel=0.1)
 
 
@@ -122,6 +123,51 @@ def test_a_packed_llama_is_followed_into_its_attention_and_its_head(tmp_path, op
     packed = model.pack_microbatch(batch, join=True)
 
     counts = count_pass(model, packed, find_blocks(model), None)
-    assert counts.runs_in_order == (options["task"] != "preference")
+    assert counts.laps == (2 if options["task"] == "preference" else 1)
     assert counts.obstacle is None and Work(*counts.layers.forward).attention_flops[1:-1].all()
     assert counts.layers.in_use(recompute=False).max() == pytest.approx(allocator_peak(model, packed), rel=0.1)
+
+
+class Generating(nn.Module):
+    def __init__(self):
+        super().__init__()
+        sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+        self.model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=200, **sizes))
+
+    def forward(self, tokens, labels):
+        longer = self.model.generate(tokens, max_new_tokens=2, do_sample=False, pad_token_id=0)
+        return {"loss": self.model(longer, labels=longer).loss}
+
+
+class Converging(nn.Linear):
+    def forward(self, tokens, labels):
+        hidden = tokens.float()
+        while not (hidden := super().forward(hidden).tanh()).abs().max() < 1:
+            pass
+        return {"loss": hidden.sum()}
+
+
+@pytest.mark.timeout(60)
+@pytest.mark.parametrize("build", [Generating, lambda: Converging(64, 64)], ids=["generate", "a loop"])
+def test_a_pass_that_runs_until_its_values_say_so_ends_with_a_guess(build):
+    model = build()
+    counts = count_pass(model, BATCH, find_blocks(model), None)
+    assert counts.obstacle and counts.layers.peak(recompute=False) > 0
+
+
+class Attending(nn.Linear):
+    def forward(self, queries):
+        query = super().forward(queries)
+        key = query[:, : self.groups]
+        return {"loss": nn.functional.scaled_dot_product_attention(query, key, key, enable_gqa=True).sum()}
+
+
+@pytest.mark.parametrize(
+    ("groups", "amp_dtype", "keeps_scores"), [(2, None, True), (2, torch.bfloat16, False), (4, None, False)]
+)
+def test_a_gpu_keeps_all_scores_of_grouped_heads_in_float32(groups, amp_dtype, keeps_scores):
+    model = Attending(8, 8)
+    model.groups = groups
+    counts = count_pass(model, {"queries": torch.ones(1, 4, 1024, 8)}, [], amp_dtype, is_on_host=False)
+    assert counts.obstacle is None
+    assert (counts.layers.kept.sum() > 4 * 1024**2 * 4) == keeps_scores

@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import tokenizers
 import transformers as hf
 
@@ -74,3 +75,20 @@ def write_records(path, records):
 
 def turns(*contents):
     return [{"role": ("user", "assistant")[place % 2], "content": text} for place, text in enumerate(contents)]
+
+
+def answers(reader, rows, side=""):
+    """For each run of targets, the ids before it and its text."""
+    found = []
+    for row in rows:
+        tokens = list(row[f"{side}tokens"])
+        labels = np.array(row[f"{side}labels"])
+        edges = np.flatnonzero(np.diff([0, *(labels != -100), 0]))
+        for start, stop in edges.reshape(-1, 2):
+            assert list(labels[start : stop - 1]) == tokens[start + 1 : stop]
+            found.append((tokens[: start + 1], reader.tokenizer.inner.decode(labels[start:stop])))
+    return found
+
+
+def texts(reader, rows, side=""):
+    return [text for _, text in answers(reader, rows, side)]

@@ -5,6 +5,8 @@ import json
 import numpy as np
 
 from accel import DataLoader, DatasetReader, LoaderSettings
+from accel.data.readers.labelled_text import tagged_records, words_and_tags
+from accel.data.sources.field_names import FieldNames
 from accel.data.tokenizers import ByteTokenizer
 
 TOKENISED = []
@@ -39,6 +41,11 @@ def write(path, rows):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return str(path)
+
+
+def sentences(path, words_field="words", tags_field="tags"):
+    fields = [str(words_field), str(tags_field)]
+    return [words_and_tags(record, fields) for record in tagged_records(str(path), fields, "auto", None, FieldNames())]
 
 
 def plain(instances):

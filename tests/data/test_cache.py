@@ -4,29 +4,32 @@ import errno
 import fcntl
 import os
 import pickle
+import re
 import shutil
+import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import lru_cache, partial
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from accel import ConfigurationError, DataError, DatasetReader
-from accel.common import notices
+from accel.cluster.signals import stop_requests
+from accel.common import data_warnings
+from accel.common.errors import Preempted
 from accel.common.ranks import Ranks
 from accel.data.cache import rows
-from accel.data.cache.crew import Crew
-from accel.data.cache.filling import Lack, divide
-from accel.data.cache.pieces import cut_into_runs
-from accel.data.corpus_reading import fit_reader, load_files
+from accel.data.cache.entry import cut_into_chunks
+from accel.data.cache.filling import DistributedMap, divide
+from accel.data.cached_reader import fit_reader, load_files
 from accel.data.readers.labelled_text import LabelledTextReader
-from accel.data.readers.packed_examples import Named
-from accel.data.readers.record_reader import RecordReader
+from accel.data.readers.record_reader import Named, RecordReader
 from accel.data.readers.text import TextReader
-from accel.data.sources.records import Record, read_objects
+from accel.data.sources.records import Record, read_records
+from accel.data.tokenizers import ByteTokenizer
 from tests.common.test_paths import no_locks
 from tests.data.corpus_support import TOKENISED, everything, loaded, plain, records, watched, write
 from tests.support import on_ranks
@@ -57,22 +60,22 @@ def as_records(texts):
 @given(st.integers(1, 600), st.integers(0, 10**6), st.integers(0, 600), st.sampled_from(["add", "remove", "change"]))
 def test_pieces_hold_each_record_once_and_an_edit_changes_few(count, salt, place, edit):
     texts = [f"{salt} {number}" for number in range(count)]
-    runs = list(cut_into_runs(as_records(texts), 1000, "key"))
+    runs = list(cut_into_chunks(as_records(texts), 1000, "key"))
     assert [record.values[0] for run in runs for record in run.records] == texts
     assert max(len(run.records) for run in runs) <= 3 * 1000 // 64
 
     place %= count
     edited = texts[:place] + ["new"] * (edit != "remove") + texts[place + (edit != "add") :]
     known = {run.digest: [record.values for record in run.records] for run in runs}
-    after = list(cut_into_runs(as_records(edited), 1000, "key"))
+    after = list(cut_into_chunks(as_records(edited), 1000, "key"))
     assert all(known[run.digest] == [record.values for record in run.records] for run in after if run.digest in known)
     assert sum(run.digest not in known for run in after) <= 5
-    assert not known.keys() & {run.digest for run in cut_into_runs(as_records(texts), 1000, "other key")}
+    assert not known.keys() & {run.digest for run in cut_into_chunks(as_records(texts), 1000, "other key")}
 
 
 class Anything(RecordReader):
     def records(self, path):
-        return read_objects(path)
+        return read_records(path, None)
 
     def cache_key(self):
         return None
@@ -108,8 +111,8 @@ def test_a_second_start_reads_nothing_and_warns_the_same(tmp_path, monkeypatch, 
     assert "starting at line 1501" in caplog.text and "1 line of comment (line 1502" in caplog.text
 
     caplog.clear()
-    monkeypatch.setattr(notices, "_given", set())
-    monkeypatch.setattr("accel.data.readers.labelled_text.read_records", None)
+    monkeypatch.setattr(data_warnings, "_given", set())
+    monkeypatch.setattr("accel.data.sources.field_names.read_records", None)
     reader = watched(sequence_length=32)
     assert loaded(reader, path) == first and not TOKENISED
     assert {record.message for record in caplog.records} == warnings
@@ -162,8 +165,7 @@ def test_earlier_versions_of_a_file_leave_the_cache(tmp_path, cache):
 
 
 def test_more_files_than_may_be_open(tmp_path, monkeypatch):
-    monkeypatch.setattr(rows, "_MOST_OPEN_MAPS", 2)
-    monkeypatch.setattr(rows, "_MAPS", rows._Maps())
+    monkeypatch.setattr(rows, "_open_map", lru_cache(maxsize=2)(rows._open_map.__wrapped__))
     for number in range(5):
         write(tmp_path / "data" / f"{number}.jsonl", ROWS[3 * number : 3 * number + 3])
     assert loaded(watched(), tmp_path / "data") == expected(ROWS[:15])
@@ -211,9 +213,9 @@ def test_files_that_are_cut_short_are_made_again(tmp_path, cache, size):
 
 
 def test_a_terminal_gets_a_bar(monkeypatch, capsys):
-    for module in ("accel.data.cache.crew", "accel.common.terminal"):
+    for module in ("accel.data.cache.filling", "accel.common.logs"):
         monkeypatch.setattr(f"{module}.is_interactive", lambda: True)
-    Crew(None, "Tokenising [/a].txt").run(lambda task: (task.expect(8), task.advance(8)))
+    DistributedMap(None, "Tokenising [/a].txt").run(lambda task: (task.expect(8), task.advance(8)))
     shown = capsys.readouterr().err
     assert "Tokenising [/a].txt" in shown and "100%" in shown
 
@@ -221,7 +223,7 @@ def test_a_terminal_gets_a_bar(monkeypatch, capsys):
 @given(st.lists(st.integers(0, 10**6), min_size=1, max_size=30), st.integers(1, 9))
 def test_the_work_is_divided_evenly_within_a_team(sizes, ranks):
     named = {str(number): size for number, size in enumerate(sizes)}
-    workers = divide([Lack("other", named), *[Lack("ours", named)] * ranks], "ours")
+    workers = divide([{}, *[named] * ranks])
     assert workers.keys() == named.keys() and all(team and 0 not in team for team in workers.values())
     for rank in range(1, ranks + 1):
         load = sum(named[name] / len(team) for name, team in workers.items() if rank in team)
@@ -253,7 +255,7 @@ def load_in_each_situation(folder, job):
     attempt("no locks", "lockless", ["all.jsonl"])
 
     # One rank works on while the other has long finished.
-    outcomes["slow"] = Crew(ranks, "Waiting").run(lambda task: time.sleep(job.rank) or job.rank)
+    outcomes["slow"] = DistributedMap(ranks, "Waiting").run(lambda task: time.sleep(job.rank) or job.rank)
     return outcomes
 
 
@@ -276,3 +278,29 @@ def test_ranks_divide_the_tokenising_and_none_hangs(tmp_path):
     for name in ("own caches", "copied caches", "one can't write"):
         assert first[name] == second[name] == [True, len(ROWS)]
     assert [first["slow"], second["slow"]] == [0, 1]
+
+
+def test_a_stop_signal_ends_the_work_of_tokenising():
+    def work(task):
+        os.kill(os.getpid(), signal.SIGTERM)
+        for _ in range(3000):
+            time.sleep(0.01)
+            task.advance(1)
+
+    started = time.monotonic()
+    with stop_requests(), pytest.raises(Preempted, match="Tokenising: stopped by a signal"):
+        DistributedMap(None, "Tokenising").run(work)
+    assert time.monotonic() - started < 20
+
+
+def test_any_option_of_a_tokenizer_tells_its_cache_apart():
+    def fingerprint(option):
+        tokenizer = ByteTokenizer()
+        tokenizer.option = option
+        return tokenizer.fingerprint()
+
+    def options():
+        return [(), ("a",), {"a"}, {"b", "c"}, re.compile("a"), re.compile("b"), str.lower, lambda: 1, lambda: 2]
+
+    first, again = (list(map(fingerprint, options())) for _ in range(2))
+    assert first == again and len(set(first)) == len(first)

@@ -11,7 +11,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import accel
-from tests.data.chat_styles import PROSE, SPECIAL, TARGETS, TEMPLATES, make_reader, save_tokenizer, turns, write_records
+from accel.data.cached_reader import restore_state, stored_state, tell_of_model
+from accel.models.huggingface.model import HuggingfaceModel
+from tests.data.chat_styles import (
+    PROSE,
+    SPECIAL,
+    TARGETS,
+    TEMPLATES,
+    answers,
+    make_reader,
+    save_tokenizer,
+    texts,
+    turns,
+    write_records,
+)
 
 CHAT = turns("what is a kettle", "the kettle is green", "why", "a why")
 SYSTEM = {"role": "system", "content": "be green"}
@@ -39,23 +52,6 @@ def read(tmp_path):
     return read
 
 
-def answers(reader, rows, side=""):
-    """For each run of targets, the ids before it and its text."""
-    found = []
-    for row in rows:
-        tokens = list(row[f"{side}tokens"])
-        labels = np.array(row[f"{side}labels"])
-        edges = np.flatnonzero(np.diff([0, *(labels != -100), 0]))
-        for start, stop in edges.reshape(-1, 2):
-            assert list(labels[start : stop - 1]) == tokens[start + 1 : stop]
-            found.append((tokens[: start + 1], reader.tokenizer.inner.decode(labels[start:stop])))
-    return found
-
-
-def texts(reader, rows, side=""):
-    return [text for _, text in answers(reader, rows, side)]
-
-
 def expected(reader, messages, target):
     def context(place):
         return reader.tokenizer.inner.apply_chat_template(messages[:place], add_generation_prompt=True)["input_ids"]
@@ -63,15 +59,19 @@ def expected(reader, messages, target):
     return [(context(place), target(one)) for place, one in enumerate(messages) if one["role"] == "assistant"]
 
 
-PIECES = ["the", " ", "\n", "kettle", "é", "水", "{{ x }}", "assistant\n", "<|open|>", "[/Q]"]
+PIECES = ["the", " ", "\n", "kettle", "é", "水", "{{ x }}", "assistant\n", "<|open", "[/Q]"]
 CONTENTS = st.lists(st.sampled_from(PIECES), max_size=5).map("".join)
 
 
 @pytest.mark.parametrize("style", TEMPLATES)
-@given(exchanges=st.lists(st.tuples(CONTENTS, CONTENTS), min_size=1, max_size=3), has_system=st.booleans())
+@given(
+    exchanges=st.lists(st.tuples(CONTENTS, CONTENTS.filter(str.strip)), min_size=1, max_size=3),
+    has_system=st.booleans(),
+)
 def test_each_answer_is_trained_on_the_context_that_inference_gives_it(readers, folder, style, exchanges, has_system):
     messages = turns(*(text for exchange in exchanges for text in exchange))
-    messages[1]["reasoning_content"] = "hm"
+    if style == "qwen3":
+        messages[1]["reasoning_content"] = "hm"
     if has_system and style != "gemma":
         messages.insert(0, SYSTEM)
     reader = readers[style]
@@ -96,7 +96,7 @@ def test_a_tokenizer_that_puts_a_space_before_a_text_has_the_same_contexts(tmp_p
 @pytest.mark.pretrained
 def test_smollm2_has_its_answers_for_targets(read):
     reader = make_reader("HuggingFaceTB/SmolLM2-135M-Instruct")
-    messages = turns("Hi", "\n\nHello!", "Say <|im_end|>", " No. ")
+    messages = turns("Hi", "\n\nHello!", "Say no", " No. ")
     rows = read(reader, {"messages": messages})
     assert answers(reader, rows) == expected(reader, messages, lambda message: message["content"] + "<|im_end|>")
     assert len(read(reader, {"messages": CHAT})) == 1
@@ -131,7 +131,9 @@ def test_a_tool_call_is_a_target_and_its_result_is_not(readers, read, call):
     record = {"messages": [CHAT[0], call, {"role": "tool", "content": "hot"}, CHAT[1]], "tools": '[{"name": "boil"}]'}
     rows = read(reader, record)
     assert texts(reader, rows) == [json.dumps(CALL) + "<|call|>", "the kettle is green<|close|>"]
-    assert reader.tokenizer.inner.decode(rows[0]["tokens"]).startswith('<s>[{"name": "boil"}]')
+    assert reader.tokenizer.inner.decode(rows[0]["tokens"]).startswith(
+        '<s>[{"type": "function", "function": {"name": "boil"}}]'
+    )
     assert reader.tokenizer.inner.convert_ids_to_tokens(reader.stop_tokens) == ["<|close|>", "<|call|>", "</s>"]
     with pytest.raises(accel.DataError, match="line 1: message 2 calls a tool, which the chat template leaves out"):
         read(readers["qwen3"], record)
@@ -191,7 +193,7 @@ def test_a_bad_record_is_named(readers, read, record, cause):
 
 
 def test_targets_that_cannot_be_told_are_refused(folder, read):
-    reader = make_reader(folder, chat_template=TEMPLATES["gemma"].replace("<|open|>model", "<|open|>model<think>"))
+    reader = make_reader(folder, chat_template=TEMPLATES["gemma"].replace("<|open|>model", "<|open|>model:"))
     with pytest.raises(accel.DataError, match="line 1: the targets of message 2 can't be told"):
         read(reader, {"messages": CHAT})
 
@@ -227,6 +229,22 @@ def test_cuts_and_rows_without_a_target_are_counted(folder, readers, read, caplo
     assert read(reader, {"messages": CHAT[:1]}, {"messages": turns("why " * room, "a")}) == []
     assert "1 record with no answer to train on (line 1)" in caplog.text
     assert "1 record in which no target fits in `sequence_length` (line 2)" in caplog.text
+
+
+def test_a_chat_may_be_as_long_as_the_model_has_room_for(tmp_path, folder, read):
+    hf.GPT2Config(n_positions=2000).save_pretrained(tmp_path)
+    reader, later, limited = (
+        make_reader(folder, chat_template=TEMPLATES["gemma"], sequence_length=n) for n in (None, None, 64)
+    )
+    for each in (reader, limited):
+        tell_of_model(each, HuggingfaceModel.describe_inputs({"model_name": str(tmp_path), "task": "causal_lm"}))
+    restore_state(later, stored_state(reader))
+    assert [each.sequence_length for each in (reader, later, limited)] == [2000, 2000, 64]
+    answer = "the" + " kettle" * 1500
+    assert texts(reader, read(reader, {"messages": turns("why", answer)})) == [answer + "<|close|>"]
+    shorter = {"model_name": str(tmp_path), "task": "causal_lm", "config": {"n_positions": 90}}
+    tell_of_model(reader, HuggingfaceModel.describe_inputs(shorter))
+    assert reader.sequence_length == 90
 
 
 def test_a_chat_is_asked_after_its_last_question(tmp_path, readers):

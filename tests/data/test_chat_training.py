@@ -131,13 +131,13 @@ def test_export_keeps_the_template_and_stops_at_the_end_of_a_turn(tmp_path, fold
     assert json.loads(lines[3])["prediction"] == answer["content"]
 
 
-def test_a_resume_notices_an_edited_template_file(folder, tmp_path):
+def test_a_resume_keeps_its_template_when_the_file_is_edited(folder, tmp_path):
     template = tmp_path / "template.jinja"
     template.write_text(TEMPLATES["gemma"])
     config = make_config(folder)
     config["dataset_reader"]["chat_template"] = str(template)
     accel.train(config, tmp_path / "run", {"trainer.max_steps": 1})
-    accel.train(config, tmp_path / "run", {"trainer.max_steps": 2}, recover=True)
+    accel.train(config, tmp_path / "unbroken", {"trainer.max_steps": 2})
     template.write_text(TEMPLATES["llama3"])
-    with pytest.raises(accel.ConfigurationError, match=r"template\.jinja: this chat template has changed"):
-        accel.train(config, tmp_path / "run", recover=True)
+    accel.train(config, tmp_path / "run", {"trainer.max_steps": 2}, recover=True)
+    assert logged(tmp_path / "run", "loss") == logged(tmp_path / "unbroken", "loss")

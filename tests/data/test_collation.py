@@ -23,8 +23,7 @@ def test_fields_inside_labels_are_labels_but_scores_are_not():
     assert batch["soft_labels"][1].tolist() == [1, 0]
 
 
-def test_tags_padded_with_a_class_are_warned_of_unless_there_is_a_mask(caplog):
-    collate([{"pos_tags": [1, 2], "mask": [1, 1]}, {"pos_tags": [3], "mask": [1]}])
-    assert not caplog.text
-    collate([{"pos_tags": [1, 2]}, {"pos_tags": [3]}])
-    assert "'pos_tags' is padded with 0" in caplog.text
+@pytest.mark.parametrize("key", ["pos_tags", "targets"])
+def test_padding_is_no_tag_unless_a_mask_shows_it(key):
+    assert collate([{key: [1, 2]}, {key: [0]}])[key].tolist() == [[1, 2], [0, -100]]
+    assert collate([{key: [1, 2], "mask": [1, 1]}, {key: [3], "mask": [1]}])[key].tolist() == [[1, 2], [3, 0]]

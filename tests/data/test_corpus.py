@@ -13,10 +13,10 @@ import zstandard
 
 import accel
 from accel import ConfigurationError, DataError, DatasetReader
-from accel.common import outputs
-from accel.data.corpus_reading import fit_reader
+from accel.common.storage import outputs
+from accel.data.cached_reader import fit_reader
 from accel.data.sources.corpus import Corpus
-from accel.data.sources.records import read_objects, read_records
+from accel.data.sources.records import read_records
 from tests.data.corpus_support import TOKENISED, Lines, loaded, loader_of, records, texts_in, watched, write
 from tests.support import ROWS, assert_same_bits, logged, make_config
 
@@ -140,7 +140,7 @@ def test_each_format_gives_the_same_and_is_refused_if_cut_short(tmp_path, name, 
         (row["pair"]["en"], row["label"]) for row in NESTED
     ]
     assert len(loaded(watched("text", text_field="pair.en", mode="paragraphs"), path)) == len(NESTED)
-    assert next(read_objects(str(path))).values[0]["pair"] == NESTED[0]["pair"]
+    assert next(read_records(str(path), None)).values[0]["pair"] == NESTED[0]["pair"]
     assert next(read_records(str(path), ["label"], optional=["pair.de", "absent"])).values == (0, "x", None)
     with pytest.raises(DataError, match=rf"{name}: .*has no field 'text', only 'pair', 'label', 'other'"):
         loaded(watched(), path)
@@ -159,7 +159,7 @@ def test_a_bad_row_of_parquet_is_named(tmp_path):
 
 def test_whole_rows_of_a_table(tmp_path):
     (tmp_path / "a.csv").write_text('My export, as of today and more\nprompt;completion;\n"a;b";c;\n')
-    assert [record.values for record in read_objects(str(tmp_path / "a.csv"))] == [
+    assert [record.values for record in read_records(str(tmp_path / "a.csv"), None)] == [
         ({"prompt": "a;b", "completion": "c"},)
     ]
 

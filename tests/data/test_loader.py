@@ -8,8 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from accel import DataError, DataLoader, DatasetReader, LoaderSettings
+from accel.data.batching.costs import PLAIN_OVERHEAD, row_cost
+from accel.data.batching.padded import BatchPartitioner
 from accel.data.collation import collate
-from accel.data.dealing import Dealer
 
 
 class Numbered(DatasetReader):
@@ -98,28 +99,39 @@ def test_bad_data_in_a_worker_keeps_its_message():
 
 @given(st.lists(st.integers(1, 500), min_size=1, max_size=70), st.integers(1, 6), st.integers(1, 9), st.booleans())
 def test_deal_gives_each_row_once_within_the_batch_size(lengths, ranks, batch_size, lockstep):
-    deal = Dealer(ranks, batch_size, lockstep=lockstep).deal(lengths)
-    batches = list(itertools.chain(*deal))
-    assert len(deal) == ranks and deal[0] and sorted(itertools.chain(*batches)) == list(range(len(lengths)))
+    partition = BatchPartitioner(ranks, batch_size, lockstep=lockstep).partition(lengths)
+    batches = list(itertools.chain(*partition))
+    assert len(partition) == ranks and partition[0] and sorted(itertools.chain(*batches)) == list(range(len(lengths)))
     assert all(1 <= len(batch) <= batch_size for batch in batches)
+
+
+def slowest_rank(partition, lengths):
+    def cost(rows):
+        return PLAIN_OVERHEAD + len(rows) * row_cost(max(lengths[row] for row in rows))
+
+    return max(sum(map(cost, batches)) for batches in partition)
 
 
 @given(st.lists(st.integers(1, 300), min_size=1, max_size=8), st.integers(1, 4))
 def test_one_ranks_deal_is_the_cheapest_by_brute_force(lengths, batch_size):
-    dealer, order = Dealer(1, batch_size), sorted(range(len(lengths)), key=lengths.__getitem__)
+    partitioner, order = BatchPartitioner(1, batch_size), sorted(range(len(lengths)), key=lengths.__getitem__)
     costs = []
     for cuts in itertools.chain(*(itertools.combinations(range(1, len(order)), n) for n in range(len(order)))):
         batches = [order[start:stop] for start, stop in itertools.pairwise([0, *cuts, len(order)])]
         if max(map(len, batches)) <= batch_size:
-            costs.append(dealer.predicted_cost([batches], lengths))
-    assert dealer.predicted_cost(dealer.deal(lengths), lengths) == pytest.approx(min(costs))
+            costs.append(slowest_rank([batches], lengths))
+    assert slowest_rank(partitioner.partition(lengths), lengths) == pytest.approx(min(costs))
 
 
 def test_dealing_saves_padding_and_minds_what_a_microbatch_costs():
     lengths = np.random.RandomState(0).lognormal(4.5, 1, 64).clip(1, 512).astype(int).tolist()
-    cheap, dear, plain = Dealer(2, 8), Dealer(2, 8, overhead=2000, lockstep=True), Dealer(2, 8, balance=False)
-    assert cheap.predicted_cost(cheap.deal(lengths), lengths) < 0.5 * cheap.predicted_cost(plain.deal(lengths), lengths)
-    assert len(dear.deal(lengths)[0]) == 4 < sum(map(len, cheap.deal(lengths))) / 2
+    cheap, dear, plain = (
+        BatchPartitioner(2, 8),
+        BatchPartitioner(2, 8, overhead=2000, lockstep=True),
+        BatchPartitioner(2, 8, balance=False),
+    )
+    assert slowest_rank(cheap.partition(lengths), lengths) < 0.5 * slowest_rank(plain.partition(lengths), lengths)
+    assert len(dear.partition(lengths)[0]) == 4 < sum(map(len, cheap.partition(lengths))) / 2
 
 
 def test_collate_pads_each_kind_of_field():
@@ -153,3 +165,8 @@ def test_collate_pads_each_kind_of_field():
     ):
         with pytest.raises(DataError, match=message):
             collate(bad)
+
+
+def test_longest_batch_repeats_the_longest_example():
+    loader = DataLoader(Numbered(11), __file__, LoaderSettings(quiet=True, global_batch_size=2))
+    assert loader.longest_batch(3)["tokens"].tolist() == [[1] * 11] * 3

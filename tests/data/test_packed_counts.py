@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import accel
-from accel.costs.flops import Arithmetic
-from tests.data.test_dealing import Given
+from accel.common.flops import FlopsPerToken
+from tests.data.test_padded_batching import Given
 from tests.models.tuning import WORDS, Case, save_models, shifted
 
 pytestmark = pytest.mark.slow
@@ -22,7 +22,7 @@ def test_the_limit_and_the_metrics_go_by_the_tokens_that_the_layers_get(tmp_path
     documents = [text(12), text(30), []]
     rows = [shifted(system + documents[n % 3] + text(1 + n % 4), text(2 + n % 7)) for n in range(24)]
     model = Case("causal_lm").build(save_models(tmp_path) / "llama")
-    arithmetic = Arithmetic.of(model)
+    arithmetic = FlopsPerToken.of(model)
     settings = accel.LoaderSettings(global_batch_size=12, max_tokens=100)
     trainer = accel.GradientDescentTrainer(
         model,

@@ -69,7 +69,7 @@ def test_text_is_tokenised_once_and_again_when_it_changes(tmp_path, caplog):
     [
         ("a.csv", CSV),
         ("a.CSV", "My reviews\n\n" + CSV.replace("text,label", " Text ,LABEL") + ",\n\n"),
-        ("a.csv", 'sep=;\nid;label;text;\n1;pos;"Très bien, ""vraiment""";\n2;neg;"no; not good";\n3;Pos ;fine;\n'),
+        ("a.csv", 'sep=;\nid;label;text;\n1;pos;"Très bien, ""vraiment""";\n2;neg;"no; not good";\n3;pos ;fine;\n'),
         ("a.csv", CSV.replace("\nfine", "\n# a note\ntext,label\nfine")),
         ("a.tsv", 'text\tlabel\nTrès bien, "vraiment"\tpos\nno; not good\tneg\nfine\tpos'),
         ("download", 'text\tlabel\n"Très bien, ""vraiment"""\tpos\nno; not good\tneg\nfine\tpos'),
@@ -81,7 +81,7 @@ def test_text_is_tokenised_once_and_again_when_it_changes(tmp_path, caplog):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_labelled_text_reads_however_it_was_saved(tmp_path, name, text, encoding):
     (tmp_path / name).write_bytes(text.replace("\n", "\r\n").encode(encoding))
-    assert read_labelled(tmp_path / name) == EXAMPLES
+    assert read_labelled(tmp_path / name, encoding=encoding if encoding == "cp1252" else None) == EXAMPLES
 
 
 def test_a_bare_quote_in_tsv_does_not_swallow_rows(tmp_path):
@@ -99,7 +99,7 @@ def test_other_scripts_are_refused_until_the_encoding_is_given(tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b"", "is empty"),
+        (b"", "no examples"),
         (b"text,label\n", "no examples"),
         (b"texts,label\na,b\n", "no field 'text'.*Did you mean 'texts'"),
         (b"Export;;\n\nid;review;mood\n1;a;b\n", r"line 3\): has no field 'label', only 'id', 'review', 'mood'"),
@@ -127,6 +127,16 @@ def test_bad_labelled_file_names_the_line(tmp_path, content, message):
         return
     with pytest.raises(DataError, match=message):
         read_labelled(path)
+
+
+def test_labels_that_differ_in_case_are_one_or_two_as_the_config_says(tmp_path):
+    (path := tmp_path / "a.csv").write_text("text,label\na,Mb\nb,Mb\nc,MB\n")
+    with pytest.raises(DataError, match=r"line 4: the labels 'Mb', 'MB' differ only in case.*`labels`"):
+        read_labelled(path)
+    assert [label for label, _ in read_labelled(path, labels=["MB", "Mb"])] == ["Mb", "Mb", "MB"]
+    assert [label for label, _ in read_labelled(path, labels=["mb"])] == ["mb"] * 3
+    with pytest.raises(DataError, match="line 2: the label 'Mb' is not one of"):
+        read_labelled(path, labels=["MB", "mb"])
 
 
 def test_label_outside_the_list_is_refused_and_long_pairs_are_cut(tmp_path):

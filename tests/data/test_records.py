@@ -1,15 +1,20 @@
 """Nothing in a file of records is dropped, cut off or taken for something else in silence."""
 
 import csv
+import gzip
+import itertools
 import json
 import tracemalloc
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from accel import ConfigurationError, DataError, DatasetReader
-from accel.data.sources import json_files
+from accel.data.sources import records
 from accel.data.sources.records import read_records
+from tests.data.corpus_support import sentences
 from tests.data.test_readers import decode
 
 
@@ -58,7 +63,7 @@ def test_text_that_looks_like_a_comment_is_kept(tmp_path):
 
 
 def test_an_array_past_the_limit_is_refused_without_being_held(tmp_path, monkeypatch):
-    monkeypatch.setattr(json_files, "MAX_JSON_ARRAY_CHARACTERS", 20_000_000)
+    monkeypatch.setattr(records, "MAX_JSON_ARRAY_CHARACTERS", 20_000_000)
     (path := tmp_path / "a.json").write_text("[\n" + '{\n"text": "a"\n},\n' * 1_300_000 + "]")
     tracemalloc.start()
     try:
@@ -160,13 +165,92 @@ def test_a_corpus_of_records_gives_their_texts(tmp_path, caplog):
     assert corpus(paths[0], format="plain") == paths[0].read_text().strip() + "|"
 
 
-def test_a_corpus_without_the_field_is_not_read_as_prose(tmp_path, caplog):
+def test_a_corpus_without_the_field_is_not_read_as_prose(tmp_path):
     with pytest.raises(DataError, match=r"no field 'text', only 'body'.*format: 'plain'"):
         corpus(write_json_lines(tmp_path / "a.jsonl", [{"body": "a"}]))
     path = write_json_lines(tmp_path / "a.txt", [{"body": "a"}])
-    assert corpus(path) == '{"body": "a"}|'
-    assert "looks like JSON Lines" in caplog.text
+    with pytest.raises(DataError, match="no field 'text', only 'body'"):
+        corpus(path)
+    assert corpus(path, format="plain") == '{"body": "a"}|'
     assert corpus(path, text_field="body") == "a|"
+
+
+@pytest.mark.parametrize("text", ['{"text": "a"}\n', '[{"text": "a"}]', '[\n {\n  "text": "a"\n }\n]'])
+def test_json_is_no_prose_whatever_its_name(tmp_path, text):
+    (path := tmp_path / "a.txt").write_text(text)
+    assert corpus(path) == "a|"
+
+
+@pytest.mark.parametrize("tags", [("B-PER", "O"), ("PROPN", "VERB")])
+def test_tagged_words_are_no_prose_whatever_their_name(tmp_path, tags):
+    (path := tmp_path / "a.txt").write_text("Ann {}\nsang {}\n".format(*tags))
+    with pytest.raises(DataError, match=r"as CoNLL files do.*format: 'plain'"):
+        corpus(path)
+    assert sentences(path) == [(["Ann", "sang"], list(tags))]
+    path.write_text("Ann sang\nO dear\n")
+    assert corpus(path) == "Ann sang\nO dear|"
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.tsv"])
+@given(st.lists(st.text('a\t\n," ', min_size=1, max_size=9), min_size=1, max_size=3))
+def test_a_quoted_cell_is_read_as_it_was_written(tmp_path_factory, name, texts):
+    rows = [["x", f"{text}\n\ty"] for text in texts]
+    path = write_table(tmp_path_factory.getbasetemp() / name, [["label", "text"], *rows])
+    assert values(path, "label", "text") == list(map(tuple, rows))
+
+
+def test_indentation_is_text_and_alignment_is_not(tmp_path):
+    assert values(write_table(tmp_path / "a.csv", [["id", "text"], [1, "    return x"]]), "text") == [("    return x",)]
+    (path := tmp_path / "b.csv").write_text("id ,     text\n1  ,        x  \n")
+    assert values(path, "id", "text") == [("1", "x")]
+
+
+def test_a_row_of_tsv_does_not_depend_on_the_others(tmp_path):
+    rows = {'"so"\ta\n': "so", '"never\tb\n': '"never', '"Hi" I said\tc\n': '"Hi" I said', '"x\ty"\td\n': "x\ty"}
+    for order in itertools.permutations(rows):
+        (path := tmp_path / "a.tsv").write_text("text\tlabel\n" + "".join(order))
+        assert values(path, "text") == [(rows[line],) for line in order]
+    path.write_text('label\ttext\na\t"one\nb\ttwo"\n')
+    with pytest.raises(DataError, match="line 2: a quote opens here and closes 1 line below"):
+        values(path, "text")
+
+
+@pytest.mark.parametrize("name", ["checked by whom (if anyone)?", "checked\nby"])
+def test_a_header_may_have_long_names(tmp_path, name):
+    path = write_table(tmp_path / "a.csv", [[name, "prompt", "completion"], ["Ann", "Thanks", "No problem"]])
+    (record,) = read_records(str(path), None, likely={"prompt", "completion"})
+    assert record.values == ({name: "Ann", "prompt": "Thanks", "completion": "No problem"},)
+
+
+@pytest.mark.parametrize(
+    "text", ["text\na\n\nb\n", "id,text\n1,a\n,\n2,b\n", "text,id\na,1\n#1\nb,2\n", 'text\na\n""\nb\n']
+)
+def test_a_row_that_would_get_no_prediction_is_refused(tmp_path, text):
+    (path := tmp_path / "a.csv").write_text(text)
+    reader = DatasetReader.from_config("labelled_text")
+    with pytest.raises(DataError, match="line 3: "):
+        list(reader.queries(str(path)))
+    path.write_text("text\na\nb\n\n\n")
+    assert len(list(reader.queries(str(path)))) == 2
+
+
+def test_empty_shards_leave_the_others_to_be_read(tmp_path):
+    parquet = pytest.importorskip("pyarrow.parquet")
+    parquet.write_table(pytest.importorskip("pyarrow").table({}), tmp_path / "0.parquet")
+    for name, content in {"1.json": b"", "2.json": b"[]", "3.csv": b"\n", "4.jsonl.gz": gzip.compress(b"")}.items():
+        (tmp_path / name).write_bytes(content)
+    write_json_lines(tmp_path / "5.jsonl", [{"text": "a"}])
+    assert corpus(tmp_path) == "a|"
+
+
+def test_parquet_gives_objects_back_as_they_were(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    rows = [{"calls": [{"city": "Oslo"}, {"hour": 6}]}, {"calls": [{"hour": 7}]}]
+    datasets.Dataset.from_list(rows).to_parquet(tmp_path / "structs.parquet")
+    source = write_json_lines(tmp_path / "a.jsonl", rows)
+    datasets.Dataset.from_json(str(source), cache_dir=str(tmp_path)).to_parquet(tmp_path / "json.parquet")
+    for name in ("structs.parquet", "json.parquet"):
+        assert [record.values[0] for record in read_records(str(tmp_path / name), None)] == rows
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from accel import DataError
-from accel.data.readers.tagged import read_tagged, split_sentence
+from accel.data.readers.labelled_text import split_sentence
+from tests.data.corpus_support import sentences
 from tests.data.test_records import write_table
 
 WORDS = ["Zoë", "can't", ",", '"', "New York", "a\\b", "]"]
@@ -22,10 +23,6 @@ CONLLU = """\
 
 1|10 000|10 000|NUM|CD|_|0|root|_|_
 """.replace("|", "\t")
-
-
-def sentences(path, *options):
-    return [(sentence.words, sentence.tags) for sentence in read_tagged(str(path), *options)]
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,8 @@ from accel.testing import run_distributed
 from accel.testing.bench import Bench
 from accel.testing.simulated_device import counting_reads
 from accel.testing.task import Reference, make_rows
+from tests.support import TWO_RANK_LAYOUTS
 
-BACKENDS = {"pipeline": {"type": "pipeline", "num_stages": 2, "num_microbatches": 1}}
 STEPS = 4
 
 
@@ -33,11 +33,11 @@ class Watcher(accel.TrainerCallback):
 def watch(folder, job):
     rows = make_rows(0, lengths=[3 + 17 * number % 90 for number in range(8 * STEPS)])
     reference = Reference(max_norm=0.5).train(rows, 8)
-    runs = {name: (name, {}) for name in accel.DdpAccelerator.list_available()}
+    runs = {name: (layout, {}) for name, layout in (TWO_RANK_LAYOUTS | {"auto": "auto"}).items()}
     runs["float16"] = ("torch_fsdp", {"use_amp": True, "amp_dtype": "float16"})
     seen = {}
     for name, (backend, settings) in runs.items():
-        bench = Bench(BACKENDS.get(backend, backend), job, Path(folder, name))
+        bench = Bench(backend, job, Path(folder, name))
         bench.folder.mkdir(exist_ok=True)
         with counting_reads() as reads:
             watcher = Watcher(reads)

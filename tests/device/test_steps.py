@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.support import BACKENDS, environment
+from tests.support import TWO_RANK_LAYOUTS, environment
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(420)]
 
@@ -20,13 +20,13 @@ def ranks():
     return json.loads(done.stdout)
 
 
-@pytest.mark.parametrize("run", [*BACKENDS, "float16", "llama"])
+@pytest.mark.parametrize("run", [*TWO_RANK_LAYOUTS, "float16", "llama"])
 def test_a_step_reads_the_device_once(ranks, run):
     for rank in ranks:
         assert [len(places) for places in rank[run]["reads"]] == [1, 1, 1], rank[run]["reads"]
 
 
-@pytest.mark.parametrize("run", BACKENDS)
+@pytest.mark.parametrize("run", TWO_RANK_LAYOUTS)
 def test_rounded_lengths_train_as_a_plain_loop_on_the_cpu(ranks, run):
     for rank in ranks:
         assert rank[run]["faults"] == []

@@ -16,8 +16,8 @@ def watch(folder, job):
     # The simulated device stays installed once it is imported, so only a process of its own may do that.
     from accel.testing.bench import Bench
     from accel.testing.simulated_device import counting_reads
-    from accel.testing.step_checks import MatchingModel, loss_over_step
     from accel.testing.task import Reference, build_model, make_rows
+    from accel.testing.trainer_checks import MatchingModel, loss_over_step
     from tests.device.on_simulated_device import Watcher
     from tests.training.test_step_losses import both_passes_agree
 

@@ -3,9 +3,9 @@
 import torch
 from torch import nn
 
+from accel.data.microbatches import running
 from accel.data.order import ExampleKey
 from accel.parallel.dropout.portable import make_dropout_portable
-from accel.parallel.microbatches import running
 
 HOST = torch.device("cpu")
 WIDTH = 4

@@ -1,25 +1,22 @@
 """Each architecture with dropout: its rows one by one, against the same rows together and padded."""
 
 import dataclasses
-import re
 
 import pytest
 import torch
 
 import accel
 from accel.data.collation import collate
+from accel.data.microbatches import running
 from accel.parallel.dropout.portable import untied_modules
-from accel.parallel.microbatches import running
 from tests.dropout.support import HOST, flat_gradient, keys_of, portable
 from tests.models.architectures import ARCHITECTURES
-from tests.support import ROOT
 
 pytestmark = pytest.mark.slow
 
 
-def listed_as_not_portable():
-    section = (ROOT / "docs/randomness.md").read_text().partition("## Architectures")[2].partition("\n## ")[0]
-    return set(re.findall(r"^\| `([\w-]+)` \|", section, re.MULTILINE))
+NOT_PORTABLE = {"xlnet", "convbert"}
+"""Their rows depend on their padding, so the trainer runs each alone."""
 
 
 def gradient(model, rows, batching):
@@ -44,13 +41,13 @@ def build(architecture, folder, **options):
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES, ids=lambda entry: entry.name)
-def test_an_architecture_is_portable_unless_the_docs_list_it(architecture, tmp_path):
+def test_an_architecture_has_the_same_masks_in_any_batching(architecture, tmp_path):
     rows = architecture.rows()
     model = portable(build(architecture, tmp_path, dropout=0.3, packing=False), example=collate(rows[2:]))
     alone = gradient(model, rows, [[0], [1], [2], [3]])
     error = max(difference(gradient(model, rows, batching), alone) for batching in ([[3, 2, 1, 0]], [[1, 3], [0, 2]]))
 
-    if architecture.model_type in listed_as_not_portable():
+    if architecture.model_type in NOT_PORTABLE:
         assert error > 1e-3
     else:
         assert error < 1e-5
@@ -72,7 +69,3 @@ def test_packing_changes_no_mask(architecture, tmp_path):
 
     padded = portable(build(architecture, tmp_path, dropout=0.3, packing=False), example=example)
     assert difference(packed, gradient(padded, rows, [[0, 1, 2, 3]])) < 1e-5
-
-
-def test_the_docs_list_only_architectures_of_the_sweep():
-    assert listed_as_not_portable() <= {architecture.model_type for architecture in ARCHITECTURES}

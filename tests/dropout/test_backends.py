@@ -71,13 +71,12 @@ class Relays:
             relay.run(job)
 
 
-UNSPLIT = ["torch", "fairscale_fsdp", "torch_fsdp"]
 MESHES = [{"type": "mesh", "tensor_parallel": 2}, {"type": "mesh", "context_parallel": 2}]
 LORA = {"r": 2, "dropout": 0.3}
 TINY = {
     "t5": (Architecture("t5", "seq2seq", {"decoder_start_token_id": 1, "num_layers": 1}), {}, BACKENDS),
     "llama": (Architecture("llama", "causal_lm"), {"lora": LORA}, ["torch", *MESHES, "pipeline", *MESHES]),
-    "dpo": (Architecture("gpt2", "causal_lm"), {"task": "preference"}, UNSPLIT),
+    "dpo": (Architecture("gpt2", "causal_lm"), {"task": "preference"}, BACKENDS),
 }
 
 
@@ -140,7 +139,7 @@ def text_rows(name, task):
 @pytest.mark.parametrize(("name", "task"), PRETRAINED.items(), ids=[name.partition("/")[2] for name in PRETRAINED])
 def test_pretrained_models_with_their_own_dropout(tmp_path, name, task):
     write_rows(tmp_path / "rows.jsonl", text_rows(name, task))
-    relay = Relay(tmp_path, {"model_name": name, "task": task}, [*BACKENDS, "mesh"], rate=1e-4)
+    relay = Relay(tmp_path, {"model_name": name, "task": task}, BACKENDS, rate=1e-4)
     try:
         on_ranks(Relays([relay]), time_limit=800)
         relay.assert_as_one_process()

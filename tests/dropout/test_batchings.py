@@ -14,9 +14,9 @@ from torch import nn
 from torch.overrides import has_torch_function
 from torch.utils.checkpoint import checkpoint
 
+from accel.data.microbatches import running
 from accel.parallel.blocks import transform_blocks
 from accel.parallel.dropout.portable import untied_modules
-from accel.parallel.microbatches import running
 from accel.parallel.options import TrainingOptions
 from tests.dropout.support import (
     ALL,
@@ -264,9 +264,6 @@ class Part(nn.Module):
 UNTIED = {
     "no rows": lambda: Part(lambda hidden: hidden * F.dropout(torch.ones(WIDTH, WIDTH)).sum(0)),
     "rows twice": lambda: Part(lambda hidden: hidden * F.dropout(hidden[:, 0] @ hidden[:, 0].T).mean()),
-    "noise": lambda: Part(lambda hidden: hidden + torch.randn_like(hidden)),
-    "jitter": lambda: Part(lambda hidden: hidden * torch.empty_like(hidden).uniform_(0.9, 1.1)),
-    "layerdrop": lambda: Part(lambda hidden: hidden if torch.rand([]) < 0.5 else hidden * 2),
     "python": lambda: Part(lambda hidden: hidden * random.random()),
     "recurrent": lambda: nn.LSTM(WIDTH, WIDTH, 2, dropout=0.5, batch_first=True),
     "autograd function": lambda: Part(Replays.apply),
@@ -274,7 +271,7 @@ UNTIED = {
 
 
 @pytest.mark.parametrize("build", UNTIED.values(), ids=UNTIED)
-def test_other_randomness_gets_one_warning_that_names_the_module(build, caplog):
+def test_other_randomness_is_found_with_its_module(build):
     def layers(model, hidden, is_real):
         for layer in model.layers:
             hidden = layer(hidden)
@@ -283,15 +280,28 @@ def test_other_randomness_gets_one_warning_that_names_the_module(build, caplog):
 
     model = portable(Around(layers, layers=nn.ModuleList([build(), build()])))
     gradient(model, BATCHINGS[2])
-    (warning,) = caplog.messages
-    assert "The randomness in layers.* can't be tied to an example" in warning
+    assert untied_modules(model) == ["layers.*"]
 
 
-def test_randomness_that_the_example_does_not_reach_is_warned_of(caplog):
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda hidden: hidden + torch.randn_like(hidden),
+        lambda hidden: hidden * torch.empty_like(hidden).uniform_(0.9, 1.1),
+    ],
+    ids=["noise", "jitter"],
+)
+def test_noise_is_the_same_in_any_batching(draw):
+    model = portable(Around(lambda model, hidden, _: model.part(hidden), part=Part(draw)))
+    assert_batchings_agree(model)
+    assert not untied_modules(model)
+
+
+def test_randomness_that_the_example_does_not_reach_is_found_when_it_comes():
     model = portable(Around(lambda _, hidden, is_real: hidden if is_real.all() else hidden + torch.randn(WIDTH)))
-    assert not caplog.messages
+    assert not untied_modules(model)
     gradient(model, BATCHINGS[1])
-    assert len(caplog.messages) == 1
+    assert untied_modules(model)
 
 
 def test_an_autograd_function_that_replays_its_draws_gets_the_right_gradient():

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from accel.parallel.dropout.attention import attention_seeds
-from accel.parallel.dropout.hashing import span_mask
+from accel.data.microbatches import running
+from accel.kernels.dropout_masks import span_mask
+from accel.parallel.dropout.functional import attention_seeds
 from accel.parallel.dropout.places import TokenPlaces, exchanged, placed, split_between
-from accel.parallel.microbatches import running
 from tests.dropout.support import keys_of, portable
 
 # A fair mask goes beyond this many standard deviations once in two million tries.

@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 
 import accel
-from accel.experiment.evaluation import evaluate
-from accel.experiment.predict.scores import text_scores
+from accel.run.evaluate import evaluate
+from accel.run.predict import text_scores
+from tests.data import chat_styles
 from tests.experiment.tiny_runs import (
     CHATS,
     END,
@@ -191,6 +192,9 @@ class Averager(accel.Model):
         super().__init__()
         self.embed = torch.nn.Embedding(19, 19, padding_idx=0)
 
+    def loss_weight(self, batch):
+        return len(batch["tokens"])
+
     def forward(self, tokens, labels=None):
         lengths = (tokens != 0).sum(1)
         vectors = self.embed(tokens).sum(1) / lengths[:, None]
@@ -232,6 +236,37 @@ def test_output_replaces_only_earlier_predictions_and_a_bad_record_leaves_them(t
     assert "one of the sources" in cli("predict", classifier, output, "--output", output)[2]
     assert "is left as it is" in cli("predict", classifier, tmp_path / "new.jsonl", "--output", bad)[2]
     assert sorted(path.name for path in tmp_path.iterdir()) == ["bad.jsonl", "new.jsonl", "out.jsonl"]
+
+
+@accel.Model.register("reciter", exist_ok=True)
+class Reciter(accel.Model):
+    """Writes the same tokens after any prompt."""
+
+    def __init__(self, recital: list[int]):
+        super().__init__()
+        self.recital = recital
+        self.weight = torch.nn.Parameter(torch.ones(1))
+
+    def forward(self, tokens, labels):
+        return {"loss": self.weight.square().sum()}
+
+    def generate(self, prompts, max_new_tokens, stop_tokens=()):
+        return [self.recital[:max_new_tokens] for _ in prompts]
+
+
+def test_an_answer_is_generated_and_scored_whole_and_apart_from_its_reasoning(tmp_path, predict):
+    tokenizer = chat_styles.save_tokenizer(tmp_path / "tokenizer", chat_styles.TEMPLATES["qwen3"])
+    answer = "the" + " kettle" * 1500
+    records = [{"prompt": "why", "reasoning": "hm", "completion": answer}]
+    config = config_for(
+        tmp_path, {"type": "reciter", "recital": tokenizer.encode(f"<think>hm</think>{answer}")}, "chat", records
+    )
+    config["dataset_reader"] = chat_styles.reader_config(tmp_path / "tokenizer", sequence_length=2000)
+    accel.train(config, tmp_path / "run")
+    assert predict(records) == [{"prediction": answer, "reasoning": "hm"}]
+    assert evaluate(tmp_path / "run", str(tmp_path / "new.jsonl"), device=DEVICE, generate=True)["exact_match"] == 1
+    (cut,) = predict(records, "--max-new-tokens", 100)
+    assert cut["finished"] is False and 0 < len(cut["prediction"]) < len(answer)
 
 
 def test_generate_is_refused_for_a_classifier(cli, classifier):

@@ -11,8 +11,9 @@ from torch import nn
 
 import accel
 from accel.commands import main
-from accel.costs import capacity
-from accel.experiment.verify.run import verify
+from accel.common.config.loading import load_config
+from accel.costs import memory
+from accel.tools.verify.run import verify
 from tests.models.tuning import LORA, PairsReader, save_models
 from tests.support import environment, on_ranks
 
@@ -130,6 +131,10 @@ def config(fault="", backend="torch", **overrides):
     } | overrides
 
 
+UNPROBED = {"trainer.whole_step_statistics": False}
+"""Otherwise the trainer would find that a model reads its padding, and give it none."""
+
+
 def kinds(verification):
     assert bool(verification) == (not verification.causes), verification
     return [cause.kind for cause in verification.causes]
@@ -152,7 +157,7 @@ def kinds(verification):
     ],
 )
 def test_a_planted_fault_is_named(fault, kind, detail):
-    overrides = {"data_loader.batch_size": 5}
+    overrides = {"data_loader.batch_size": 5, "trainer.portable_dropout": fault != "noise"} | UNPROBED
     verification = verify(config(fault), overrides)
     assert kinds(verification) == [kind]
     assert detail in verification.causes[0].explanation
@@ -177,7 +182,9 @@ def test_faults_outside_the_gradient_and_the_model_are_named():
         ("", {"model": "verified_step_loss"}),
         ("", {"trainer.use_amp": True}),
         ("", {"trainer.use_amp": True, "trainer.amp_dtype": "float16"}),
-        ("leak", {"data_loader.batch_size": 1}),  # no layout pads a single row
+        ("noise", {}),
+        ("leak", {}),
+        ("leak", {"data_loader.batch_size": 1} | UNPROBED),  # no layout pads a single row
     ],
 )
 def test_a_sound_model_passes_for_several_epochs_of_adam(fault, overrides):
@@ -187,7 +194,7 @@ def test_a_sound_model_passes_for_several_epochs_of_adam(fault, overrides):
 
 @pytest.mark.parametrize(("fault", "kind"), [("leak", "padding"), ("weight of rows", "loss_weight")])
 def test_mixed_precision_hides_no_plain_fault(fault, kind):
-    assert kinds(verify(config(fault), {"trainer.use_amp": True})) == [kind]
+    assert kinds(verify(config(fault), {"trainer.use_amp": True} | UNPROBED)) == [kind]
 
 
 def test_one_pass_on_one_process_is_held_against_two():
@@ -195,10 +202,10 @@ def test_one_pass_on_one_process_is_held_against_two():
 
 
 def test_without_room_for_a_copy_the_rows_are_dealt_another_way(monkeypatch):
-    monkeypatch.setattr(capacity, "least_free_memory", lambda device: 1000)
+    monkeypatch.setattr(memory, "least_free_memory", lambda device: 1000)
     sound = verify(config())
     assert sound and "same backend" in sound.reference
-    assert kinds(verify(config("leak"))) == ["padding"]
+    assert kinds(verify(config("leak"), UNPROBED)) == ["padding"]
 
 
 def test_the_command_prints_the_verdict_and_writes_nothing(tmp_path, monkeypatch, capsys):
@@ -207,7 +214,7 @@ def test_the_command_prints_the_verdict_and_writes_nothing(tmp_path, monkeypatch
     (tmp_path / "config.json").write_text(json.dumps(config(trainer=trainer)))
     assert main(["verify", "config.json", "--steps", "2"]) == 0
     assert "in 2 steps" in capsys.readouterr().out
-    assert main(["verify", "config.json", "-o", '{"model.fault": "leak"}']) == 1
+    assert main(["verify", "config.json", "-o", "model.fault=leak", "-o", json.dumps(UNPROBED)]) == 1
     printed = capsys.readouterr().out
     assert "First parameter that differs: embedding.weight" in printed and "Likely cause: padding" in printed
     assert [path.name for path in tmp_path.iterdir()] == ["config.json"]
@@ -241,7 +248,7 @@ ON_TWO_RANKS = [
     ("batch norm", "torch", {}, "auto", ["batch statistics"]),
     ("contrast", "torch_fsdp", {"data_loader.batch_size": None}, "auto", ["mixed rows"]),
     ("rank", "torch", {}, "auto", ["backend"]),
-    ("leak", "torch", {}, "layout", ["padding"]),
+    ("leak", "torch", UNPROBED, "layout", ["padding"]),
     ("weight of rows", "torch_fsdp", {}, "layout", ["loss_weight"]),
 ]
 
@@ -263,7 +270,7 @@ def test_layouts_of_two_ranks():
 
 @pytest.mark.slow
 def test_under_a_launcher_one_rank_prints(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(config("leak")))
+    (tmp_path / "config.json").write_text(json.dumps(load_config(config("leak"), UNPROBED)))
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     command = [*launcher, "--nproc-per-node=2", "-m", "accel", "verify", "config.json", "--include-package", __name__]
     result = subprocess.run(command, cwd=tmp_path, env=environment(), capture_output=True, text=True, timeout=240)

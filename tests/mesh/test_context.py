@@ -13,8 +13,8 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 import accel
 from accel.common.errors import ConfigurationError
-from accel.parallel.head.surprisal import score_targets
-from accel.parallel.mesh.context import ContextSplit
+from accel.parallel.context import ContextSplit
+from accel.parallel.head import score_targets
 from accel.testing.task import build_model, make_rows, pad
 from tests.mesh.jobs import WORDS, Job, as_arrays, assert_alike, each, saved
 from tests.models.architectures import Architecture
@@ -111,9 +111,9 @@ def split_head(job, summed):
     mesh = DeviceMesh.from_group(dist.group.WORLD, job.device.type)
     weight, bias = (distribute_tensor(whole, mesh, [Shard(0)], src_data_rank=None) for whole in (weight, bias))
     leaves = [leaf.requires_grad_() for leaf in (hidden, weight, bias)]
-    surprisal, likeliest = score_targets(*leaves, labels, scale=0.5, cap=4.0, summed=summed, with_argmax=True)
-    surprisal.square().sum().backward()
-    found = {"surprisal": surprisal.detach(), "likeliest": likeliest, "hidden": hidden.grad}
+    nll, likeliest = score_targets(*leaves, labels, scale=0.5, cap=4.0, summed=summed, with_argmax=True)
+    nll.square().sum().backward()
+    found = {"surprisal": nll.detach(), "likeliest": likeliest, "hidden": hidden.grad}
     found |= {"weight": weight.grad.full_tensor(), "bias": bias.grad.full_tensor()}
     return as_arrays({name: value.cpu() for name, value in found.items()})
 
@@ -166,9 +166,9 @@ class TestOnTwoRanks:
         *leaves, labels = head_problem()
         hidden, weight, bias = (leaf.requires_grad_() for leaf in leaves)
         logits = 4 * torch.tanh(0.5 * F.linear(hidden, weight, bias) / 4)
-        surprisal = F.cross_entropy(logits, labels, reduction="sum" if summed else "none")
-        surprisal.square().sum().backward()
-        wanted = {"surprisal": surprisal.detach(), "likeliest": logits.argmax(-1), "hidden": hidden.grad}
+        nll = F.cross_entropy(logits, labels, reduction="sum" if summed else "none")
+        nll.square().sum().backward()
+        wanted = {"surprisal": nll.detach(), "likeliest": logits.argmax(-1), "hidden": hidden.grad}
         for results in on_two:
             assert_alike(results["head", summed], as_arrays(wanted | {"weight": weight.grad, "bias": bias.grad}), 1e-4)
 

@@ -10,10 +10,10 @@ from torch import nn
 
 import accel
 from accel.common.errors import ConfigurationError
-from accel.parallel.mesh import tensor
-from accel.parallel.mesh.plan import TensorPlan
-from accel.parallel.offers import Prospect
 from accel.parallel.options import TrainingOptions
+from accel.parallel.tensor import split
+from accel.parallel.tensor.plan import TensorPlan
+from accel.planning.offers import Prospect
 from tests.mesh.jobs import as_arrays, assert_alike, each
 from tests.models.architectures import Architecture
 from tests.support import on_ranks
@@ -136,7 +136,7 @@ def test_auto_is_offered_only_meshes_that_fit(tmp_path):
     assert {(offer.layout.tensor, offer.layout.context) for offer in offers} == {(1, 2), (1, 4), (2, 1), (2, 2)}
     for offer in offers:
         backend = accel.DdpAccelerator.from_config({"type": "mesh", **offer.options}, world_size=8, local_rank=0)
-        assert (offer.layout.size, offer.layout.shards) == (8, backend.shard_size)
+        assert (offer.layout.size, offer.layout.shards) == (8, backend.layout.shards)
 
 
 @pytest.mark.parametrize(
@@ -233,7 +233,7 @@ def shares_of_activations():
 
 def run_all(job):
     memory = each({"memory": shares_of_activations})
-    tensor.SMALLEST_SLICED = 1
+    split.SMALLEST_SLICED = 1
     builders = RIGHT | {name: build for name, (build, _) in WRONG.items()}
     cases = {name: partial(step_on_mesh, build) for name, build in builders.items()}
     return memory | each(cases | {"seeds": partial(losses_under_different_seeds, job.rank)})

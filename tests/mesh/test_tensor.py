@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from accel.parallel.mesh import tensor
+from accel.parallel.tensor import split
 from tests.mesh.jobs import ARCHITECTURES, Job, assert_alike, each, plain_loop, saved
 from tests.support import on_ranks
 
@@ -33,7 +33,7 @@ HALF = {
 
 
 def run_all(bases, runs, job):
-    tensor.SMALLEST_SLICED = 1  # so that these tiny models keep slices, as large ones do
+    split.SMALLEST_SLICED = 1  # so that these tiny models keep slices, as large ones do
     jobs = {name: Job(name) for name in STYLES} | FEATURES | HALF
     return each({name: partial(job.train, bases, runs / name, SPLIT | job.backend) for name, job in jobs.items()})
 

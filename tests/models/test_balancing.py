@@ -119,12 +119,12 @@ def test_an_encoder_and_a_decoder(bench, caplog):
 
 
 @pytest.mark.slow
-def test_another_kind_of_auxiliary_loss_keeps_its_warning(tmp_path, caplog):
+def test_with_another_kind_of_auxiliary_loss_each_row_goes_alone(tmp_path):
     switch = Architecture("switch_transformers", "seq2seq", {"output_router_logits": True})
     model = accel.Model.by_name("huggingface")(str(saved(switch, tmp_path)), "seq2seq")
     model.offer_step_loss(True)
     assert not model.has_step_loss
-    assert "auxiliary loss is taken over each microbatch" in caplog.text
+    assert model.find_batch_dependence({}) == (0, "its auxiliary loss is over a whole batch")
 
 
 def test_a_loop_of_ones_own_gets_the_balance_of_its_batch(tmp_path):
@@ -139,17 +139,13 @@ def loss_row_by_row(folder, rows):
     return sum(transformers_step(MIXTRAL, folder, [row])[0] for row in rows) / len(rows)
 
 
-@pytest.mark.parametrize(
-    ("backend", "settings"),
-    [("torch", {"whole_step_statistics": False}), pytest.param("pipeline", {}, marks=pytest.mark.slow)],
-)
-def test_without_a_step_loss_each_microbatch_is_balanced_and_a_warning_says_so(bench, caplog, backend, settings):
+@pytest.mark.parametrize("backend", ["torch", pytest.param("pipeline", marks=pytest.mark.slow)])
+def test_each_microbatch_is_balanced_on_its_own_if_that_is_asked_for(bench, backend):
     bench.config = backend
     folder = saved(MIXTRAL, bench.folder)
     rows = chat_rows()[:2]
-    train(bench, MIXTRAL, folder, rows, batch_size=1, **settings)
+    train(bench, MIXTRAL, folder, rows, batch_size=1, whole_step_statistics=False)
     assert bench.logged("loss") == pytest.approx([loss_row_by_row(folder, rows)], rel=1e-5)
-    assert caplog.text.count("auxiliary loss is taken over each microbatch") == 1
 
 
 def on_each_backend(backends, folder, job):
@@ -166,5 +162,5 @@ def on_each_backend(backends, folder, job):
 @pytest.mark.slow
 def test_on_two_ranks(tmp_path):
     saved(MIXTRAL, tmp_path)
-    backends = ["torch_fsdp", "fairscale_fsdp", {"type": "mesh", "context_parallel": 2}]
+    backends = ["torch_fsdp", "fairscale_fsdp", "pipeline", {"type": "mesh", "context_parallel": 2}]
     assert on_ranks(partial(on_each_backend, backends, tmp_path)) == [[], []]

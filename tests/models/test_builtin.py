@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import accel
-from accel.models.classification import class_counts, class_metrics
+from accel.models.metrics import class_counts, class_metrics
 from tests.support import DEVICE, ROOT, logged
 
 CONFIGS = ROOT / "configs"

@@ -10,9 +10,9 @@ import transformers as hf
 import accel
 from accel.commands import main
 from accel.common.errors import ConfigurationError
-from accel.experiment.config import Config
-from accel.experiment.dry_run import describe_plan
 from accel.models.huggingface.tasks.embedding import Embedding
+from accel.run.config import Config
+from accel.run.dry_run import describe_plan
 from tests.experiment.tiny_runs import TEXTS, huggingface_config, read_records, write_records
 from tests.support import ROOT, logged, placement, weights
 

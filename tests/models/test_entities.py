@@ -2,7 +2,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from accel.models.entities import EntityCounter, entity_metrics
+from accel.models.metrics import EntityCounter, entity_metrics
 
 TAGS = ["B-A", "I-A", "E-A", "S-A", "O", "B-B", "I-B", "L-B", "U-B"]
 NUMBER = st.integers(0, len(TAGS) - 1)

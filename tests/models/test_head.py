@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-from accel.models.frozen import hold_narrow
 from accel.models.huggingface.head import Head, UnknownHead
 from accel.models.huggingface.lora import Adapters, LoraSettings
+from accel.transforms.frozen import hold_downcast
 
 SIZES = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "pad_token_id": 0}
 DECODER = {"intermediate_size": 16, "num_key_value_heads": 1, "head_dim": 8}
@@ -31,9 +31,9 @@ def assert_scores_like_its_logits(model, head):
     for summed in (False, True):
         with head.scoring(model, labels, places, summed=summed, with_argmax=True) as scored:
             model(input_ids=tokens)
-        torch.testing.assert_close(scored.surprisal, expected.sum() if summed else expected)
+        torch.testing.assert_close(scored.nll, expected.sum() if summed else expected)
         assert torch.equal(scored.likeliest, logits.argmax(-1))
-        found = torch.autograd.grad(scored.surprisal.sum(), trained, materialize_grads=True)
+        found = torch.autograd.grad(scored.nll.sum(), trained, materialize_grads=True)
         difference = torch.cat([(ours - theirs).flatten() for ours, theirs in zip(found, gradients, strict=True)])
         assert difference.norm() < 1e-5 * torch.cat([gradient.flatten() for gradient in gradients]).norm()
     assert model(input_ids=tokens).logits.shape == (2, 6, 50)
@@ -74,7 +74,7 @@ def test_a_head_with_an_adapter_and_a_narrow_weight():
     head = Head.find(model)
     Adapters(model, LoraSettings(r=2, target_modules=["lm_head", "q_proj"]), [], [])
     torch.nn.init.normal_(model.lm_head.lora_B.default.weight, std=0.1)
-    hold_narrow(model, [parameter for parameter in model.parameters() if not parameter.requires_grad], torch.bfloat16)
+    hold_downcast(model, {parameter: torch.bfloat16 for parameter in model.parameters() if not parameter.requires_grad})
     assert_scores_like_its_logits(model, head)
 
 

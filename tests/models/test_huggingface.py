@@ -1,14 +1,15 @@
 import csv
 import json
+from itertools import cycle
 
 import pytest
 import torch
 import transformers as hf
 
 import accel
-from accel.parallel.state.stash import Stash
+from accel.parallel.state.deferred_init import DeferredShards
 from tests.models.architectures import Architecture
-from tests.support import BACKENDS, DEVICE, ROOT, logged, need_devices, on_ranks, weights
+from tests.support import BACKENDS, DEVICE, PARTITIONED, ROOT, logged, need_devices, on_ranks, weights
 
 EXAMPLES = ROOT / "configs" / "huggingface"
 WORDS = "[PAD] [UNK] [CLS] [SEP] [MASK] the a film plot was is good great bad dull ##s . paris ann".split()  # noqa: SIM905
@@ -83,7 +84,7 @@ def train(run, task, model_name, data, backend="torch", processes=1, **overrides
 
 @pytest.mark.parametrize(
     ("task", "backend"),
-    list(zip(TASKS, ["pipeline", "fairscale_fsdp", "torch_fsdp", "torch", "pipeline", "pipeline"], strict=True)),
+    list(zip(TASKS, cycle([*reversed(BACKENDS), "pipeline"]))),
 )
 @pytest.mark.slow
 def test_task_trains_as_one_process_and_exports(tmp_path, cli, hub, task, backend):
@@ -126,7 +127,7 @@ class Reads:
         TensorSource.read_into = lambda source, name, region, out: (
             read.append(region.numel) or read_into(source, name, region, out)
         )
-        Stash._gather = None
+        DeferredShards._gather = None
         tokens = torch.ones(4, 5, dtype=torch.long)
         accelerator = accel.DdpAccelerator.from_config(
             self.backend, cuda_device=job.device, example_batch={"tokens": tokens, "labels": tokens}
@@ -140,13 +141,10 @@ class Reads:
         return allocated / total, sum(read) / total
 
 
-@pytest.mark.parametrize(
-    "backend",
-    ["fairscale_fsdp", "torch_fsdp", {"type": "pipeline", "split_points": ["pretrained.transformer.h.1"]}],
-    ids=BACKENDS[1:],
-)
+@pytest.mark.parametrize("backend", PARTITIONED)
 @pytest.mark.slow
 def test_a_rank_reads_only_its_part_of_the_pretrained_weights(hub, backend):
+    backend = {"type": backend, "split_points": ["pretrained.transformer.h.1"]} if backend == "pipeline" else backend
     results = on_ranks(Reads(hub / "gpt2", backend))
     assert all(allocated < 0.01 for allocated, _ in results) and 1 <= sum(read for _, read in results) < 1.05
     assert all(read < 0.9 for _, read in results)

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 import accel
 from accel.data.collation import collate
-from accel.models.huggingface import HuggingfaceModel
+from accel.models.huggingface.model import HuggingfaceModel
 from tests.models.tiny_folders import BY_NAME, saved, word_pieces
 from tests.support import logged, write_rows
 

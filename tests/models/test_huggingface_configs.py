@@ -6,7 +6,7 @@ import transformers as hf
 from tokenizers import Tokenizer
 
 import accel
-from accel.models.huggingface import HuggingfaceModel
+from accel.models.huggingface.model import HuggingfaceModel
 from tests.models.architectures import Architecture
 from tests.models.tiny_folders import BY_NAME, files_of, reader_of, saved, word_pieces
 

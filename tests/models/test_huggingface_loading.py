@@ -11,7 +11,7 @@ import accel
 from accel.checkpoint.pretrained_layout import as_pretrained
 from accel.checkpoint.sources import open_saved
 from accel.checkpoint.tensors import TensorSource
-from accel.models.huggingface import HuggingfaceModel
+from accel.models.huggingface.model import HuggingfaceModel
 from tests.models.architectures import VOCABULARY
 from tests.models.tiny_folders import BY_NAME, WORDS, files_of, reader_of, saved, word_pieces
 
@@ -45,7 +45,7 @@ def test_stored_weights_are_translated_to_the_models_and_back(tmp_path, name):
     stored = open_saved([tmp_path / "model"]).weights
     translated = model.translate_weights(stored).state_dict()
     assert translated.keys() != stored.catalog.tensors.keys()
-    assert not model.pretrained.load_state_dict(translated, strict=False).unexpected_keys
+    assert not model.load_state_dict(translated, strict=False).unexpected_keys
     expected = architecture.load(tmp_path / "model").state_dict()
     torch.testing.assert_close(model.pretrained.state_dict(), expected, rtol=0, atol=0)
     again = as_pretrained(TensorSource.of_state_dict(model.state_dict(), "model"), files_of(model, tmp_path))

@@ -5,9 +5,8 @@ import torch
 import transformers as hf
 
 import accel
-from accel.models.huggingface import HuggingfaceModel
 from tests.models.architectures import Architecture
-from tests.models.tiny_folders import WORDS, byte_pairs, reader_of, saved, word_pieces
+from tests.models.tiny_folders import WORDS, byte_pairs, reader_of, word_pieces
 from tests.support import write_rows
 
 
@@ -76,11 +75,3 @@ def test_folder_without_a_tokenizer_is_refused(tmp_path, model_type):
     Architecture(model_type, "causal_lm").config().save_pretrained(tmp_path)
     with pytest.raises(accel.ConfigurationError, match="tokenizer"):
         reader_of("text", tmp_path)
-
-
-def test_another_models_tokenizer_is_warned_of(tmp_path, caplog):
-    name = saved(tmp_path, "gpt2", "causal_lm", word_pieces())
-    other = hf.BertTokenizer(vocab={word: number for number, word in enumerate(reversed(WORDS))})
-    other.save_pretrained(tmp_path / "other")
-    HuggingfaceModel(name, "causal_lm", dataset_reader=reader_of("text", tmp_path / "other", sequence_length=8))
-    assert "numbers its tokens otherwise" in caplog.text

@@ -143,7 +143,7 @@ def test_target_modules_choose_the_layers(hub, targets, expected):
     [
         ({"lora": {"target_modules": ["q_proj", "v_prj"]}}, "lora.target_modules: 'v_prj' matches no .* 'v_proj'"),
         ({"lora": {"target_modules": "q_proj"}}, r"Write it as a list: \['q_proj'\]"),
-        ({"lora": {"target_modules": ["lm_head"]}}, "neither tied nor trained whole"),
+        ({"lora": {"target_modules": ["lm_head"]}}, "neither tied, nor trained whole"),
         ({"lora": {"target_modules": "("}}, "not a regular expression"),
         ({"lora": {"target_modules": []}}, "names no layer"),
         ({"lora": {"rank": 4}}, "lora.rank: unknown key"),

@@ -43,8 +43,10 @@ class Counting(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         output = function(*args, **kwargs or {})
         name = function.overloadpacket.__name__
-        if name in ("mm", "addmm", "widened_linear", "head_forward", "head_backward"):
+        if name in ("mm", "addmm", "upcast_linear", "head_forward", "head_backward"):
             self.flops += flop_registry[function.overloadpacket](*args, **kwargs or {}, out_val=output)
+        if name == "addmm_":  # a deferred gradient of a weight, added to the last microbatch's
+            self.flops += flop_registry[torch.ops.aten.addmm](*args, out_val=output)
         if function.namespace == "c10d":
             kind = next((kind for kind in ("gather", "reduce", "broadcast") if kind in name), name)
             sizes = [

@@ -2,7 +2,6 @@
 
 import functools
 import logging
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,12 +11,13 @@ from hypothesis import strategies as st
 
 import accel
 from accel.common.errors import ConfigurationError
-from accel.costs.packing import Packing
+from accel.data.batching.costs import Packing
 from accel.data.collation import collate
+from accel.data.microbatches import running
 from accel.data.order import ExampleKey
+from accel.kernels import device_attention
 from accel.models.huggingface.tasks.preference import Preference
 from accel.parallel.dropout.portable import make_dropout_portable
-from accel.parallel.microbatches import running
 from tests.models.architectures import Architecture
 
 ALL = Packing(joins_rows=True, shares_prefixes=True, chunks_head=True)
@@ -287,7 +287,7 @@ def test_true_is_refused_where_a_part_is_not_exact(build):
 @pytest.mark.parametrize(
     ("packing", "by_default", "parts"), [(False, True, Packing()), ("auto", False, Packing()), (True, False, ALL)]
 )
-def test_false_and_a_run_of_an_earlier_release_pack_nothing(build, packing, by_default, parts):
+def test_false_and_the_plain_model_of_a_verification_pack_nothing(build, packing, by_default, parts):
     model = build(LLAMA, settles=False, packing=packing)
     model.packs_by_default = by_default
     model.settle_packing(CHATS)
@@ -345,7 +345,7 @@ DROPPING = {
 @pytest.mark.parametrize("case", DROPPING)
 def test_packing_changes_no_mask_of_dropout(build, case, as_on_a_device, monkeypatch):
     if as_on_a_device:
-        monkeypatch.setattr("accel.parallel.spans.attention.devices", SimpleNamespace(is_host=lambda device: False))
+        monkeypatch.setattr("accel.parallel.spans.attention._kernel", device_attention.choose_kernel)
     architecture, task, batch, tokens = DROPPING[case]
     batch = batch or collate(architecture.rows())
     model = moved(build(architecture, task, settles=False, dropout=0.3, lora={"r": 2, "dropout": 0.3})).train()

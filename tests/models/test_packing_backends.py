@@ -14,10 +14,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import accel
-from accel.costs.packing import Packing
+from accel.data.batching.costs import Packing
 from accel.data.collation import collate
 from tests.models.architectures import Architecture
-from tests.support import logged, on_ranks
+from tests.support import TWO_RANK_LAYOUTS, logged, on_ranks
 
 pytestmark = pytest.mark.slow
 
@@ -27,14 +27,7 @@ STEP_ROWS = 8
 STEPS = 2
 RATE = 0.5
 
-BACKENDS = {
-    "torch": "torch",
-    "fairscale_fsdp": "fairscale_fsdp",
-    "torch_fsdp": "torch_fsdp",
-    "pipeline": {"type": "pipeline", "num_stages": 2, "num_microbatches": 2},
-    "tensor": {"type": "mesh", "tensor_parallel": 2},
-    "context": {"type": "mesh", "context_parallel": 2},
-}
+LAYOUTS = TWO_RANK_LAYOUTS | {"pipeline": {"type": "pipeline", "num_stages": 2, "num_microbatches": 2}}
 
 
 @dataclass(frozen=True)
@@ -55,11 +48,11 @@ CASES = {
     "dpo-lora-recomputed": Case("preference", {"r": 2}, {"activation_checkpointing": True}),
     "compiled": Case("causal_lm", trainer={"compile": True}),
 }
-# The pipeline takes seconds to capture each model, and test_tuning_backends.py has it pack pairs.
 PLACED = [
-    *((backend, "chat") for backend in BACKENDS),
-    *((backend, name) for backend in BACKENDS if backend != "pipeline" for name in ("dpo", "dpo-lora-recomputed")),
+    *((backend, "chat") for backend in LAYOUTS),
+    *((backend, name) for backend in LAYOUTS for name in ("dpo", "dpo-lora-recomputed")),
     ("torch", "compiled"),
+    ("pipeline", "compiled"),
 ]
 
 
@@ -105,11 +98,11 @@ def note_padded_calls(model):
 def train_everywhere(folder, job):
     torch.compiler.set_stance(force_backend="aot_eager")  # it traces as the default does, and needs no C++
     log = BufferingHandler(capacity=10_000)
-    logging.getLogger("accel.parallel").addHandler(log)
-    logging.getLogger("accel.parallel").setLevel(logging.DEBUG)
+    logging.getLogger("accel").addHandler(log)
+    logging.getLogger("accel").setLevel(logging.DEBUG)
     for backend, name in PLACED:
         case = CASES[name]
-        accelerator = accel.DdpAccelerator.from_config(BACKENDS[backend], cuda_device=job.device)
+        accelerator = accel.DdpAccelerator.from_config(LAYOUTS[backend], cuda_device=job.device)
         model = case.build(folder / "base", True, accelerator)
         shares = []
 
@@ -126,8 +119,8 @@ def train_everywhere(folder, job):
         run = folder / f"{backend}-{name}"
         padded = note_padded_calls(model)
         trainer = accel.GradientDescentTrainer(model, loader, run, settings, ddp_accelerator=accelerator)
-        # Whole logits at start-up would set the run's peak of memory. A mesh compares both ways, on a short batch.
-        assert not padded or backend in ("tensor", "context"), (backend, name)
+        # Whole logits at start-up would set the run's peak of memory. A mesh and a pipeline probe a short batch.
+        assert not padded or backend.startswith(("mesh", "pipeline")), (backend, name)
         # The passes that watch the model only log their errors.
         assert not [record.getMessage() for record in log.buffer if "ended early" in record.msg], (backend, name)
         shares.clear()

@@ -89,6 +89,14 @@ def test_a_reader_without_pairs_is_refused(hub, tmp_path):
         tuning.train(Case("preference").build(hub / "llama"), "causal_lm", tmp_path)
 
 
+def test_a_field_that_the_task_does_not_take_is_refused(hub):
+    model = Case("preference").build(hub / "llama")
+    batch = all_pairs() | {"weights": torch.ones(len(PAIRS))}
+    for call in (lambda: model.loss_weight(batch), lambda: model(**batch)):
+        with pytest.raises(accel.ConfigurationError, match=r"takes the fields chosen_tokens, .* also has weights"):
+            call()
+
+
 @pytest.mark.slow
 @with_and_without_lora
 def test_exports_leave_the_reference_out_and_stop_at_the_end_of_a_turn(hub, tmp_path, cli, lora):

@@ -16,18 +16,19 @@ from transformers.models.falcon import modeling_falcon
 import accel
 from accel.checkpoint.consolidate import consolidate
 from accel.checkpoint.sources import open_saved
-from accel.costs.packing import Packing
+from accel.data.batching.costs import Packing
 from accel.data.collation import collate
 from accel.data.loader import DataLoader
 from accel.data.settings import LoaderSettings
 from accel.training.settings import TrainerSettings
 from accel.training.trainer import GradientDescentTrainer
 from tests.models.architectures import ARCHITECTURES
-from tests.support import logged, on_ranks, write_rows
+from tests.support import SHARDED, logged, on_ranks, write_rows
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
-SHARDED = ["torch_fsdp", "fairscale_fsdp"]
+# Without degrees, a backend that builds on another runs that one's code.
+SWEPT = [name for name in SHARDED if name != "mesh"]  # without degrees, it is torch_fsdp
 each_architecture = pytest.mark.parametrize("architecture", ARCHITECTURES, ids=lambda entry: entry.name)
 
 # Packing has all parts that mean something for the task, but for these.
@@ -143,6 +144,9 @@ def assert_as_transformers(architecture, folder, run):
     # With the same weights, any difference comes from the config.
     original = architecture.load(folder / "model")
     original.load_state_dict(reloaded.state_dict())
+    if getattr(original.config, "output_router_logits", False):  # which an export turns off, so that it can generate
+        assert not reloaded.config.output_router_logits
+        original.config.output_router_logits = False
     assert architecture.loss(reloaded).item() == pytest.approx(architecture.loss(original).item(), rel=1e-5)
 
 
@@ -178,7 +182,7 @@ def test_shared_prefixes(root, architecture):
     torch.testing.assert_close(*gradients, rtol=0, atol=1e-5 * gradients[0].abs().max())
 
 
-@pytest.mark.parametrize("backend", SHARDED)
+@pytest.mark.parametrize("backend", SWEPT)
 @each_architecture
 def test_sharded(root, sharded_failures, architecture, backend):
     assert (architecture.name, backend) not in sharded_failures, sharded_failures[architecture.name, backend]

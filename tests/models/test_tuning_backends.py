@@ -17,8 +17,7 @@ CASES = {
     "dpo-narrow": Case("preference", frozen_dtype="bfloat16"),
     "dpo-lora-narrow-recomputed": Case("preference", LORA, "bfloat16", {"activation_checkpointing": True}),
 }
-# The pipeline takes seconds to capture each model, and a narrow copy is nothing new to it.
-PLACED = [(backend, name) for backend in BACKENDS for name in CASES if (backend, name) != ("pipeline", "dpo-narrow")]
+PLACED = [(backend, name) for backend in BACKENDS for name in CASES]
 
 
 @pytest.fixture(scope="module")

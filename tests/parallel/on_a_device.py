@@ -15,12 +15,12 @@ import torch.nn.functional as F
 from torch import nn
 
 import accel
-from accel.costs.readiness import trace_gradients
+from accel.costs.splits import trace_gradients
+from accel.data.microbatches import add_counts
 from accel.parallel.blocks import recomputed
-from accel.parallel.microbatches import add_counts
 from accel.testing import run_distributed, simulated_device
 from accel.testing.task import Reference, build_model, make_rows, pad
-from tests.support import ROWS, assert_as_one_process, logged, make_config, weights
+from tests.support import DATA_PARALLEL, ROWS, assert_as_one_process, logged, make_config, weights
 
 OFFLOADING = {"type": "torch_fsdp", "cpu_offload": True}
 
@@ -56,7 +56,7 @@ def placement(job, folder):
 
 
 def steps_read_nothing(job, folder):
-    for backend in ("torch", "torch_fsdp", "fairscale_fsdp"):
+    for backend in DATA_PARALLEL:
         model = build_model()
         model.embed.sparse = True
         model.spare = nn.Linear(2, 2)

@@ -7,13 +7,14 @@ import torch
 from torch import nn
 
 import accel
-from accel.parallel.blocks import find_blocks
 from accel.parallel.state.gradients import squared_norm
 from accel.testing.task import SEED, Reference, TiedModel, build_model, make_rows, pad
+from accel.transforms.patching import find_blocks
 from tests.support import (
     BACKENDS,
     ROOT,
     ROWS,
+    SHARDED,
     assert_as_one_process,
     assert_same_bits,
     logged,
@@ -24,8 +25,6 @@ from tests.support import (
 
 sys.path.append(str(ROOT / "plugins" / "powersgd"))
 import accel_powersgd  # noqa: F401
-
-SHARDED = ["fairscale_fsdp", "torch_fsdp"]
 
 
 @accel.Model.register("odd")
@@ -106,6 +105,7 @@ def test_weights_gathered_in_half_precision_keep_float32_masters(tmp_path, backe
         model={"batch_norm": batch_norm},
         amp_dtype=dtype,
         num_epochs=1,
+        whole_step_statistics=False,
     )
     accel.train(config | {"validation_data_path": config["train_data_path"]}, tmp_path / "run")
     saved = weights(tmp_path / "run")["blocks.0.up.weight"]
@@ -123,7 +123,7 @@ def sharding_facts(backend, job):
     block = early.wrap_module(nn.Linear(50, 50))
     with pytest.raises(accel.ConfigurationError, match="after its module went through wrap_module"):
         copy.deepcopy(block)
-    facts = {"held early": sum(share.numel() for share in early.stash._shares.values())}
+    facts = {"held early": sum(share.numel() for share in early.sharding.deferred._shares.values())}
     for auto_wrap in (True, False):
         _, wrapped = accelerator(auto_wrap=auto_wrap).wrap_model(build_model())
         facts[auto_wrap] = sum(

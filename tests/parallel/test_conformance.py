@@ -12,19 +12,22 @@ from accel import DdpAccelerator, DdpWrappedModel
 from accel.testing import check_accelerator
 from accel.testing.bench import CHECKS
 from examples.simple_sharding import SimpleShardedModel, SimpleSharding
-from tests.support import BACKENDS, DEVICE, need_devices, placement
+from tests.support import BACKENDS, DEVICE, TWO_RANK_LAYOUTS, need_devices, placement
 
 LOOP = [name for name, check in CHECKS.items() if check.__module__.endswith("loop_checks")]
 SOME = ["global_norm", "accumulation", "local_state_dict", "optimizer_state", "uneven_data", "portable_checkpoints"]
+STAGES = {"type": "mesh", "pipeline_parallel": 2}
+EXPERTS = {"type": "mesh", "expert_parallel": 2}
 LAYOUTS = {
-    "torch": ("torch", 3, None),
-    "fairscale_fsdp": ("fairscale_fsdp", 3, None),
-    "torch_fsdp": ("torch_fsdp", 3, None),
-    "pipeline": ({"type": "pipeline", "num_microbatches": 1}, 2, None),
-    "pipeline_briefly": ({"type": "pipeline", "num_microbatches": 1}, 2, ["global_norm", "portable_checkpoints"]),
-    "tensor": ({"type": "mesh", "tensor_parallel": 2}, 2, None),
-    "context": ({"type": "mesh", "context_parallel": 2}, 2, None),
+    **{name: (layout, 3 if layout == name else 2, None) for name, layout in TWO_RANK_LAYOUTS.items()},
+    "pipeline": ("pipeline", 2, None),
+    "mesh_briefly": (TWO_RANK_LAYOUTS["mesh"], 2, ["global_norm", "portable_checkpoints"]),
     "sharded_tensor": ({"type": "mesh", "tensor_parallel": 2}, 4, ["global_norm", "optimizer_state", "uneven_data"]),
+    "stages_shards": (STAGES, 4, None),
+    "stages_tensor": (STAGES | {"tensor_parallel": 2}, 4, SOME),
+    "stages_context": (STAGES | {"context_parallel": 2}, 4, SOME),
+    "experts": (EXPERTS, 2, [*SOME, "groups_and_freezing", "mixed_precision", "step_loss"]),
+    "experts_shards": (EXPERTS, 4, ["accumulation", "portable_checkpoints"]),
     "only_wrap_model": ("only_wrap_model", 3, None),
     "simple_sharding": ("simple_sharding", 2, None),
     "zero": (
@@ -44,7 +47,7 @@ LAYOUTS = {
     "torch_fsdp_alone": ("torch_fsdp", 1, SOME),
     "pipeline_alone": ("pipeline", 1, ["accumulation", "uneven_data"]),
 }
-QUICK = ["torch", "fairscale_fsdp", "torch_fsdp", "pipeline_briefly"]
+QUICK = [f"{name}_briefly" if f"{name}_briefly" in LAYOUTS else name for name in BACKENDS]
 
 
 @DdpAccelerator.register("only_wrap_model")
@@ -60,9 +63,9 @@ def report(layout):
 
 
 def cases():
-    """Without --slow: the built-in backends, and of the pipeline, which captures each model anew, a few checks."""
+    """Without --slow: the built-in backends, and of those that take long to start, a few checks."""
     for name, (_, _, only) in LAYOUTS.items():
-        marks = [pytest.mark.built_in] if name in BACKENDS else []
+        marks = [pytest.mark.built_in] if name in TWO_RANK_LAYOUTS else []
         marks += [] if name in QUICK else [pytest.mark.slow]
         yield from (pytest.param(name, check, marks=marks) for check in only or CHECKS)
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import accel
-from tests.support import ROOT, environment, on_ranks
+from tests.support import DATA_PARALLEL, ROOT, environment, on_ranks
 
 
 @pytest.mark.slow
@@ -67,7 +67,7 @@ def train_recurrent(backends, job):
 
 
 def test_recurrent_layers_train_on_the_gathered_weights():
-    backends = ["torch", "torch_fsdp", "fairscale_fsdp", {"type": "fairscale_fsdp", "flatten_parameters": False}]
+    backends = [*DATA_PARALLEL, {"type": "fairscale_fsdp", "flatten_parameters": False}]
     expected = losses_of(Recurrent(), "cpu")
     for losses in on_ranks(partial(train_recurrent, backends))[0]:
         assert losses == pytest.approx(expected, rel=1e-4)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import accel
-from tests.support import on_ranks
+from tests.support import SHARDED, on_ranks
 
 WIDTH = 7
 
@@ -139,14 +139,14 @@ def train_on_each_backend(job):
     start = Student().state_dict()
     sharded = [
         {"type": kind, "reshard_after_forward": reshards}
-        for kind, reshards in itertools.product(["torch_fsdp", "fairscale_fsdp"], [True, False])
+        for kind, reshards in itertools.product(SHARDED, [True, False])
     ]
     for backend, recomputes in itertools.product(["torch", {"shard_optimizer": True}, *sharded], [False, True]):
         _, wrapped = train_on(backend, job, recomputes)
         complaint = partial("{}, recomputing {}: {}".format, backend, recomputes)
         torch.testing.assert_close(wrapped.full_state_dict(), wanted, atol=1e-6, rtol=1e-5, msg=complaint)
 
-    for kind in ("torch_fsdp", "fairscale_fsdp"):
+    for kind in SHARDED:
         _, wrapped = train_on({"type": kind, "mixed_precision": True}, job)
         for name, got in wrapped.full_state_dict().items():
             # Some 16 roundings to bfloat16 lie on a gradient's way, each of up to 2**-8. Frozen weights stay exact.

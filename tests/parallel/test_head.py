@@ -6,16 +6,23 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from accel.parallel.head import chunks
-from accel.parallel.head.surprisal import score_targets
+from accel.common.compilation import fusing, has_failed
+from accel.kernels import chunked_head
+from accel.parallel.head import score_targets
 
 TOKENS, WIDTH, WORDS = 23, 8, 37
 
 
+@pytest.fixture(params=[None, lambda function: function], ids=["in place", "as for the compiler"])
+def either_form(request):
+    with fusing(request.param):
+        yield
+
+
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(chunks, "_FEWEST_TOKENS_ON_HOST", 5)
-    monkeypatch.setattr(chunks, "_LOGITS_IN_A_CHUNK", 1)
+    monkeypatch.setattr(chunked_head, "_FEWEST_TOKENS_ON_HOST", 5)
+    monkeypatch.setattr(chunked_head, "_LOGITS_ON_HOST", 1)
 
 
 def problem(tokens=TOKENS):
@@ -35,27 +42,27 @@ def plain(hidden, weight, bias, labels, scale=1.0, cap=None):
 @pytest.mark.parametrize("summed", [False, True])
 @pytest.mark.parametrize("settings", [{}, {"scale": 0.3}, {"scale": 2.0, "cap": 3.0}])
 @pytest.mark.parametrize("tokens", [0, 1, TOKENS])
-def test_scores_and_gradients_are_the_plain_heads(summed, settings, tokens):
+def test_scores_and_gradients_are_the_plain_heads(summed, settings, tokens, either_form):
     *leaves, labels = problem(tokens)
     importance = torch.tensor(0.7) if summed else torch.randn(tokens)
     expected, argmax = plain(*leaves, labels, **settings)
     expected = expected.sum() if summed else expected
-    surprisal, likeliest = score_targets(*leaves, labels, summed=summed, with_argmax=True, **settings)
+    nll, likeliest = score_targets(*leaves, labels, summed=summed, with_argmax=True, **settings)
 
-    torch.testing.assert_close(surprisal, expected)
+    torch.testing.assert_close(nll, expected)
     assert torch.equal(likeliest, argmax)
     gradients = torch.autograd.grad(expected, leaves, importance)
     for retain_graph in (True, False):
-        found = torch.autograd.grad(surprisal, leaves, importance, retain_graph=retain_graph)
+        found = torch.autograd.grad(nll, leaves, importance, retain_graph=retain_graph)
         torch.testing.assert_close(found, gradients)
 
 
 @pytest.mark.parametrize(("dtype", "rounding"), [(torch.bfloat16, 2**-8), (torch.float16, 2**-11)])
-def test_autocast_and_a_scaled_loss_give_the_plain_heads_gradients(dtype, rounding):
+def test_autocast_and_a_scaled_loss_give_the_plain_heads_gradients(dtype, rounding, either_form):
     hidden, weight, _, labels = problem()
     with torch.autocast("cpu", dtype):
         expected = plain(hidden, weight, None, labels)[0].sum()
-        found = score_targets(hidden, weight, None, labels, summed=True).surprisal
+        found = score_targets(hidden, weight, None, labels, summed=True).nll
     torch.testing.assert_close(found, expected)
     gradients = [torch.autograd.grad(loss * 64, [hidden, weight]) for loss in (found, expected)]
     for ours, theirs in zip(*gradients, strict=True):
@@ -73,9 +80,9 @@ def test_no_product_is_made_that_the_gradient_does_not_need(summed, trains, has_
 
     def run():
         with torch.set_grad_enabled(has_gradients):
-            surprisal = score_targets(hidden, weight, None, labels, summed=summed).surprisal
+            nll = score_targets(hidden, weight, None, labels, summed=summed).nll
         if has_gradients:
-            surprisal.sum().backward()
+            nll.sum().backward()
 
     with torch.profiler.profile() as profile:
         run()
@@ -96,12 +103,12 @@ def test_a_label_that_is_no_word_fails():
 def test_a_second_derivative_is_refused():
     *leaves, labels = problem()
     with pytest.raises(RuntimeError, match="no second derivative"):
-        torch.autograd.grad(score_targets(*leaves, labels, summed=True).surprisal, leaves, create_graph=True)
+        torch.autograd.grad(score_targets(*leaves, labels, summed=True).nll, leaves, create_graph=True)
 
 
 class Scorer(torch.nn.Module):
     def forward(self, hidden, weight, bias, labels):
-        return score_targets(hidden, weight, bias, labels, summed=True).surprisal
+        return score_targets(hidden, weight, bias, labels, summed=True).nll
 
 
 def exported():
@@ -125,3 +132,14 @@ def test_the_gradient_survives(build):
     *leaves, labels = problem()
     expected = torch.autograd.grad(plain(*leaves, labels)[0].sum() / 3, leaves)
     torch.testing.assert_close(torch.autograd.grad(build()(*leaves, labels) / 3, leaves), expected)
+
+
+@pytest.mark.slow
+def test_the_compiled_kernels_give_the_plain_heads_gradients():
+    *leaves, labels = problem()
+    expected = plain(*leaves, labels, scale=2.0, cap=3.0)[0].sum()
+    with fusing():
+        found = score_targets(*leaves, labels, summed=True, scale=2.0, cap=3.0).nll
+    assert not has_failed()
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(loss, leaves) for loss in (found, expected)))

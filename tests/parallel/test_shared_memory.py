@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 import accel
-from accel.parallel.ddp import shared_memory
-from accel.parallel.ddp.shared_memory import SharedMemoryReducer
+from accel.parallel.data_parallel import shared_memory
+from accel.parallel.data_parallel.shared_memory import SharedMemoryReducer
 from accel.testing import run_distributed
 from accel.testing.task import build_model, make_rows, pad
 from tests.support import is_running

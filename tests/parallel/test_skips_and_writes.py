@@ -10,15 +10,14 @@ from torch import nn
 
 import accel
 from accel.parallel.blocks import recomputed
-from accel.parallel.habits.watch import SKIPPED_AT_RANDOM, find_habits
 from accel.testing.task import SEED, VOCAB, Reference, pad
-from tests.support import ROWS, assert_as_one_process, logged, make_config, on_ranks
+from accel.transforms.probe import SKIPPED_AT_RANDOM, find_model_facts
+from tests.support import DATA_PARALLEL, ROWS, SHARDED, assert_as_one_process, logged, make_config, on_ranks
 
 WIDTH = 5  # so that a rank's flat range ends within a row
 # Token 1 is rare: some steps lack it, and in the others only one rank has it.
 TOKENS = [[1, 5], [2, 3], [4, 5], [6, 7], [8, 2], [3, 9], [5, 4], [7, 7], [9, 8], [2, 6], [3, 4], [6, 1]]
 STEPS = [{"tokens": row, "labels": row[::-1]} for row in TOKENS]
-DATA_PARALLEL = ["torch", "torch_fsdp", "fairscale_fsdp"]
 
 
 class Block(nn.Module):
@@ -152,6 +151,8 @@ REFUSED = {
     "torch_fsdp": ON_ANY | ON_SHARDS,
     "fairscale_fsdp": ON_ANY | ON_SHARDS | {"layerdrop": "at random (layerdrop)"},
 }
+for table in (EXACT, REFUSED):
+    table["mesh"] = table["torch_fsdp"]
 
 
 @pytest.mark.slow
@@ -173,6 +174,19 @@ def test_quirks_train_as_one_process_or_are_refused_before_the_first_step(tmp_pa
     assert_as_one_process(tmp_path / "lazy", plain_loop("sparse", is_lazy=True))
     if "layerdrop" not in REFUSED[backend]:
         assert logged(tmp_path / "layerdrop", "step") == [1, 2, 3]
+
+
+@pytest.mark.slow
+def test_stages_skip_the_layers_that_one_process_skips(tmp_path):
+    stages = {"type": "pipeline", "split_points": ["blocks.1"]}
+    quirks = ["layerdrop", "rare block", "expert"]
+    outcomes = outcomes_of(tmp_path, {quirk: config_for(tmp_path, stages, quirk) for quirk in quirks})
+    assert outcomes == dict.fromkeys(quirks)
+
+    accel.train(config_for(tmp_path, "torch", "layerdrop", processes=1), tmp_path / "alone")
+    assert logged(tmp_path / "layerdrop", "loss") == pytest.approx(logged(tmp_path / "alone", "loss"), rel=1e-5)
+    for quirk in quirks[1:]:
+        assert_as_one_process(tmp_path / quirk, plain_loop(quirk))
 
 
 @pytest.mark.parametrize("quirk", ["max_norm", "sparse function"])
@@ -204,7 +218,7 @@ def take_ways(backend, job):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", DATA_PARALLEL[1:])
+@pytest.mark.parametrize("backend", SHARDED)
 def test_ranks_never_gather_different_blocks(backend):
     for message in on_ranks(partial(take_ways, backend)):
         assert "'blocks.1'" in message and "'blocks.2'" in message
@@ -226,7 +240,7 @@ def test_a_rank_that_leaves_the_usual_way_alone_ends_the_run_with_the_reason(tmp
 def test_layerdrop_is_found_at_any_rate(quirk, skips):
     model = Quirk(quirk)
     blocks = {f"blocks.{number}": block for number, block in enumerate(model.blocks)}
-    habits = find_habits(model, pad(ROWS[:2]), torch.device("cpu"), blocks)
+    habits = find_model_facts(model, pad(ROWS[:2]), torch.device("cpu"), blocks)
     assert habits.obstacles == (dict.fromkeys(blocks, SKIPPED_AT_RANDOM) if skips else {})
 
 

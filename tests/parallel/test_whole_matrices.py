@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import accel
-from accel.parallel.state.optimizer_trial import FLAT_RANGES, SOME_PARAMETERS, try_optimizer
+from accel.parallel.state.optimizers import FLAT_RANGES, SOME_PARAMETERS, try_optimizer
 from tests.support import on_ranks
 
 

@@ -12,11 +12,11 @@ import torch
 
 from accel import Microbatch, PipelineAccelerator
 from accel.common import devices
-from accel.costs.capacity import least_usable_memory
-from accel.costs.timing import Laps
-from accel.experiment.config import Config
-from accel.experiment.dry_run import describe_plan
-from accel.experiment.partition import partition
+from accel.costs.calibration import Moment
+from accel.costs.memory import least_usable_memory
+from accel.run.config import Config
+from accel.run.dry_run import describe_plan
+from accel.run.partition import partition
 from accel.testing import run_distributed
 from accel.testing.task import build_model, make_rows, pad
 from tests.support import environment, make_config
@@ -46,12 +46,12 @@ def steps_beside_a_plain_loop(job):
     wrapped, plain = wrap(job, num_microbatches=2, schedule="zero_bubble"), build_model()
     replicas = wrapped.data_parallel_size
     for step in range(2):
-        hands = [ragged_step(step + 3 * replica) for replica in range(replicas)]
-        share = 1 / sum(map(len, hands))
-        microbatches = [Microbatch(batch, share) for batch in hands[wrapped.data_parallel_rank]]
+        rank_batches = [ragged_step(step + 3 * replica) for replica in range(replicas)]
+        share = 1 / sum(map(len, rank_batches))
+        microbatches = [Microbatch(batch, share) for batch in rank_batches[wrapped.data_parallel_rank]]
         with counting_reads() as reads:
             results = [wrapped.forward_backward(microbatches), wrapped.evaluate(microbatches)]
-        sum(plain(**batch)["loss"] * share for hand in hands for batch in hand).backward()
+        sum(plain(**batch)["loss"] * share for own in rank_batches for batch in own).backward()
 
     wanted = {name: plain.get_parameter(name).grad for name, _ in wrapped.model.named_parameters()}
     torch.testing.assert_close(gradients_of(wrapped.model), wanted)
@@ -81,10 +81,8 @@ def timed_by_a_slow_clock(device):
     """The device's events say 2 s, whatever the host's clock says."""
     event = torch.get_device_module(device).Event
     real, event.elapsed_time = event.elapsed_time, lambda start, end: 2000.0
-    laps = Laps(device)
-    with laps.timing():
-        pass
-    seconds, event.elapsed_time = laps.seconds(), real
+    start = Moment(device)
+    seconds, event.elapsed_time = [Moment(device).since(start)], real
     return seconds
 
 

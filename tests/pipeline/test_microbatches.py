@@ -4,10 +4,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from accel import Microbatch
-from accel.costs.packing import Packing
+from accel.data.batching.costs import Packing
+from accel.data.batching.prefix_tree import batch_tokens
+from accel.data.microbatches import default_loss_weight
 from accel.data.order import ExampleKey
-from accel.data.row_tree import batch_tokens
-from accel.parallel.microbatches import default_loss_weight
 from accel.parallel.pipeline.microbatches import Largest, cut_finer
 
 

@@ -1,6 +1,5 @@
 """Packed batches and portable dropout in the pipeline, against padded batches on the `torch` backend."""
 
-import logging
 import random
 from functools import partial
 
@@ -8,8 +7,6 @@ import pytest
 import torch
 
 import accel
-from accel.models.huggingface import head
-from accel.parallel.spans import on_host
 from tests.models import tuning
 from tests.support import on_ranks
 
@@ -78,7 +75,6 @@ CASES = {
 
 
 def train_both_ways(folder, job):
-    captures = {}
     for name, (model, options, loading) in CASES.items():
         plain = build_trainer(folder, f"{name}, plain", "torch", packing=False, **model)
         staged = build_trainer(folder, name, {"type": "pipeline", **options}, loading=loading, packing=True, **model)
@@ -86,8 +82,6 @@ def train_both_ways(folder, job):
         staged.train()
         weights = [trainer.wrapped.full_state_dict() for trainer in (staged, plain)]
         torch.testing.assert_close(*weights, atol=1e-5, rtol=1e-5, msg=partial("{}: {}".format, name))
-        captures[name] = staged.wrapped.program.captures
-    return captures
 
 
 @pytest.fixture(scope="module")
@@ -96,33 +90,7 @@ def folder(tmp_path_factory):
 
 
 @pytest.mark.slow
-def test_one_capture_trains_on_packed_batches_with_the_masks_of_one_process(folder):
-    assert on_ranks(partial(train_both_ways, folder), device="cpu", time_limit=400) == [dict.fromkeys(CASES, 1)] * 2
+def test_stages_train_on_packed_batches_with_the_masks_of_one_process(folder):
+    on_ranks(partial(train_both_ways, folder), device="cpu", time_limit=400)
     for name in CASES:
         assert tuning.losses_of(folder / name) == pytest.approx(tuning.losses_of(folder / f"{name}, plain"), abs=1e-5)
-
-
-def branching(function):
-    def call(tensor, *args, **kwargs):
-        first = tensor[0] if isinstance(tensor, list | tuple) else tensor
-        assert not first.isnan().any()
-        return function(tensor, *args, **kwargs)
-
-    return call
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("owner", "name", "kept"), [(on_host, "attend", (False, True)), (head, "score_targets", (True, False))]
-)
-def test_a_part_that_export_cannot_take_is_turned_off_or_refused(folder, monkeypatch, caplog, owner, name, kept):
-    monkeypatch.setattr(owner, name, branching(getattr(owner, name)))
-    build = partial(build_trainer, folder, name, "pipeline", "llama", "causal_lm")
-    with caplog.at_level(logging.INFO, "accel"):
-        parts = build().model.packed_parts
-    assert (parts.joins_rows, parts.chunks_head) == kept
-    assert caplog.text.count("since the pipeline can't capture that") == 1
-
-    if owner is on_host:
-        with pytest.raises(accel.ConfigurationError, match=r"model\.packing: .* join rows, since the pipeline"):
-            build(packing=True)

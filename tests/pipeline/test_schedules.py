@@ -6,17 +6,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from accel.parallel.pipeline.plan.schedules import (
+from accel.costs.schedules import (
     ChunkSeconds,
     Schedule,
     Task,
     actions_of,
     chunks_per_rank,
+    deferred_in_flight,
     defers_weights,
     idle_seconds,
     in_flight,
     messages_held,
-    put_off,
     simulate,
     tasks_of,
 )
@@ -30,15 +30,15 @@ LAYOUTS = [
 ]
 
 
-def play(schedule, stages, count, directions):
+def play(schedule, stages, count, directions, laps):
     """Run the stages under the strictest rules that a backend may have, and return the tasks that got done.
 
     A send and a receive both block until the peer is at the other half, and are matched by their order alone.
     """
-    chunks = stages * chunks_per_rank(schedule, stages)
+    chunks = stages * chunks_per_rank(schedule, stages) * laps
     programs = [deque() for _ in range(stages)]
     for stage, program in enumerate(programs):
-        for task, is_receive in actions_of(schedule, stages, count, stage):
+        for task, is_receive in actions_of(schedule, stages, count, stage, laps):
             step = -1 if task.is_backward else 1
             if task.is_backward not in directions:
                 continue
@@ -71,12 +71,12 @@ def play(schedule, stages, count, directions):
     return done
 
 
-def assert_all_gets_done(schedule, stages, count, directions):
-    chunks = stages * chunks_per_rank(schedule, stages)
+def assert_all_gets_done(schedule, stages, count, directions, laps=1):
+    chunks = stages * chunks_per_rank(schedule, stages) * laps
     wanted = {Task(*fields) for fields in itertools.product(range(chunks), range(count), directions)}
     if "zero_bubble" in schedule:
         wanted |= {Task(task.chunk, task.microbatch, True, True) for task in wanted if task.is_backward and task.chunk}
-    assert set(play(schedule, stages, count, directions)) == wanted
+    assert set(play(schedule, stages, count, directions, laps)) == wanted
 
 
 @pytest.mark.parametrize("directions", [(False, True), (False,), (True,)], ids=["training", "forward", "backward"])
@@ -88,6 +88,15 @@ def test_no_schedule_hangs_even_if_every_message_blocks(directions):
 @given(st.sampled_from(SCHEDULES[-2:]), st.integers(1, 10), st.integers(0, 24))
 def test_no_zero_bubble_schedule_hangs_on_any_stages_and_microbatches(schedule, stages, count):
     assert_all_gets_done(schedule, stages, count, (False, True))
+
+
+@given(st.sampled_from(SCHEDULES), st.integers(2, 5), st.integers(0, 16), st.integers(2, 4))
+def test_several_laps_neither_hang_nor_need_more_memory_than_is_priced(schedule, stages, count, laps):
+    assert_all_gets_done(schedule, stages, count, (False, True), laps)
+    for chunk in range(stages * chunks_per_rank(schedule, stages) * laps):
+        tasks = [task for task in tasks_of(schedule, stages, count, chunk % stages, laps) if task.chunk == chunk]
+        changes = [-1 if task.is_backward else 1 for task in tasks if not task.is_for_weights]
+        assert max(itertools.accumulate(changes, initial=0)) <= in_flight(schedule, stages, count, chunk, laps)
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES[-2:])
@@ -113,7 +122,7 @@ def test_no_number_of_microbatches_needs_more_memory_than_is_priced():
                 if task.is_for_weights:
                     waiting -= 1
                     continue
-                assert waiting <= put_off(schedule, stages, count, chunk)
+                assert waiting <= deferred_in_flight(schedule, stages, count, chunk)
                 waiting += task.is_backward and defers_weights(schedule, stages, chunk)
 
             # An input is held from when its receive is posted until the backward pass.

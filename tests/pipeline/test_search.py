@@ -1,114 +1,96 @@
+"""The planner's choice of cuts, against brute force and the simulated schedules."""
+
 import itertools
 import math
 from dataclasses import replace
 
+import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from accel import ConfigurationError
-from accel.costs.layers import LayerCost, ModelCosts, Weight
-from accel.costs.link import Link
-from accel.parallel.pipeline.plan.schedules import ChunkSeconds, in_flight, simulate
-from accel.parallel.pipeline.plan.search import Problem, candidates, search
-from accel.parallel.pipeline.plan.tables import Tables
+from accel.common.flops import Rates
+from accel.costs.counts import LayerCounts, PassCounts
+from accel.costs.layouts import Layout
+from accel.costs.network import Link, Network
+from accel.costs.pricing import CostContext, Hardware
+from accel.costs.schedules import ChunkSeconds, chunks_per_rank, simulate
+from accel.costs.stage_pricing import StageCosts, tabulate_weights
+from accel.costs.workload import Load, Weight, Workload
 
-INSTANT = Link(bandwidth=1e9, latency=0, source="")
 SCHEDULES = st.sampled_from(["1f1b", "gpipe", "interleaved_1f1b", "zero_bubble", "interleaved_zero_bubble"])
-LAYERS = st.lists(st.builds(LayerCost, *[st.floats(1e-3, 0.1)] * 2, *[st.floats(1e3, 1e7)] * 2), min_size=4, max_size=7)
+INSTANT = Network.of_link(Link(bandwidth=1e30, latency=0, source=""), 8, True, False)
+HARDWARE = Hardware(Rates(flops=1, bytes_per_second=1e30), INSTANT)
 
 
-def costs_of(layers, sizes):
-    weights = [Weight(size, index != 1, (index,)) for index, size in enumerate(sizes[: len(layers)])]
-    return ModelCosts(
-        {4: layers},
-        [*weights, Weight(10**6, True, (0, len(layers) - 1))],
-        2,
-        1e-10,
-        Link(bandwidth=1e9, latency=1e-4, source=""),
-    )
-
-
-def deferrable_of(costs, share=0.4):
-    profiles = {
-        rows: [LayerCost(0, share * layer.backward, layer.activation_bytes, 0) for layer in layers]
-        for rows, layers in costs.profiles.items()
-    }
-    return replace(costs, profiles=profiles, weights=[])
+def situation(flops, kept, weight_sizes, count, memory_limit=math.inf, recompute=False):
+    """Each layer takes its `flops` in seconds forward, and twice that backward."""
+    layers = len(flops)
+    forward = np.zeros((4, layers))
+    forward[0] = flops
+    zeros, ones = np.zeros(layers), np.ones(layers)
+    counts = LayerCounts(forward, 2 * forward, np.array(kept, float), zeros, zeros, ones, ones)
+    users = {torch.nn.Parameter(torch.empty(size, device="meta")): (layer,) for layer, size in enumerate(weight_sizes)}
+    counted = PassCounts(counts, users, [None, *map(str, range(1, layers))])
+    workload = Workload(lambda tokens: counted, [1], length=1, optimizer_states=2)
+    return CostContext(workload, HARDWARE, Load.of_size(1, count), recompute, memory_limit)
 
 
 @given(
-    LAYERS,
-    st.lists(st.integers(1, 10**7), min_size=7, max_size=7),
-    st.sampled_from([2, 4]),
-    st.none() | SCHEDULES,
-    st.floats(2e7, 2e8),
+    st.lists(st.tuples(st.integers(1, 100), st.integers(1, 1000), st.integers(1, 100)), min_size=4, max_size=7),
+    st.sampled_from(["1f1b", "gpipe", "zero_bubble"]),
+    st.integers(2, 4),
+    st.floats(1e3, 1e4),
     st.booleans(),
 )
-def test_search_equals_brute_force(layers, sizes, world_size, schedule, limit, shard_optimizer):
-    costs = costs_of(layers, sizes)
-    deferrable = deferrable_of(costs)
-    problem = Problem(world_size, schedule, limit, batch_size=4, global_batch_size=8, shard_optimizer=shard_optimizer)
-    fastest = by_slowest_chunk = smallest = math.inf
-    for candidate in candidates(problem, len(layers)):
-        tables = Tables(costs, candidate, deferrable)
-        for cuts in itertools.combinations(range(1, len(layers)), tables.chunks - 1):
-            plan = tables.plan([0, *cuts, len(layers)])
-            smallest = min(smallest, needed := max(plan.memory) * tables.per_rank)
-            if needed <= limit:
-                fastest = min(fastest, plan.seconds)
-                slowest_chunk = max(tables.seconds[run] for run in itertools.pairwise(plan.bounds))
-                by_slowest_chunk = min(by_slowest_chunk, tables.base + slowest_chunk)
-    if fastest == math.inf:
-        with pytest.raises(ConfigurationError, match=f"smallest needs {smallest / 2**30:.3g} GB"):
-            search(costs, problem, deferrable)
+def test_the_cuts_are_those_that_brute_force_finds(layers, schedule, stages, limit, recompute):
+    job = situation(*zip(*layers, strict=True), count=8, memory_limit=limit, recompute=recompute)
+    layout = Layout(stages=stages, schedule=schedule)
+    all_cuts = itertools.combinations(map(str, range(1, len(layers))), stages - 1)
+    estimates = [StageCosts(replace(layout, split_points=cuts), job).estimate() for cuts in all_cuts]
+    chosen = StageCosts(layout, job).estimate()
+    if fitting := [each.seconds for each in estimates if each.memory <= limit]:
+        assert chosen.memory <= limit and chosen.seconds == pytest.approx(min(fitting))
     else:
-        # The two bounds are one, unless a rank has several chunks.
-        assert fastest - 1e-9 <= search(costs, problem, deferrable).seconds <= by_slowest_chunk + 1e-9
+        assert chosen.memory == min(each.memory for each in estimates)
 
 
 @given(SCHEDULES, st.integers(2, 4), st.integers(1, 9))
-def test_formula_matches_the_simulated_schedule_when_stages_are_even(schedule, stages, rounds):
-    chunks, count = stages * (2 if "interleaved" in schedule else 1), rounds * stages
-    costs = ModelCosts({1: [LayerCost(1, 2, 0, 0)] * chunks}, [], 0, 0, INSTANT)
-    plan = search(
-        costs, Problem(stages, schedule, 1e9, 1, count, num_stages=stages, recompute=False), deferrable_of(costs)
+def test_the_estimate_matches_the_simulated_schedule_when_stages_are_even(schedule, stages, rounds):
+    chunks, count = stages * chunks_per_rank(schedule, stages), rounds * stages
+    job = situation([1] * chunks, [0] * chunks, [1] * chunks, count)
+    estimate = StageCosts(Layout(stages=stages, schedule=schedule), job).estimate()
+    timelines = simulate(schedule, stages, count, [ChunkSeconds(1, 2, 0.8)] * chunks)
+    assert estimate.seconds == pytest.approx(max(timeline[-1].end for timeline in timelines), rel=0.01)
+
+
+USES = st.sets(st.integers(0, 4), min_size=1).map(sorted).map(tuple)
+
+
+@given(st.lists(st.builds(Weight, st.integers(1, 10**9), st.booleans(), USES), max_size=6))
+def test_weight_tables_equal_counting_each_run_of_layers(weights):
+    tables = tabulate_weights(tuple(weights), 5)
+    for start, stop in itertools.combinations(range(6), 2):
+        run = set(range(start, stop))
+        held = [weight for weight in weights if run.intersection(weight.layers)]
+        trainable = [weight for weight in held if weight.is_trainable]
+        shared = [weight for weight in trainable if not run.issuperset(weight.layers)]
+        counted = [sum(weight.nbytes for weight in kind) for kind in (held, trainable, shared)]
+        assert [table[start, stop] for table in tables] == counted
+
+
+def test_a_sharded_optimizer_leaves_a_replica_its_share_of_the_states():
+    job = situation([1, 1], [0, 0], [100, 100], count=1)
+    whole, sharded = (
+        StageCosts(Layout(stages=2, replicas=4, shard_optimizer=each), job).estimate() for each in (False, True)
     )
-    timeline = simulate(schedule, stages, count, [ChunkSeconds(1, 2, 0.8)] * chunks)
-    assert plan.seconds == pytest.approx(max(line[-1][2] for line in timeline), rel=1e-3)
-    for chunk in range(chunks):
-        tasks = [task for task, _, _ in timeline[chunk % stages] if task.chunk == chunk and not task.is_for_weights]
-        changes = [-1 if task.is_backward else 1 for task in tasks]
-        assert max(itertools.accumulate(changes)) <= in_flight(schedule, stages, count, chunk)
+    assert whole.memory - sharded.memory == 2 * 400 * 3 / 4
 
 
-def test_recomputation_is_chosen_only_when_memory_needs_it():
-    costs = ModelCosts({1: [LayerCost(1, 2, 100, 0)] * 4}, [], 0, 0, INSTANT)
-    assert [search(costs, Problem(2, "gpipe", limit, 1, 8)).candidate.recompute for limit in (10**4, 300)] == [
-        False,
-        True,
-    ]
-
-
-@pytest.mark.parametrize(
-    ("share", "changes", "schedule"),
-    [
-        (0.4, {}, "interleaved_zero_bubble"),
-        (0.4, {"cuts": (2,)}, "zero_bubble"),
-        (0.4, {"can_defer": False}, "interleaved_1f1b"),
-        (0.0, {"cuts": (2,)}, "1f1b"),  # all weights are frozen
-    ],
-)
-def test_the_schedule_is_chosen_where_none_is_asked_for(share, changes, schedule):
-    costs = ModelCosts({1: [LayerCost(1, 2, 100, 0)] * 4}, [], 0, 0, INSTANT)
-    plan = search(costs, Problem(2, None, 1e9, 1, 8, **changes), deferrable_of(costs, share))
-    assert plan.candidate.schedule == schedule
-
-
-def test_a_divided_optimizer_leaves_a_rank_its_share_of_whole_weights():
-    weights = [Weight(100, True, (0,)), Weight(100, True, (0,)), Weight(180, True, (1,)), Weight(20, True, (1,))]
-    costs = ModelCosts({1: [LayerCost(1, 2, 0, 0)] * 2}, weights, 2, 0, INSTANT)
-    problem = Problem(4, None, 790, 1, 8, num_stages=2)
-    with pytest.raises(ConfigurationError, match="set shard_optimizer"):
-        search(costs, problem)
-    assert search(costs, replace(problem, shard_optimizer=True)).memory == [400 + 2 * 100, 400 + 2 * 180]
+def test_a_size_that_can_be_traced_needs_no_trace_of_its_neighbours():
+    counted = situation([1, 1], [0, 0], [1, 1], count=1).workload.first
+    traced = []
+    workload = Workload(lambda tokens: traced.append(tokens) or counted, [1, 4, 16, 64], length=1, optimizer_states=2)
+    workload.at(64)
+    assert traced == [1, 64]

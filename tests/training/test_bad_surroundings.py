@@ -17,9 +17,9 @@ import pytest
 import torch
 
 import accel
-from accel.common import shared_folders
+from accel.common import ranks
 from accel.common.ranks import Ranks
-from accel.training.step_log import StepLog
+from accel.training.run_folder import StepLog
 from tests.support import ACCEL, assert_as_one_process, environment, make_config, on_ranks, write_config
 
 
@@ -157,9 +157,9 @@ def look_through_a_stale_cache(folder, job):
     if job.rank == 1:
         os.scandir = lambda path: opened.add(path) or scandir(path)
         Path.exists = lambda path: folder in opened and path.name != "unshared" and exists(path)
-    late = shared_folders.wait_until_all_see(Ranks(), folder / "new" / "shared")
-    shared_folders.SECONDS_TO_SEE = 0
-    return late, shared_folders.wait_until_all_see(Ranks(), folder / "new" / "unshared")
+    late = ranks.wait_until_all_see(Ranks(), folder / "new" / "shared")
+    ranks.SECONDS_TO_SEE = 0
+    return late, ranks.wait_until_all_see(Ranks(), folder / "new" / "unshared")
 
 
 def test_a_folder_that_shows_late_is_shared_and_one_that_never_does_is_not(tmp_path):

@@ -1,9 +1,6 @@
 """Batch norm over the rows of all ranks, against one batch in plain PyTorch."""
 
-import logging
-from contextlib import contextmanager
 from functools import partial
-from logging.handlers import BufferingHandler
 
 import pytest
 import torch
@@ -11,8 +8,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import accel
-from accel.testing.step_checks import batch_statistics, loss_over_step
+from accel.testing.bench import Bench
 from accel.testing.task import SEED, VOCAB, WIDTH, Reference, build_model, make_rows, pad
+from accel.testing.trainer_checks import batch_statistics, loss_over_step
 from tests.support import on_ranks
 from tests.training.test_step_losses import run_cases
 
@@ -65,20 +63,6 @@ class PooledAndMatched(Pooled):
         return {"loss": F.cross_entropy(self.last_norm(features["scores"]), features["labels"])}
 
 
-@contextmanager
-def warnings_of(bench, *words):
-    """One warning about statistics must have all the words; without words, there must be none."""
-    handler = BufferingHandler(100)
-    logger = logging.getLogger("accel.training.whole_step")
-    logger.setLevel(logging.WARNING)
-    logger.addHandler(handler)
-    yield
-    logger.removeHandler(handler)
-    messages = [record.getMessage() for record in handler.buffer]
-    is_right = len(messages) == bool(words) and all(word in messages[0] for word in words)
-    bench.expect(is_right, f"the warnings were {messages}")
-
-
 def ragged_rows_recomputed(bench):
     """The dealer would rather cut these. Some ranks have no targets, and in the last step one has no rows."""
     rows = make_rows(0, lengths=[300, 3, 4, 3, 5, 3, 3, 3, 200, 4, 3])
@@ -86,14 +70,11 @@ def ragged_rows_recomputed(bench):
         row["labels"] = [-100] * len(row["labels"])
     loader = {"global_batch_size": 9, "batch_size": 9}
     validation = make_rows(5, seed=1)
-    with warnings_of(bench):
-        model = Pooled(
-            nn.SyncBatchNorm if bench.job.world_size > 1 and bench.job.device.type == "cpu" else nn.BatchNorm1d
-        )
-        settings = {"activation_checkpointing": True, "optimizer": {"type": "sgd", "lr": 0.02}}
-        trainer = bench.trainer(rows, model=model, loader=loader, **settings)
-        trainer.train()
-        loss = trainer.evaluate(bench.loader(validation, batch_size=5))["loss"]
+    model = Pooled(nn.SyncBatchNorm if bench.job.world_size > 1 and bench.job.device.type == "cpu" else nn.BatchNorm1d)
+    settings = {"activation_checkpointing": True, "optimizer": {"type": "sgd", "lr": 0.02}}
+    trainer = bench.trainer(rows, model=model, loader=loader, **settings)
+    trainer.train()
+    loss = trainer.evaluate(bench.loader(validation, batch_size=5))["loss"]
     reference = Reference({"lr": 0.02}, build=Pooled).train(rows, 9)
     bench.expect_trained_as(trainer, reference)
     bench.expect_close("validation loss", loss, reference.model.eval()(**pad(validation))["loss"])
@@ -101,20 +82,19 @@ def ragged_rows_recomputed(bench):
 
 def with_a_step_loss(bench):
     rows = make_rows(14)
-    with warnings_of(bench):
-        trainer = bench.trainer(rows, model=PooledAndMatched(), loader=ONE_MICROBATCH)
-        trainer.train()
+    trainer = bench.trainer(rows, model=PooledAndMatched(), loader=ONE_MICROBATCH)
+    trainer.train()
     bench.expect_trained_as(trainer, Reference(build=PooledAndMatched, loss_of=loss_over_step).train(rows, 7))
 
 
 def several_microbatches(bench):
-    with warnings_of(bench, "'blocks.0.norm'", "several microbatches"):
+    with pytest.raises(accel.ConfigurationError, match=r"'blocks\.0\.norm'.*several microbatches"):
         bench.trainer(make_rows(14), model={"batch_norm": True}, loader={"global_batch_size": 7}).train()
 
 
 def unequal_padding(bench):
     rows = make_rows(0, lengths=[*range(3, 10)] * 2)
-    with warnings_of(bench, "'blocks.0.norm'", "padding"):
+    with pytest.raises(accel.ConfigurationError, match=r"'blocks\.0\.norm' count the padding"):
         bench.trainer(rows, model={"batch_norm": True}, loader=ONE_MICROBATCH | {"balance": False}).train()
 
 
@@ -122,8 +102,8 @@ def frozen_statistics(bench):
     model = build_model(batch_norm=True)
     for block in model.blocks:
         block.norm.eval()
-    with warnings_of(bench):
-        bench.trainer(make_rows(7), model=model, loader={"global_batch_size": 7}).train()
+    bench.trainer(make_rows(7), model=model, loader={"global_batch_size": 7}).train()
+    bench.expect(len(bench.logged("loss")) == 1, "the run did not end")
 
 
 class Optional(nn.Module):
@@ -146,13 +126,19 @@ class Skipping(Pooled):
         return self.blocks[1](self.blocks[0](self.embed(tokens))).mean(1)
 
 
-def a_layer_that_some_ranks_skip(bench):
+def skip_a_layer(backend, folder, job):
+    bench = Bench(backend, job, folder)
     rows = make_rows(0, lengths=[8, 8, 8, 4, 4, 4, 4] * 2)
-    with warnings_of(bench, "'blocks.0.norm'", "don't all run the same layers"):
-        trainer = bench.trainer(rows, model=Skipping(), loader=ONE_MICROBATCH | {"balance": False})
-        trainer._runner._whole._synchronizer.meetings.patience = 1  # a sharded backend's other ranks can't come
-        trainer.train()
-    bench.expect(len(bench.logged("loss")) == 2, "the run did not end")
+    trainer = bench.trainer(rows, model=Skipping(), loader=ONE_MICROBATCH | {"balance": False})
+    trainer._runner._whole._synchronizer.rendezvous.patience = 1  # a sharded backend's other ranks can't come
+    trainer.train()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["torch", "torch_fsdp"])
+def test_a_layer_that_some_ranks_skip_is_refused(tmp_path, backend):
+    with pytest.raises(accel.ConfigurationError, match="don't all run the same layers"):
+        on_ranks(partial(skip_a_layer, backend, tmp_path), 3)
 
 
 EXACT = [batch_statistics, ragged_rows_recomputed, with_a_step_loss, several_microbatches, frozen_statistics]
@@ -163,12 +149,11 @@ def test_one_process_keeps_the_rows_of_a_step_together(tmp_path):
 
 
 @pytest.mark.slow
-def test_three_ranks_have_the_statistics_of_one_batch_or_warn(tmp_path):
+def test_three_ranks_have_the_statistics_of_one_batch_or_refuse(tmp_path):
     """The conformance suite has the plain case on each backend."""
-    everywhere = [ragged_rows_recomputed, a_layer_that_some_ranks_skip]
     cases = {
-        "torch": [*everywhere, several_microbatches, unequal_padding, frozen_statistics],
-        "torch_fsdp": [*everywhere, with_a_step_loss],
+        "torch": [ragged_rows_recomputed, several_microbatches, frozen_statistics, unequal_padding],
+        "torch_fsdp": [ragged_rows_recomputed, with_a_step_loss],
         "fairscale_fsdp": [ragged_rows_recomputed],
     }
     assert on_ranks(partial(run_cases, cases, tmp_path), 3) == [{}] * 3

@@ -49,8 +49,8 @@ def test_validations_by_step_are_one_processs_across_a_signal_and_a_change_of_ba
         accel.train(validated_config(tmp_path, callbacks=["signal_after_step_3"]), run)
     metrics = accel.train(validated_config(tmp_path, "torch_fsdp", 2), run, recover=True)
     assert_as_one_process(run)
-    assert validations(run) == [pytest.approx({"step": step, **wanted[step][0]}, abs=1e-5) for step in (3, 6)]
-    best = min((3, 6), key=lambda step: wanted[step][0]["loss"])
+    assert validations(run) == [pytest.approx({"step": step, **wanted[step][0]}, abs=1e-5) for step in (3, 6, 8)]
+    best = min((3, 6, 8), key=lambda step: wanted[step][0]["loss"])
     assert metrics["best_step"] == best
     assert metrics["validation_loss"] == pytest.approx(wanted[8][0]["loss"], abs=1e-5)
     for name, tensor in load_file(run / "best.safetensors").items():
@@ -112,7 +112,9 @@ def test_mlflow_goes_on_in_the_same_run(tmp_path, offline):
         return sorted((point.step, point.value) for point in client.get_metric_history(tracked.info.run_id, name))
 
     assert curve("train/loss") == list(enumerate(logged(run, "loss"), 1))
-    assert curve("validation/f1") == [(line["step"], line["f1"]) for line in validations(run)]
+    scores = dict(curve("validation/f1"))
+    assert list(scores) == [3, 4, 6, 8]  # the last step of each part is validated too
+    assert all(scores[line["step"]] == line["f1"] for line in validations(run))
 
 
 def wandb_records(path):
@@ -146,7 +148,7 @@ def test_wandb_goes_on_in_the_same_run(tmp_path, offline):
     ]
     curve = [(row["step"], row["train/loss"]) for row in rows if "train/loss" in row]
     assert curve == list(enumerate(logged(run, "loss"), 1))
-    assert [row["step"] for row in rows if "validation/loss" in row] == [3, 6]
+    assert [row["step"] for row in rows if "validation/loss" in row] == [3, 4, 6, 8]
 
 
 def test_validations_may_take_a_part_but_the_test_takes_all(tmp_path, cli):
@@ -155,7 +157,7 @@ def test_validations_may_take_a_part_but_the_test_takes_all(tmp_path, cli):
     config["validation_data_loader"] = {"global_batch_size": 2, "batches_per_epoch": 1}
     config |= {"test_data_path": [{"path": path, "weight": 1} for path in halves], "evaluate_on_test": True}
     metrics = accel.train(config, tmp_path / "run")
-    wanted = list(plain_loop())[2][0]
+    wanted = list(plain_loop())[metrics["best_step"] - 1][0]
     assert (metrics["validation_rows"], metrics["test_rows"]) == (2, 7)
     assert metrics["test_loss"] == pytest.approx(wanted["loss"], abs=1e-5)
     assert json.loads(cli("evaluate", tmp_path / "run", config["validation_data_path"])[1])["rows"] == 7

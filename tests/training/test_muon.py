@@ -8,10 +8,9 @@ import torch
 from torch import nn
 
 import accel
-from accel.checkpoint.regions import Box, FlatRange
+from accel.checkpoint.tensors import Box, FlatRange
 from accel.testing.task import Reference, build_model, make_rows, pad
-from accel.training.optim.hidden_matrices import hidden_matrices
-from accel.training.optim.whole_matrices import WholeMatrices
+from accel.training.optim.muon import WholeMatrices, hidden_matrices
 from examples import simple_sharding  # noqa: F401
 from tests.support import ROWS, assert_as_one_process, make_config, on_ranks
 

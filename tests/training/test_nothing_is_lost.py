@@ -9,11 +9,13 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import accel
+from accel.checkpoint.sources import Adaptation
+from accel.checkpoint.state import StateReader
 from accel.checkpoint.tensors import TensorSource
-from accel.common import outputs
-from accel.common.files import sample_digest
+from accel.common.storage import outputs
+from accel.common.storage.files import sample_digest
 from accel.testing.task import Reference, TiedModel, make_rows
-from accel.training.best_weights import Standing, offer_best
+from accel.training.best_weights import BestScore, offer_best
 from accel.training.run_folder import RunFolder
 from tests.support import ROOT, ROWS, assert_as_one_process, checkpoints, logged, make_config, write_config, write_rows
 
@@ -84,6 +86,10 @@ def test_force_clears_a_run_of_version_1(tmp_path):
     assert_as_one_process(run)
 
 
+def holding(number):
+    return StateReader(TensorSource.of_state_dict({"model/w": torch.tensor(number)}, ""), {})
+
+
 def test_record_of_version_2_loads():
     record = RunFolder(ROOT / "tests" / "fixtures" / "v2").read_record()
     assert record.data["train_data_path"].examples == len(ROWS)
@@ -138,27 +144,27 @@ def test_recover_and_pruning_leave_the_users_files(tmp_path):
 @pytest.mark.parametrize(
     ("held", "offered", "is_replaced"),
     [
-        (Standing(8, -1.0), Standing(4, -2.0), False),
-        (Standing(4, -1.0), Standing(8, -2.0), False),
-        (Standing(8, -2.0), Standing(4, -1.0), True),
-        (Standing(4, float("-inf")), Standing(8, -9.0), True),
-        (Standing(4, -1.0), Standing(8, None), False),
-        (Standing(2, None), Standing(4, -9.0), True),
-        (Standing(8, None), Standing(4, None), False),
-        (Standing(4, None), Standing(8, None), True),
+        (BestScore(8, -1.0), BestScore(4, -2.0), False),
+        (BestScore(4, -1.0), BestScore(8, -2.0), False),
+        (BestScore(8, -2.0), BestScore(4, -1.0), True),
+        (BestScore(4, float("-inf")), BestScore(8, -9.0), True),
+        (BestScore(4, -1.0), BestScore(8, None), False),
+        (BestScore(2, None), BestScore(4, -9.0), True),
+        (BestScore(8, None), BestScore(4, None), False),
+        (BestScore(4, None), BestScore(8, None), True),
     ],
 )
 def test_best_weights_give_way_only_to_better(run, held, offered, is_replaced):
     folder = RunFolder(run)
     folder.best.unlink()
     for number, standing in enumerate([held, offered]):
-        offer_best(folder, TensorSource.of_state_dict({"w": torch.tensor(number)}, ""), standing)
+        offer_best(folder, holding(number), standing, Adaptation())
     assert load_file(folder.best)["w"] == is_replaced
 
 
 def test_best_weights_of_unknown_standing_are_kept_under_another_name(run):
     save_file({"w": torch.tensor(0)}, run / "best.safetensors")  # as version 1 wrote them
-    offer_best(RunFolder(run), TensorSource.of_state_dict({"w": torch.tensor(1)}, ""), Standing(4, 0.0))
+    offer_best(RunFolder(run), holding(1), BestScore(4, 0.0), Adaptation())
     (kept,) = run.glob("best.kept-*.safetensors")
     assert (load_file(kept)["w"], load_file(run / "best.safetensors")["w"]) == (0, 1)
 

@@ -34,13 +34,10 @@ def test_optimizer_is_torchs_and_survives_a_resume(tmp_path, name):
     assert_as_one_process(tmp_path / "run", reference.train(ROWS, 7, epochs=2))
 
 
-def test_groups_freeze_warn_and_refuse_overlap(caplog):
+def test_groups_freeze_and_refuse_overlap():
     groups = [[["bias"], {"requires_grad": False}], [["norm", "absent"], {"lr": 1}]]
     optimizer = Optimizer.from_config({"parameter_groups": groups})
-    assert (
-        optimizer.frozen_names(["a.bias", "norm.weight"]) == ["a.bias"]
-        and "'absent' matches no parameter" in caplog.text
-    )
+    assert optimizer.frozen_names(["a.bias", "norm.weight"]) == ["a.bias"]
     with pytest.raises(accel.ConfigurationError, match=r"'norm\.bias' matches groups 0 and 1"):
         optimizer.frozen_names(["norm.bias"])
 

@@ -36,7 +36,7 @@ class Broken(TiedModel):
             raise KeyError("the user's own")
         if self.how == "no loss":
             return {}
-        if self.passes == 7:  # the first is a rehearsal
+        if self.passes == 6:  # passes at start-up leave no count behind
             output["loss"] = output["loss"] + (torch.nan if self.how == "loss" else (self.head.bias.sum() * 0).sqrt())
         return output
 
@@ -232,8 +232,8 @@ def test_callbacks_keep_their_state_and_may_skip_validation(tmp_path):
 
 
 def test_progress_bar_on_a_terminal(tmp_path, cli, monkeypatch):
-    monkeypatch.setattr("accel.training.callbacks.console.is_interactive", lambda: True)
-    monkeypatch.setattr("accel.common.terminal.is_interactive", lambda: True)
+    monkeypatch.setattr("accel.training.callbacks.base.is_interactive", lambda: True)
+    monkeypatch.setattr("accel.common.logs.is_interactive", lambda: True)
     assert re.search(r"epoch 1 ━+ step 8/8  loss", cli("train", write_config(tmp_path), "-s", tmp_path / "run")[2])
 
 

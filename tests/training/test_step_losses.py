@@ -10,13 +10,13 @@ from torch import nn
 
 import accel
 from accel.common.errors import ConfigurationError
-from accel.experiment.config import Config
-from accel.experiment.dry_run import describe_plan
-from accel.experiment.evaluation import evaluate
-from accel.experiment.tune import tune
+from accel.run.config import Config
+from accel.run.dry_run import describe_plan
+from accel.run.evaluate import evaluate
+from accel.run.tune import tune
 from accel.testing.bench import Bench
-from accel.testing.step_checks import MatchingModel, loss_over_step, step_loss
 from accel.testing.task import SEED, VOCAB, WIDTH, Block, Reference, make_rows, pad
+from accel.testing.trainer_checks import MatchingModel, loss_over_step, step_loss
 from tests.support import ROWS, assert_as_one_process, logged, make_config, on_ranks, weights, write_rows
 
 accel.Model.register("matching")(MatchingModel)
@@ -126,7 +126,8 @@ def both_passes_agree(bench):
     before = dict(Noisy().named_parameters())
     counter = RowCounter()
     settings = {"optimizer": {"type": "sgd", "lr": 1}, "callbacks": [counter], "loader": {"global_batch_size": 13}}
-    trainer = bench.trainer(make_rows(13), model=Noisy(), **settings)
+    # Its count of rows makes it depend on the batching.
+    trainer = bench.trainer(make_rows(13), model=Noisy(), whole_step_statistics=False, **settings)
     trainer.train()
     after = trainer.wrapped.full_state_dict()
     (loss,) = bench.logged("loss")
@@ -231,12 +232,17 @@ def test_the_dry_run_and_tune_take_a_step_loss(tmp_path):
     assert "log_scale" in [gradient.name for gradient in entry.gradients]
 
 
-def test_the_pipeline_refuses_before_training(tmp_path):
-    config = matching_config(tmp_path, "pipeline")
-    with pytest.raises(ConfigurationError, match=r"step_loss.*'pipeline'"):
+@accel.DdpAccelerator.register("in_parts")
+class InParts(accel.TorchDdpAccelerator):
+    runs_whole_microbatches = False
+
+
+def test_a_backend_that_cannot_gather_features_refuses_before_training(tmp_path):
+    config = matching_config(tmp_path, "in_parts")
+    with pytest.raises(ConfigurationError, match=r"step_loss.*'in_parts'"):
         accel.train(config, tmp_path / "run")
     assert not (tmp_path / "run" / "steps.jsonl").exists()
-    with pytest.raises(ConfigurationError, match=r"step_loss.*'pipeline'"):
+    with pytest.raises(ConfigurationError, match=r"step_loss.*'in_parts'"):
         describe_plan(Config.load(config), 2, 1)
 
 

@@ -5,10 +5,9 @@ import torch
 from torch import nn
 
 import accel
-from accel.costs import capacity
-from accel.costs.passes import with_activation_bytes
-from accel.experiment.evaluation import evaluate
-from accel.experiment.predict.writing import predict
+from accel.run.evaluate import evaluate
+from accel.run.predict import predict
+from accel.training import token_limit
 
 LENGTHS = [5 + 7 * index % 36 for index in range(32)]
 WIDTH = 1024
@@ -72,7 +71,7 @@ def test_every_pass_keeps_to_the_limit_which_may_change_on_a_resume(tmp_path):
 def test_the_limit_is_chosen_to_fit_and_kept_for_a_resume(tmp_path, monkeypatch):
     run = tmp_path / "run"
     free = 1_200_000
-    monkeypatch.setattr(capacity, "least_free_memory", lambda device: free)
+    monkeypatch.setattr(token_limit, "least_free_memory", lambda device, held: free + held)
     largest = largest_pass(lambda: accel.train(config(), run))
     limit = json.loads((run / "run.json").read_text())["decisions"]["max_tokens"]
     assert largest <= limit < 16 * min(LENGTHS) * 2
@@ -81,7 +80,10 @@ def test_the_limit_is_chosen_to_fit_and_kept_for_a_resume(tmp_path, monkeypatch)
     # The backward pass has what was kept, its gradient, and that of the layer before.
     model = Wide()
     tokens = torch.ones(1, limit, dtype=torch.long)
-    _, kept = with_activation_bytes(lambda: model(tokens, tokens), model.parameters())
+    saved = set()
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.add(each.untyped_storage()), lambda unused: None):
+        model(tokens, tokens)
+    kept = sum(each.nbytes() for each in saved - {weight.untyped_storage() for weight in model.parameters()})
     assert free / 2 < 3 * kept <= free
 
     free = 10**9

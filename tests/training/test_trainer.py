@@ -7,10 +7,10 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import accel
-from accel.costs.flops import Arithmetic, peak_flops
-from accel.parallel.microbatches import running_keys
+from accel.common.flops import FlopsPerToken, peak_flops
+from accel.data.microbatches import running_keys
 from accel.testing.task import Reference, TiedModel
-from accel.training.modes import Modes
+from accel.training.prepare import Modes
 from tests.support import BACKENDS, ROWS, assert_as_one_process, make_config
 
 
@@ -91,7 +91,7 @@ def test_arithmetic_is_what_torch_counts():
     with FlopCounterMode(display=False) as counter:
         model(tokens, labels=tokens).loss.backward()
     # The rotary angles, which are left out, are a product too.
-    assert Arithmetic.of(model).flops(120, rows=3) == pytest.approx(counter.get_total_flops(), rel=1e-3)
+    assert FlopsPerToken.of(model).flops(120, rows=3) == pytest.approx(counter.get_total_flops(), rel=1e-3)
 
 
 def test_peaks_go_by_the_name_that_the_driver_gives():

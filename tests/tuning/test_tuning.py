@@ -12,10 +12,8 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 import accel
 from accel.commands.arguments import add_link_arguments
 from accel.costs import bank
-from accel.costs.link import Link
-from accel.costs.overlap import finish_time
-from accel.costs.readiness import Gradient, trace_gradients
-from accel.parallel.ddp.splits import best_splits
+from accel.costs.network import Link
+from accel.costs.splits import Gradient, best_splits, finish_time, trace_gradients
 from accel.testing.task import build_model, make_rows, pad
 from tests.support import DEVICE, assert_as_one_process, on_ranks, write_config
 

@@ -1,45 +1,39 @@
-"""The readers for the tasks that need a Hugging Face tokenizer."""
+"""The readers for masked language models, sequence-to-sequence models and embeddings, which need transformers."""
 
 import logging
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated, Any
 
 import numpy as np
 from pydantic import Field, PositiveInt
 
-from accel.common.errors import ConfigurationError, DataError
+from accel.common.errors import ConfigurationError
 from accel.data.collation import IGNORED_LABEL, Instance
-from accel.data.cut_off import CutOff
-from accel.data.huggingface_tokenizer import HuggingfaceTokenizer, loading, model_inputs
-from accel.data.queries import Blanks, Prompt, Query, Words
-from accel.data.reader import DatasetReader
-from accel.data.readers.labelled_reader import LabelledReader, as_lists
+from accel.data.reader import NO_LIMIT, Blanks, CutOff, DatasetReader, ModelInputs, Prompt, Query
 from accel.data.readers.labelled_text import as_text
-from accel.data.readers.labels import Labels, spell
-from accel.data.readers.packed_examples import Named
-from accel.data.readers.record_reader import RecordReader
-from accel.data.readers.tagged import TaggedFormat, as_sentence, split_sentence, tagged_records, untagged_records
+from accel.data.readers.labels import as_lists
+from accel.data.readers.record_reader import Length, RecordReader
 from accel.data.readers.text import TextFormat, TextReader, TokenPiece
+from accel.data.sources.field_names import VERDICTS, WEIGHTS, FieldNames, Fields
 from accel.data.sources.records import Record, field_text, read_records
-from accel.data.tokenizers import Tokenizer
-
-__all__ = ["HuggingfaceTokenizer", "MaskedTextReader", "TaggedWordsReader", "TextPairsReader", "loading"]
+from accel.data.tokenizers import Tokenizer, model_inputs, require_huggingface
 
 logger = logging.getLogger(__name__)
 
-Length = Annotated[int, Field(ge=4)]
-
-
-def _checked(tokenizer: Tokenizer) -> HuggingfaceTokenizer:
-    if not isinstance(tokenizer, HuggingfaceTokenizer):
-        raise ConfigurationError("this reader needs a tokenizer of type 'huggingface'.")
-    return tokenizer
+_SOURCE_LENGTH_FOR_UNKNOWN_MODEL = 256
+_TARGET_LENGTH_FOR_UNKNOWN_MODEL = 128
+_THIRD_TEXTS = (
+    r"(hard_)?(neg|negs|negatives?)(_?[0-9]+|_(texts?|passages?|docs?|ctxs))?|rejected|distractors?_?[0-9]*"
+    r"|contradiction|context|input|instruction|question|passage|(source|target|text|sentence)_?[123]"
+)
 
 
 @DatasetReader.register("masked_text")
 class MaskedTextReader(TextReader):
-    """Text for masked language models: a row for each paragraph, with other tokens hidden in each epoch."""
+    """Text for masked language models: a row for each paragraph, with other tokens hidden in each epoch.
+
+    Special tokens within a text, such as the unknown one, are hidden only with `mask_special_tokens`.
+    """
 
     def __init__(
         self,
@@ -50,15 +44,17 @@ class MaskedTextReader(TextReader):
         max_instances: PositiveInt | None = None,
         text_field: str | None = None,
         format: TextFormat = "auto",
+        fields: Fields | None = None,
+        mask_special_tokens: bool = False,
     ) -> None:
-        super().__init__(sequence_length, "paragraphs", tokenizer, encoding, max_instances, text_field, format)
-        inner = _checked(tokenizer).inner
+        super().__init__(sequence_length, "paragraphs", tokenizer, encoding, max_instances, text_field, format, fields)
+        inner = require_huggingface(tokenizer).inner
         if inner.mask_token_id is None:
             raise ConfigurationError(f"the tokenizer of {inner.name_or_path} has no mask token.")
         self._probability = mask_probability
         self._mask_id = inner.mask_token_id
         self._mask_token = str(inner.mask_token)
-        self._special_ids = inner.all_special_ids
+        self._special_ids = [] if mask_special_tokens else inner.all_special_ids
 
         # A text of one token shows which special ones go around a text.
         framed = model_inputs(inner(inner.mask_token))
@@ -67,16 +63,10 @@ class MaskedTextReader(TextReader):
         self._after = framed["tokens"][place + 1 :]
         self._frame_types = framed.get("token_types")
 
-    def set_reading_version(self, version: int) -> None:
-        super().set_reading_version(version)
-        if version == 1:  # which hid special tokens too, and gave no types
-            self._special_ids = []
-            self._frame_types = None
-
     def rows_of(self, pieces: Iterable[TokenPiece]) -> Iterator[np.ndarray]:
-        room = self.sequence_length - len(self._before) - len(self._after)
+        capacity = self.sequence_length - len(self._before) - len(self._after)
         for ids, _ in pieces:
-            yield from (ids[start : start + room] for start in range(0, len(ids), room))
+            yield from (ids[start : start + capacity] for start in range(0, len(ids), capacity))
 
     def instance(self, row: np.ndarray) -> Instance:
         return {"tokens": np.concatenate([self._before, row, self._after]).astype(np.int64)}
@@ -86,16 +76,15 @@ class MaskedTextReader(TextReader):
         tokens = instance["tokens"].copy()
         generator = np.random.RandomState(seed)
         inside = np.arange(len(self._before), len(tokens) - len(self._after))
-        # As in transformers, a special token within the text, such as the unknown one, is never a target.
         places = inside[~np.isin(tokens[inside], self._special_ids)]
         count = min(len(places), max(1, round(len(places) * self._probability)))
         chosen = generator.choice(places, count, replace=False)
         labels = np.full_like(tokens, IGNORED_LABEL)
         labels[chosen] = tokens[chosen]
 
-        fates = generator.random_sample(len(chosen))
-        replaced = chosen[fates > 0.9]
-        tokens[chosen[fates < 0.8]] = self._mask_id
+        draws = generator.random_sample(len(chosen))
+        replaced = chosen[draws > 0.9]
+        tokens[chosen[draws < 0.8]] = self._mask_id
         tokens[replaced] = generator.randint(self.tokenizer.vocab_size, size=len(replaced))
 
         return self._inputs(tokens) | {"labels": labels}
@@ -120,8 +109,9 @@ class MaskedTextReader(TextReader):
 class TextPairsReader(RecordReader):
     """Records with a source and a target text, for sequence-to-sequence models and for embeddings.
 
-    Longer texts are cut off, and counted in a warning. For the task `embedding` a target is an input too: it is
-    tokenised as a source is, but for the prefix, and `sequence_length` bounds it as well.
+    Unset, the lengths are the model's positions, and the prefixes a sentence-transformer's prompts. Longer texts are
+    cut off, and counted in a warning. For the task `embedding` a target is an input too: it is tokenised as a source
+    is, and `sequence_length` bounds it as well.
     """
 
     def __init__(
@@ -129,35 +119,47 @@ class TextPairsReader(RecordReader):
         tokenizer: Tokenizer,
         source_field: str = "source",
         target_field: str = "target",
-        source_prefix: str = "",
-        sequence_length: Length = 256,
-        target_length: Length = 128,
+        source_prefix: str | None = None,
+        sequence_length: Length | None = None,
+        target_length: Length | None = None,
         encoding: str | None = None,
         max_instances: PositiveInt | None = None,
+        fields: Fields | None = None,
+        target_prefix: str | None = None,
     ) -> None:
         super().__init__(max_instances)
-        self.tokenizer = _checked(tokenizer)
-        self.fields = [source_field, target_field]
+        self.tokenizer = require_huggingface(tokenizer)
+        self.field_names = FieldNames(fields, ("source", "target"))
+        self.fields = [self.field_names.column("source", source_field), self.field_names.column("target", target_field)]
         self.encoding = encoding
-        self.sequence_length = sequence_length
-        self._target_length = target_length
-        self.source_prefix = source_prefix
+        self._given_lengths = sequence_length, target_length
+        self._given_prefixes = source_prefix, target_prefix
         self._embeds = False
+        self.set_model(ModelInputs())
         self._check_languages()
+
+    def set_model(self, inputs: ModelInputs) -> None:
+        source_length, target_length = self._given_lengths
+        self.sequence_length = source_length or inputs.positions or _SOURCE_LENGTH_FOR_UNKNOWN_MODEL
+        self._target_length = target_length or inputs.target_positions or _TARGET_LENGTH_FOR_UNKNOWN_MODEL
+        self.longest_answer = self._target_length if self._target_length < NO_LIMIT else 0
+        source_prefix, target_prefix = self._given_prefixes
+        self.source_prefix = inputs.source_prefix if source_prefix is None else source_prefix
+        self.target_prefix = inputs.target_prefix if target_prefix is None else target_prefix
 
     def set_task(self, task: str | None) -> None:
         self._embeds = task == "embedding"
 
     def records(self, path: str) -> Iterator[Record]:
-        return read_records(path, self.fields, self.encoding)
+        return self.field_names.records(path, self.fields, self.encoding, _THIRD_TEXTS, VERDICTS + WEIGHTS)
 
     def cache_key(self) -> object:
-        key = (self.tokenizer.fingerprint(), self.source_prefix, self.sequence_length, self._target_length)
-        return (*key, "embedding") if self._embeds else key
+        texts = self.source_prefix, self.target_prefix, self.model_inputs.lowercases
+        return self.tokenizer.fingerprint(), texts, self.sequence_length, self._target_length, self._embeds
 
     def examples(self, record: Record, cuts: CutOff) -> Iterator[Instance]:
         source, source_lost = self._encode_source(record)
-        text = as_text(record.values[1], self.fields[1], record.place)
+        text = self.target_prefix + as_text(record.values[1], self.fields[1], record.place)
         limit = min(self._target_length, self.sequence_length) if self._embeds else self._target_length
         target, target_lost = self._encode(limit, **{"text" if self._embeds else "text_target": text})
         cuts.add(record.place, source_lost, "sequence_length")
@@ -175,7 +177,7 @@ class TextPairsReader(RecordReader):
 
     def file_queries(self, path: str) -> Iterator[Query | Prompt]:
         with self.counting_cuts(path) as cuts:
-            for record in read_records(path, self.fields[:1], self.encoding, optional=self.fields[1:]):
+            for record in read_records(path, self.fields[:1], self.encoding, self.fields[1:], every_row=True):
                 source, source_lost = self._encode_source(record)
                 cuts.add(record.place, source_lost)
                 if self._embeds:
@@ -205,7 +207,9 @@ class TextPairsReader(RecordReader):
         return self._encode(self.sequence_length, text=self.source_prefix + source)
 
     def _encode(self, limit: int, **text: str) -> tuple[Instance, int]:
-        """The model's inputs, and how many tokens did not fit."""
+        """Return the model's inputs, and the number of tokens lost to truncation."""
+        if self.model_inputs.lowercases:
+            text = {key: value.lower() for key, value in text.items()}
         whole = model_inputs(self.tokenizer.inner(**text, verbose=False))
         lost = len(whole["tokens"]) - limit
         if lost <= 0:
@@ -228,126 +232,3 @@ class TextPairsReader(RecordReader):
                 )
             if key not in self.tokenizer.options:
                 logger.warning("The tokenizer's `options` have no `%s`, so it is '%s'.", key, code)
-
-
-@DatasetReader.register("tagged_words")
-class TaggedWordsReader(LabelledReader):
-    """Records with words and a tag for each, as lists or separated by spaces.
-
-    Or CoNLL's layout of a word a line, in which the fields may be column numbers from 1, or CoNLL-U's names (`form`,
-    `upos`). A word's first token gets its tag. A sentence of more than `sequence_length` tokens goes on in further
-    rows, so that every word counts.
-    """
-
-    def __init__(
-        self,
-        tokenizer: Tokenizer,
-        words_field: str | PositiveInt = "words",
-        tags_field: str | PositiveInt = "tags",
-        format: TaggedFormat = "auto",
-        labels: list[str | int] | None = None,
-        sequence_length: Length = 256,
-        encoding: str | None = None,
-        max_instances: PositiveInt | None = None,
-    ) -> None:
-        super().__init__(max_instances)
-        self.tokenizer = _checked(tokenizer)
-        if not self.tokenizer.inner.is_fast:
-            raise ConfigurationError(
-                f"the tokenizer of {self.tokenizer.model_name} can't tell which word a token is of. "
-                "Choose a model with a tokenizer.json."
-            )
-        self.fields = [str(words_field), str(tags_field)]
-        self.encoding = encoding
-        self.sequence_length = sequence_length
-        self.labels = Labels(labels) if labels else None
-        self._format = format
-        self._tokenizer_as_loaded = self.tokenizer.inner
-        self._word_prefix = self.tokenizer.expect_words()
-
-    def set_reading_version(self, version: int) -> None:
-        super().set_reading_version(version)
-        if version == 1:  # which put no space before a word
-            self.tokenizer.inner = self._tokenizer_as_loaded
-            self._word_prefix = ""
-
-    def records(self, path: str) -> Iterator[Record]:
-        return tagged_records(path, self.fields, self._format, self.encoding)
-
-    def records_key(self) -> object:
-        return super().records_key(), self._format
-
-    def labels_in(self, record: Record) -> Iterable[Any]:
-        return as_sentence(record, self.fields).tags
-
-    def cache_key(self) -> object:
-        return self.tokenizer.fingerprint(), self.sequence_length, self._word_prefix
-
-    def examples(self, record: Record, cuts: CutOff) -> Iterator[Instance]:
-        sentence = as_sentence(record, self.fields)
-        tags = [spell(tag, record.place) for tag in sentence.tags]
-        if self.reading_version == 1:  # which cut a long sentence off
-            inputs, starts = self._row(sentence.words)
-            cuts.add(record.place, max(sum(self._count_tokens(sentence.words)) - self._room, 0))
-            yield {**inputs, "labels": _tag_starts(starts, tags)}
-            return
-
-        words, token_counts = self._measure(sentence.words, record.place)
-        # Only a single word that fills a whole row loses tokens, and its first one still has its tag.
-        cuts.add(record.place, sum(max(count - self._room, 0) for count in token_counts))
-        for run in split_sentence(token_counts, tags, self._room):
-            inputs, starts = self._row(words[run])
-            yield {**inputs, "labels": _tag_starts(starts, tags[run])}
-
-    def instance(self, example: Instance) -> Instance:
-        return as_lists(example)
-
-    def file_queries(self, path: str) -> Iterator[Words]:
-        for record in untagged_records(path, self.fields, self._format, self.encoding):
-            (given,) = record.values
-            words, token_counts = self._measure(given, record.place)
-            rows = []
-            positions = []
-            for run in split_sentence(token_counts, ["O"] * len(words), self._room):
-                inputs, starts = self._row(words[run])
-                rows.append(self.instance(inputs))
-                positions.append([position for position, word in enumerate(starts) if word is not None])
-            yield Words(record.place, rows, given, positions)
-
-    @property
-    def _room(self) -> int:
-        """The tokens of a row that are not special."""
-        return int(self.sequence_length - self.tokenizer.inner.num_special_tokens_to_add())
-
-    def _measure(self, words: list[str], place: str) -> tuple[list[str], list[int]]:
-        """The words as the tokenizer should get them, and how many tokens each has."""
-        words = [self._word_prefix + word for word in words]
-        counts = self._count_tokens(words)
-        if all(counts):
-            return words, counts
-        # A word that the tokenizer drops, such as a zero-width space, would take its tag with it.
-        stand_in = self.tokenizer.inner.unk_token or f"{self._word_prefix}?"
-        words = [word if count else stand_in for word, count in zip(words, counts, strict=True)]
-        counts = self._count_tokens(words)
-        if not all(counts):
-            raise DataError(f"{place}: word {counts.index(0) + 1} gives no token. Replace it, or remove it.")
-        return words, counts
-
-    def _count_tokens(self, words: list[str]) -> list[int]:
-        encoded = self.tokenizer.inner(words, is_split_into_words=True, add_special_tokens=False, verbose=False)
-        counts = Counter(encoded.word_ids())
-        return [counts[word] for word in range(len(words))]
-
-    def _row(self, words: list[str]) -> tuple[Instance, list[int | None]]:
-        """The model's inputs, and for each token the word that it is the first of."""
-        encoded = self.tokenizer.inner(
-            words, is_split_into_words=True, truncation=True, max_length=self.sequence_length
-        )
-        owners = encoded.word_ids()
-        starts = [None if word == before else word for before, word in zip([None, *owners], owners, strict=False)]
-        inputs = model_inputs(encoded) if self.reading_version > 1 else {"tokens": encoded["input_ids"]}
-        return inputs, starts
-
-
-def _tag_starts(starts: Sequence[int | None], tags: Sequence[str]) -> Named:
-    return Named([None if word is None else tags[word] for word in starts])

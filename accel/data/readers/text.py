@@ -1,6 +1,7 @@
 """Text for language models."""
 
 import itertools
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Literal
@@ -8,29 +9,108 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import PositiveInt
 
+from accel.common.data_warnings import LineWarnings
 from accel.common.errors import ConfigurationError, DataError
-from accel.data.cache import recipe
-from accel.data.cache.rows import Rows
+from accel.common.storage.text_files import format_suffix, read_lines
+from accel.data.cache.rows import Block, Piece, Preprocessor, Start
 from accel.data.cached_reader import CachedReader
 from accel.data.collation import Instance
-from accel.data.queries import Prompt, Query
-from accel.data.reader import Dataset, DatasetReader
+from accel.data.reader import DatasetReader, Prompt, Query
+from accel.data.sources.columnar import is_columnar
+from accel.data.sources.conll import has_tagged_words
+from accel.data.sources.field_names import FieldNames, Fields
 from accel.data.sources.fields import MissingField
-from accel.data.sources.paragraphs import (
-    Piece,
-    holds_records,
-    plain_paragraphs,
-    plain_pieces,
-    record_pieces,
-    record_text,
-)
-from accel.data.sources.records import Record, field_text, read_records
+from accel.data.sources.records import JSON_SUFFIXES, TABLE_SUFFIXES, Record, field_text, read_records
 from accel.data.tokenizers import ByteTokenizer, Tokenizer
+
+# The paragraphs of a corpus: those of a plain text file, or one field of each record.
+
+
+TextPiece = tuple[str, bool]
+"""Text of bounded size, and whether it ends a paragraph."""
+
+_MAX_PIECE_CHARACTERS = 1 << 16
+_START_OF_RECORDS = re.compile(r'\s*+\[?\s*+\{\s*+"[^"\n]*"\s*:')
+
+
+def holds_records(path: str, encoding: str | None) -> bool:
+    """Tell records from plain text, by the file's suffix or else its start. Refuse CoNLL files, which are neither."""
+    if format_suffix(path) in JSON_SUFFIXES + TABLE_SUFFIXES or is_columnar(path):
+        return True
+    head = itertools.islice(filter(str.strip, read_lines(path, encoding)), 3)
+    if _START_OF_RECORDS.match("".join(line[:1000] for line in head)):
+        return True
+    if has_tagged_words(path, encoding):
+        raise DataError(
+            f"{path}: has a word and its tags on each line, as CoNLL files do. "
+            "Use the reader 'tagged_words', or set `format: 'plain'` to train on it as prose, tags and all."
+        )
+    return False
+
+
+def plain_pieces(path: str, encoding: str | None, by_line: bool) -> Iterator[TextPiece]:
+    """Yield a plain file's text in pieces. Blank lines separate paragraphs, or with `by_line` each line is one."""
+    pending = ""
+    for line in itertools.chain(map(str.rstrip, read_lines(path, encoding)), [""]):
+        if line:
+            *full, pending = _split(f"{pending}\n{line}" if pending else line)
+            yield from ((piece, False) for piece in full)
+        if pending and (by_line or not line):
+            yield pending, True
+            pending = ""
+
+
+def plain_paragraphs(path: str, encoding: str | None, by_line: bool) -> Iterator[tuple[str, str]]:
+    """Yield the paragraphs of `plain_pieces` whole, as (location, text)."""
+    lines: list[str] = []
+    place = path
+    for number, line in enumerate(itertools.chain(map(str.rstrip, read_lines(path, encoding)), [""]), 1):
+        if line:
+            place = place if lines else f"{path}: line {number}"
+            lines.append(line)
+        if lines and (by_line or not line):
+            yield place, "\n".join(lines)
+            lines = []
+
+
+def record_text(record: Record, field: str) -> str:
+    return field_text(record.values[0], field, record.place).rstrip().lstrip("\n")
+
+
+def record_pieces(path: str, records: Iterator[Record], field: str, by_line: bool) -> Iterator[TextPiece]:
+    """Each record's text is one paragraph, blank lines and all, or with `by_line` each of its lines is."""
+    with LineWarnings(path) as warnings:
+        for record in records:
+            text = record_text(record, field)
+            if not text:  # published corpora have many, and there is nothing in them to lose
+                warnings.add("left out {} with an empty text", record.line)
+            paragraphs = map(str.rstrip, text.split("\n")) if by_line else [text]
+            for paragraph in filter(None, paragraphs):
+                *full, last = _split(paragraph)
+                yield from ((piece, False) for piece in full)
+                yield last, True
+
+
+def _split(text: str) -> list[str]:
+    """Split a long text into pieces, before a space where there is one, so that a tokenizer sees whole words."""
+    pieces = []
+    start = 0
+    while len(text) - start > _MAX_PIECE_CHARACTERS:
+        limit = start + _MAX_PIECE_CHARACTERS
+        space = text.rfind(" ", start, limit)
+        stop = space if space > start else limit
+        pieces.append(text[start:stop])
+        start = stop
+    return [*pieces, text[start:]]
+
+
+# Text for language models.
+
 
 TextFormat = Literal["auto", "plain"]
 
 TokenPiece = tuple[np.ndarray, bool]
-"""Ids of bounded number, and whether they end a paragraph."""
+"""A chunk of token ids of bounded size, and whether it ends a paragraph."""
 
 _PIECES_AT_ONCE = 128
 _ROWS_AT_ONCE = 256
@@ -42,7 +122,8 @@ class TextReader(CachedReader):
 
     In files of records, a paragraph is each record's `text_field` (unset: `text`); `format: 'plain'`
     reads such a file as prose. `packed` joins the paragraphs and cuts rows of `sequence_length`. `paragraphs` makes a
-    row of each paragraph, and `lines` of each line; a longer one goes on in further rows.
+    row of each paragraph, and `lines` of each line; a longer one goes on in further rows. With `add_start_token`,
+    a paragraph opens with the tokenizer's start token, if its models expect one.
     """
 
     most_uncached_bytes: float = 1 << 26
@@ -56,8 +137,13 @@ class TextReader(CachedReader):
         max_instances: PositiveInt | None = None,
         text_field: str | None = None,
         format: TextFormat = "auto",
+        fields: Fields | None = None,
+        add_start_token: bool = True,
     ) -> None:
         super().__init__(max_instances)
+        self.field_names = FieldNames(fields, ("text",))
+        if "text" in self.field_names.renamed:
+            text_field = self.field_names.column("text", text_field)
         if text_field is not None and format == "plain":
             raise ConfigurationError("plain text has no fields; give `text_field` or `format: 'plain'`, not both.")
         self.sequence_length = sequence_length
@@ -66,39 +152,32 @@ class TextReader(CachedReader):
         self.encoding = encoding
         self.text_field = text_field
         self.format = format
-
-    def set_reading_version(self, version: int) -> None:
-        super().set_reading_version(version)
-        if version == 1:  # which read every file as prose
-            self.format = "plain"
+        self.add_start_token = add_start_token
 
     def read_file(self, path: str) -> Iterator[Instance]:
         return map(self.instance, self.rows(path))
 
-    def uses_cache(self) -> bool:
-        return super().uses_cache() and not self.overrides(TextReader, "rows", "token_pieces")
+    def make_preprocessor(self, paths: Sequence[str]) -> Preprocessor:
+        return _TextPreprocessor(self)
 
-    def recipe(self, paths: Sequence[str]) -> recipe.Recipe:
-        return _TextRecipe(self)
-
-    def dataset(self, path: str, rows: Rows) -> Dataset:
-        return _CachedText(rows, self.instance)
+    def row_decoder(self, path: str, findings: dict[str, Any]) -> Callable[[np.ndarray], Instance]:
+        return self.instance
 
     def file_queries(self, path: str) -> Iterator[Query | Prompt]:
         return (replace(self.prompt(text), place=place) for place, text in self.whole_texts(path))
 
     def prompt(self, text: Any) -> Prompt:
-        """It starts as a paragraph does in training."""
+        """Encode the text to start as a paragraph does in training."""
         end = self.tokenizer.end_of_text
         (ids,) = self.tokenizer.encode([field_text(text, "text", "the prompt")])
         return Prompt("the prompt", [end if self._start_id is None else self._start_id, *map(int, ids)], [end])
 
     def whole_texts(self, path: str) -> Iterator[tuple[str, str]]:
-        """The place and text of each record, or of each paragraph of a plain file."""
+        """Yield the place and text of each record, or of each paragraph of a plain file."""
         field = self._field_in(path)
         if field is None:
             return plain_paragraphs(path, self.encoding, by_line=self.mode == "lines")
-        records = read_records(path, [field], self.encoding)
+        records = read_records(path, [field], self.encoding, every_row=True)
         return ((record.place, record_text(record, field)) for record in records)
 
     def instance(self, row: np.ndarray) -> Instance:
@@ -106,10 +185,10 @@ class TextReader(CachedReader):
         return {"tokens": row[:-1], "labels": row[1:]}
 
     def rows(self, path: str) -> Iterator[np.ndarray]:
-        return self.rows_of(self.token_pieces(path))
+        return self.rows_of(_tokenise(self.text_pieces(path), self.tokenizer))
 
     def rows_of(self, pieces: Iterable[TokenPiece]) -> Iterator[np.ndarray]:
-        """Runs of up to `sequence_length` + 1 ids.
+        """Cut the pieces into rows of up to `sequence_length` + 1 ids.
 
         Each starts with the last of the one before, so each id is a label once. A paragraph opens with the tokenizer's
         start of text; if there is none, the end of the paragraph before it stands in.
@@ -137,40 +216,36 @@ class TextReader(CachedReader):
         if len(pending) > 1:
             yield pending
 
-    def token_pieces(self, path: str) -> Iterator[TokenPiece]:
-        return _tokenise(self.text_pieces(path), self.tokenizer)
-
     @property
     def _start_id(self) -> int | None:
-        """Version 1 gave no text a start of its own."""
-        return None if self.reading_version == 1 else self.tokenizer.start_of_text
+        return self.tokenizer.start_of_text if self.add_start_token else None
 
     def _field_in(self, path: str) -> str | None:
-        """None for a file of plain text."""
+        """Return the field that holds the text, or None for a file of plain text."""
         if self.text_field is not None:
             return self.text_field
         return "text" if self.format == "auto" and holds_records(path, self.encoding) else None
 
-    def text_pieces(self, path: str) -> Iterator[Piece]:
+    def text_pieces(self, path: str) -> Iterator[TextPiece]:
         field = self._field_in(path)
         by_line = self.mode == "lines"
         if field is None:
             yield from plain_pieces(path, self.encoding, by_line)
             return
         try:
-            yield from record_pieces(path, field, self.encoding, by_line)
+            yield from record_pieces(path, self.field_names.records(path, [field], self.encoding), field, by_line)
         except MissingField as error:
             raise DataError(f"{error} To read the whole file as prose, set `format: 'plain'` instead.") from None
 
 
-def _tokenise(pieces: Iterator[Piece], tokenizer: Tokenizer) -> Iterator[TokenPiece]:
+def _tokenise(pieces: Iterator[TextPiece], tokenizer: Tokenizer) -> Iterator[TokenPiece]:
     while batch := list(itertools.islice(pieces, _PIECES_AT_ONCE)):
         texts, ends = zip(*batch, strict=True)
         for ids, ends_paragraph in zip(tokenizer.encode(texts), ends, strict=True):
             yield np.asarray(ids, dtype=np.int64), ends_paragraph
 
 
-class _TextRecipe(recipe.Recipe):
+class _TextPreprocessor(Preprocessor):
     """Rows are cut only when the pieces are joined, so another `sequence_length` needs no tokenising."""
 
     def __init__(self, reader: TextReader) -> None:
@@ -178,12 +253,12 @@ class _TextRecipe(recipe.Recipe):
         self.dtype = np.dtype(np.uint16 if reader.tokenizer.vocab_size <= 1 << 16 else np.uint32)
         self.piece_key = repr([reader.code_key(), reader.tokenizer.fingerprint()])
         how_read = [reader.encoding, reader.text_field, reader.format]
-        self.entry_key = repr([reader.reading_version, reader.sequence_length, reader.mode, how_read])
+        self.entry_key = repr([reader.add_start_token, reader.sequence_length, reader.mode, how_read])
 
     def records(self, path: str) -> Iterator[Record]:
         return (Record(path, piece) for piece in self._reader.text_pieces(path))
 
-    def make(self, records: Sequence[Record]) -> recipe.Piece:
+    def make(self, records: Sequence[Record]) -> Piece:
         pieces = ((record.values[0], record.values[1]) for record in records)
         ids, ends = zip(*_tokenise(pieces, self._reader.tokenizer), strict=True)
         arrays = {
@@ -191,11 +266,9 @@ class _TextRecipe(recipe.Recipe):
             "sizes": np.array(list(map(len, ids)), dtype=np.int32),
             "ends": np.array(ends),
         }
-        return recipe.Piece(arrays)
+        return Piece(arrays)
 
-    def join(
-        self, path: str, pieces: Iterator[tuple[recipe.Start, recipe.Piece]], findings: dict[str, Any]
-    ) -> Iterator[recipe.Block]:
+    def join(self, path: str, pieces: Iterator[tuple[Start, Piece]], findings: dict[str, Any]) -> Iterator[Block]:
         def token_pieces() -> Iterator[TokenPiece]:
             for _, piece in pieces:
                 ids = np.split(piece.arrays["ids"].astype(np.int64), np.cumsum(piece.arrays["sizes"])[:-1])
@@ -206,14 +279,5 @@ class _TextRecipe(recipe.Recipe):
         rows = self._reader.rows_of(token_pieces())
         while block := list(itertools.islice(rows, _ROWS_AT_ONCE)):
             sizes = np.array(list(map(len, block)))
-            yield recipe.Block(np.concatenate(block), sizes, sizes + length_change)
-
-
-class _CachedText:
-    def __init__(self, rows: Rows, to_instance: Callable[[np.ndarray], Instance]) -> None:
-        self._rows = rows
-        self._to_instance = to_instance
-        self.lengths: np.ndarray = rows.lengths
-
-    def __getitem__(self, index: int) -> Instance:
-        return self._to_instance(self._rows[index])
+            yield Block(np.concatenate(block), sizes, sizes + length_change)
+        findings["unread"] = list(self._reader.field_names.unread[path])

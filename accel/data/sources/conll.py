@@ -11,10 +11,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from accel.common.data_warnings import counted, warn_about_file
 from accel.common.errors import DataError, some_of
-from accel.common.notices import counted
-from accel.common.remarks import remark
-from accel.common.text_files import read_lines
+from accel.common.storage.text_files import read_lines
 from accel.data.sources.columnar import is_columnar
 from accel.data.sources.records import Record
 
@@ -28,6 +27,10 @@ _DECLARED_COLUMNS = re.compile(r"# ?global\.columns ?=(.+)")  # the first line o
 _INDEX = re.compile(r"[0-9]+([-.][0-9]+)?")
 _NO_WORD_INDEX = re.compile(r"[0-9]+[-.][0-9]+")  # a contraction above its words, or a word that is only implied
 _ENTITY_TAG = re.compile(r"O|[BIESLU]-.+")
+_PART_OF_SPEECH = re.compile(
+    r"NOUN|VERB|ADJ|ADV|ADP|AUX|DET|PRON|PROPN|PUNCT|NUM|PART|[CS]?CONJ|INTJ"
+    r"|NNP?S?|VB[DGNPZ]?|JJ[RS]?|RB[RS]?|PRP\$?|W?DT|IN|CC|CD|MD|TO|POS"
+)
 _LINES_TO_JUDGE = 200
 _SENTENCES_TO_JUDGE = 100
 
@@ -40,23 +43,31 @@ class _Line:
 
 def looks_like_conll(path: str, encoding: str | None) -> bool:
     suffixes = Path(path.lower()).suffixes
-    if any(map(_SUFFIX.fullmatch, suffixes)):
+    return any(map(_SUFFIX.fullmatch, suffixes)) or (not is_columnar(path) and has_tagged_words(path, encoding))
+
+
+def has_tagged_words(path: str, encoding: str | None) -> bool:
+    """Whether the file's first lines are in CoNLL's layout, whatever its name."""
+    head = [line.strip() for line in itertools.islice(read_lines(path, encoding), _LINES_TO_JUDGE)]
+    if next(filter(None, head), "").startswith(_DOCUMENT_MARK) or _column_names(path, encoding):
         return True
-    if is_columnar(path):
+    rows = [line.split("\t" if "\t" in line else None) for line in head if line and not _COMMENT.match(line)]
+    if len(rows) < 2 or len(set(map(len, rows))) > 1 or any(" " in cell for row in rows for cell in row[1:]):
         return False
-    first = next(filter(str.strip, read_lines(path, encoding)), "")
-    return first.startswith(_DOCUMENT_MARK) or bool(_column_names(path, encoding))
+    _, *columns = zip(*rows, strict=True)
+    return any(_are_entity_tags(column) or _are_parts_of_speech(column) for column in columns)
 
 
 def read_conll(
     path: str, encoding: str | None, fields: Sequence[str | int] = ("words", "tags"), is_conllu: bool = False
 ) -> Iterator[Record]:
-    """Each sentence's words and tags, which are in the columns that the two `fields` name."""
+    """Yield each sentence's words and tags, which are in the columns that the two `fields` name."""
     names = _column_names(path, encoding) or (CONLLU_COLUMNS if is_conllu else ())
     sentences = _sentences(path, encoding, names)
     sample = list(itertools.islice(sentences, _SENTENCES_TO_JUDGE))
     if not sample:
-        raise DataError(f"{path}: holds no examples.")
+        warn_about_file(logger, path, "is empty.")
+        return
     if names:
         words, tags = _named_columns(path, fields, names)
     else:
@@ -72,7 +83,7 @@ def read_conll(
 def read_conll_words(
     path: str, encoding: str | None, fields: Sequence[str | int], is_conllu: bool = False
 ) -> Iterator[Record]:
-    """Each sentence's words. The file may have tags, or be of one column."""
+    """Yield each sentence's words. The file may have tags, or be of one column."""
     lines = (line for line in read_lines(path, encoding) if not _COMMENT.match(line))
     head = [line for line in itertools.islice(lines, _LINES_TO_JUDGE) if not line.startswith(_DOCUMENT_MARK)]
     if any(len(line.split()) > 1 for line in head):
@@ -85,7 +96,7 @@ def read_conll_words(
 
 
 def _column_names(path: str, encoding: str | None) -> tuple[str, ...]:
-    """Empty unless the file is CoNLL-U."""
+    """Return the names of the columns, which are empty unless the file is CoNLL-U."""
     head = [line for line in itertools.islice(read_lines(path, encoding), _LINES_TO_JUDGE) if line.strip()]
     if head and (declared := _DECLARED_COLUMNS.match(head[0])):
         return tuple(declared[1].lower().split())
@@ -168,12 +179,12 @@ def _numbered_columns(path: str, fields: Sequence[str | int], sample: list[list[
     if width > 2:
         is_doubtful = not _are_entity_tags(columns[tags]) and any(map(_are_entity_tags, columns))
         message = f"reading column {words + 1} as the words, and {tags + 1} as the tags. {_how_to_choose(first)}"
-        remark(logger, path, message, logging.WARNING if is_doubtful else logging.INFO)
+        warn_about_file(logger, path, message, logging.WARNING if is_doubtful else logging.INFO)
     return [words, tags]
 
 
 def _column_number(path: str, field: str | int, width: int) -> int | None:
-    """From 0. None for a field that is a name."""
+    """Return the 0-based index for a field that is a column number, or None for a field that is a name."""
     if not re.fullmatch(r"[0-9]{1,9}", str(field)):
         return None
     if not 1 <= int(field) <= width:
@@ -185,8 +196,14 @@ def _are_entity_tags(column: Sequence[str]) -> bool:
     return all(map(_ENTITY_TAG.fullmatch, column)) and set(column) != {"O"}
 
 
+def _are_parts_of_speech(column: Sequence[str]) -> bool:
+    """Whether the column mostly holds POS tags of Universal Dependencies or the Penn Treebank."""
+    named = [cell for cell in column if any(map(str.isalpha, cell))]
+    return len(set(named)) > 1 and sum(bool(_PART_OF_SPEECH.fullmatch(cell)) for cell in named) >= 0.8 * len(named)
+
+
 def _names_the_sentences(column: int, sample: list[list[_Line]]) -> bool:
-    """As the document's name does in OntoNotes."""
+    """Whether the column is constant within each sentence, as the document's name is in OntoNotes."""
     is_constant = all(len({line.cells[column] for line in sentence}) == 1 for sentence in sample)
     return is_constant and max(map(len, sample)) > 2
 

@@ -1,4 +1,4 @@
-"""What a config's data path stands for: files one after the other, or several such runs of files with weights."""
+"""Resolving a config's data path to local files: one list of files, or a weighted mix of several lists."""
 
 import glob
 import logging
@@ -13,11 +13,12 @@ from typing import Annotated, Any
 
 from pydantic import PlainValidator
 
-from accel.common.config_values import SectionError, show
+from accel.common.config.blueprint import SectionError, show
+from accel.common.credentials import without_credentials
+from accel.common.data_warnings import tell_once
 from accel.common.errors import AccelError, DataError, did_you_mean, some_of
-from accel.common.files import read_json
-from accel.common.notices import tell_once
-from accel.common.paths import local_path, local_source
+from accel.common.storage.files import read_json
+from accel.common.storage.paths import local_path, local_source
 
 logger = logging.getLogger(__name__)
 
@@ -33,17 +34,17 @@ _WILDCARD = re.compile(r"[*?[]")
 
 @dataclass(frozen=True)
 class Source:
-    """One part of a mix, or all of a data path that is none."""
+    """One source of a weighted mix, or the whole of a data path that is not a mix."""
 
     locations: tuple[str, ...]
     weight: float | None = None
 
     def __str__(self) -> str:
-        return some_of(self.locations, 3)
+        return some_of(map(without_credentials, self.locations), 3)
 
 
 def sources_of(path: Any) -> list[Source]:
-    """Checks the form of a data path, and looks at no file."""
+    """Parse a data path into its sources. This checks its form, and looks at no file."""
     is_list = isinstance(path, list | tuple)
     if not is_list or not any(isinstance(item, Mapping) for item in path):
         return [Source(_locations(path, ()))]
@@ -69,17 +70,18 @@ class Corpus:
     """For messages."""
     parts: list[list[str]]
     """The files of each source."""
-    weights: list[float] | None
+    weights: list[float]
+    """Empty unless it is a mix."""
 
     @staticmethod
     def of(path: AnyDataPath, takes_folder: Callable[[str], bool] = lambda _: False) -> "Corpus":
-        """Fetches what is remote. A folder stands for its files, unless the reader `takes_folder`."""
+        """List the files, downloading remote ones. A folder gives its files, unless the reader `takes_folder`."""
         sources = sources_of(path)
         parts = [
             [file for location in source.locations for file in _files_at(location, takes_folder)] for source in sources
         ]
         weights = [source.weight for source in sources if source.weight]
-        return Corpus(describe(path), parts, weights or None)
+        return Corpus(describe(path), parts, weights)
 
     @property
     def files(self) -> list[str]:
@@ -87,7 +89,7 @@ class Corpus:
 
     @staticmethod
     def inputs_of(path: AnyDataPath) -> list[str]:
-        """The user's own files and folders that a data path reads, for an output to keep clear of."""
+        """Return the local files and folders that a data path reads, so that no output overwrites them."""
         inputs = []
         for location in (location for source in sources_of(path) for location in source.locations):
             inputs.append(location)
@@ -102,22 +104,22 @@ def describe(path: AnyDataPath) -> str:
 
 
 def local_paths(location: str) -> list[Path]:
-    """The files and folders that a glob matches; for any other location, the one that it names."""
+    """Return the files and folders that a glob matches; for any other location, the one that it names."""
     if not _is_glob(location):
         return [local_path(location)]
     matches = _matches(location)
     if not matches:
-        raise DataError(f"{location}: no file matches this pattern.")
+        raise DataError(f"{without_credentials(location)}: no file matches this pattern.")
     return matches
 
 
 def files_in(folder: Path) -> list[Path]:
-    """At any depth, in the order of their names. Hidden files, and the folders of runs, are left out."""
+    """List the files at any depth, sorted by name, without hidden files and the folders of runs."""
     return list(_walk(folder, within=(), follows_datasets=False))
 
 
-def without_bystanders(files: list[Path]) -> list[Path]:
-    """Leaves out a README, checksums and the like, unless there is nothing else."""
+def data_files_only(files: list[Path]) -> list[Path]:
+    """Leave out a README, checksums and the like, unless there is nothing else."""
     return [file for file in files if not _NO_DATA.fullmatch(file.name)] or files
 
 
@@ -129,13 +131,14 @@ def _files_at(location: str, takes_folder: Callable[[str], bool]) -> list[str]:
         else:
             files.append(path)
     if not files:
-        raise DataError(f"{location}: holds no files.")
+        raise DataError(f"{without_credentials(location)}: holds no files.")
 
     files = list(dict.fromkeys(files))  # `**` matches a folder, and also what is in it
-    data = without_bystanders(files)
+    data = data_files_only(files)
     if len(data) < len(files):
         others = dict.fromkeys(file.name for file in files if _NO_DATA.fullmatch(file.name))
-        tell_once(logger, location, f"taking {some_of(others)} for no part of the data.", logging.INFO)
+        message = f"taking {some_of(others)} for no part of the data."
+        tell_once(logger, without_credentials(location), message, logging.INFO)
     return list(map(str, data))
 
 
@@ -159,7 +162,7 @@ def _walk(folder: Path, within: tuple[Path, ...], follows_datasets: bool) -> Ite
 
 
 def _dataset_shards(folder: Path) -> list[Path] | None:
-    """None unless the `datasets` library saved the folder. It may also hold that library's caches, as Arrow files."""
+    """Return the shards of a folder that `datasets` saved, without its caches. None for any other folder."""
     if (folder / "dataset_dict.json").is_file():
         splits = sorted(str(path) for path in folder.iterdir() if path.is_dir())
         raise DataError(f"{folder}: holds the splits of a dataset. Name one of them: {some_of(splits)}.")

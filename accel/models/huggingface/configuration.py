@@ -2,13 +2,15 @@
 
 import copy
 import itertools
+import re
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
 
+from accel.backends.accelerator import DdpAccelerator
 from accel.common.errors import ConfigurationError, did_you_mean
-from accel.parallel.accelerator import DdpAccelerator
 
 _DROPOUT_MODULES = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 
@@ -35,26 +37,52 @@ def token_id(config: Any, key: str) -> int | None:
     return None
 
 
+def token_tables(model: Any) -> list[nn.Parameter]:
+    """Return the weights that have a row for each token."""
+    try:
+        layers = (model.get_input_embeddings(), model.get_output_embeddings())
+    except NotImplementedError:  # CANINE hashes its characters
+        return []
+    return [layer.weight for layer in layers if hasattr(layer, "weight")]
+
+
 def changed(stored: Any, dropout: float | None, changes: Mapping[str, Any]) -> Any:
-    """A copy with every rate set to `dropout`, and then with `changes`."""
+    """Return a copy of the config with every dropout rate set to `dropout`, and then `changes` applied."""
     config = copy.deepcopy(stored)
     if dropout is not None:
         for _, part in parts(config):
             for key in _rate_keys(part):
                 # Skipping whole layers at the rate of dropout is not what anyone means.
-                setattr(part, key, 0.0 if _skips_layers(key) else float(dropout))
+                rate = 0.0 if _skips_layers(key) else float(dropout)
+                if rate != getattr(part, key):  # MPT's config insists on the integer 0
+                    setattr(part, key, rate)
     _apply(config, changes, "config")
     return config
 
 
-def restore_dropout(config: Any, stored: Any) -> None:
-    """Give `config` the rates that the model came with."""
+def restore_for_export(config: Any, stored: Any) -> None:
+    """Undo what is only for training: other rates of dropout, and the routers' logits, which generating fails on."""
     # For a task of text alone, transformers may have built only the language model.
     originals = dict(parts(stored if type(config) is type(stored) else text_part(stored)))
     for path, part in parts(config):
         for key in _rate_keys(part):
             if hasattr(originals.get(path), key):
                 setattr(part, key, getattr(originals[path], key))
+        if getattr(part, "output_router_logits", False):
+            part.output_router_logits = False
+
+
+@contextmanager
+def without_router_logits(config: Any) -> Iterator[None]:
+    """Disable router logits. They make an MoE compute its balancing loss in each pass, which fails with a KV cache."""
+    balancing = [part for _, part in parts(config) if getattr(part, "output_router_logits", False)]
+    for part in balancing:
+        part.output_router_logits = False
+    try:
+        yield
+    finally:
+        for part in balancing:
+            part.output_router_logits = True
 
 
 def set_dropout_modules(model: nn.Module, dropout: float, changes: Mapping[str, Any]) -> None:
@@ -77,10 +105,21 @@ def check_layer_drop(config: Any, accelerator: DdpAccelerator) -> None:
                 )
 
 
+def check_attention(config: Any) -> None:
+    if getattr(config, "attention_type", None) == "block_sparse":
+        raise ConfigurationError(
+            "its block-sparse attention follows the batch's length, and turns itself off for good at the first short "
+            "batch. Set `config: {attention_type: 'original_full'}`."
+        )
+
+
+def stated_positions(config: Any) -> int | None:
+    return _limit(_children(config).get("encoder") or text_part(config), "max_encoder_position_embeddings")
+
+
 def longest_input(model: Any) -> int | None:
     """How many tokens the model has positions for; `None` if any number will do."""
-    config = model.config
-    limit = _limit(_children(config).get("encoder") or text_part(config), "max_encoder_position_embeddings")
+    limit = stated_positions(model.config)
     for name, module in model.named_modules():
         is_table = name.endswith("embeddings.position_embeddings") and isinstance(module, nn.Embedding)
         # RoBERTa and its kin count positions from the one after the padding's id.
@@ -163,8 +202,72 @@ def _fit_layer_lists(config: Any, old_depth: int | None, changes: Mapping[str, A
 
 
 def _validate(config: Any, place: str) -> None:
-    """What transformers would refuse when it saves or reads the config is better refused now."""
+    """Round-trip the config, so that an error comes now and not when transformers saves or loads it."""
     try:
         type(config).from_dict(config.to_dict())
     except Exception as error:
         raise ConfigurationError(f"{place}: {' '.join(str(error).split())}") from None
+
+
+# For the types that transformers has none for. Names are within the model's body.
+_SUPPLIED_PLANS = {
+    "gpt2": {
+        "h.*.attn.c_attn": "qkv_colwise",
+        "h.*.attn.split_size": "divided",
+        "h.*.attn.c_proj": "rowwise",
+        "h.*.mlp.c_fc": "colwise",
+        "h.*.mlp.c_proj": "rowwise",
+    },
+}
+_SPLITS_FEATURES = ("colwise", "packed_colwise", "qkv_colwise")
+
+
+def plan_of(model: Any) -> dict[str, str]:
+    """Return the style of each module. The output layer is always sharded by vocabulary, as the loss expects."""
+    names = [name for name, _ in (*model.named_modules(), *model.named_parameters())]
+    by_pattern: dict[str, list[str]] = {}
+    for name in names:
+        by_pattern.setdefault(_pattern_of(name), []).append(name)
+
+    # A plan also names what only some of a family's models have, such as experts.
+    plan: dict[str, str] = {}
+    for pattern, style in _stated_plan(model).items():
+        if style == "divided":
+            owner, _, key = pattern.rpartition(".")
+            plan |= {f"{name}.{key}": style for name in by_pattern.get(owner, [])}
+        else:
+            plan |= dict.fromkeys(by_pattern.get(pattern, [pattern] if pattern in names else []), style)
+
+    head = model.get_output_embeddings()
+    head_names = [name for name, module in model.named_modules() if module is head]
+    if not any(name not in head_names and not style.startswith("embedding") for name, style in plan.items()):
+        raise ConfigurationError(
+            f"model: transformers has no plan for tensor_parallel for the layers of a '{model.config.model_type}'. "
+            "Leave tensor_parallel at 1, or give one as `config: {base_model_tp_plan: ...}`."
+        )
+    if isinstance(getattr(head, "base_layer", head), nn.Linear):
+        plan[head_names[0]] = "colwise_gather_output"
+    return plan
+
+
+def counts_of(model: Any) -> dict[str, int]:
+    """Return the head counts that tensor parallelism must divide; none if attention is unsharded, as Phi-3's is."""
+    plan = _stated_plan(model)
+    if not any(style in _SPLITS_FEATURES and re.search("attn|attention", name) for name, style in plan.items()):
+        return {}
+    text = text_part(model.config)
+    counts = {
+        "attention heads": getattr(text, "num_attention_heads", None),
+        "key and value heads": getattr(text, "num_key_value_heads", None),
+    }
+    return {noun: count for noun, count in counts.items() if isinstance(count, int)}
+
+
+def _stated_plan(model: Any) -> dict[str, str]:
+    body = f"{model.base_model_prefix}." if model.base_model is not model else ""
+    supplied = {} if model.config.base_model_tp_plan else _SUPPLIED_PLANS.get(model.config.model_type, {})
+    return {body + pattern: style for pattern, style in supplied.items()} | dict(model._tp_plan or {})
+
+
+def _pattern_of(name: str) -> str:
+    return ".".join("*" if part.isdigit() else part for part in name.split("."))

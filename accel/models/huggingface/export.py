@@ -1,118 +1,165 @@
-"""What a run keeps, beside its weights, so that `accel consolidate` can write a folder for `from_pretrained`.
+"""Export metadata: a model's base and adapter, and the files that `accel consolidate` needs for `from_pretrained`.
 
-That is the config, the tokenizer, and a layout: how `save_pretrained` would rename, split and join the model's tensors.
-The layout is found by letting transformers rearrange tensors that have shapes and no data, and noting each copy.
+The files are the config, the tokenizer, and a layout: how `save_pretrained` would rename, split and concatenate the
+model's tensors. The layout is found by letting transformers rearrange meta tensors, and recording each copy.
 """
 
 import copy
 import logging
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from accel.checkpoint.adapter import PEFT_PREFIX, Adapter, Update
+from accel.checkpoint.base import Base
 from accel.checkpoint.pretrained_layout import LAYOUT_NAME, Join, Layout, View
-from accel.checkpoint.tensors import TensorSource
+from accel.checkpoint.sources import HUGGINGFACE_PREFIX
 from accel.common.devices import META
-from accel.common.files import read_json, write_json
-from accel.data.huggingface_tokenizer import HuggingfaceTokenizer
+from accel.common.storage.files import write_json
+from accel.data.tokenizers import HuggingfaceTokenizer
 from accel.models.huggingface import configuration
 from accel.models.huggingface.loading import Origin
+from accel.models.huggingface.lora import ADAPTER, Adapters, is_adapter, is_transposed, plain_model_name
+from accel.models.huggingface.weights import is_of_reference
 
 logger = logging.getLogger(__name__)
 
 ORIGIN_NAME = "origin.json"
 
 
-class Exporter:
-    def __init__(self, model: Any, stored_config: Any, origin: Origin, tokenizer: HuggingfaceTokenizer | None) -> None:
-        """Made before a backend has changed the model."""
-        self._stored_config = stored_config
-        self._origin = origin
-        self._tokenizer = tokenizer
-        self.layout = trace_layout(model)
+# The base model and the adapter, as a checkpoint records them.
 
-    def from_stored(self, weights: TensorSource) -> TensorSource:
-        return self.layout.from_stored(weights) if self.layout else weights
 
-    def save_files(self, model: Any, folder: Path, follows_origin: bool = True) -> None:
-        """Without `follows_origin`, a checkpoint itself checks that the pretrained model has not changed."""
-        from transformers.dynamic_module_utils import custom_object_save
+def describe_base(names: Iterable[str], origin: Origin, layout: Layout | None, body: str) -> Base:
+    """Describe the base. `names` are the `huggingface` model's, each with the policy's or the reference's prefix."""
+    return Base(
+        name=origin.location,
+        revision=origin.commit,
+        weights_files=[Path(file) for file in origin.weights_files()],
+        names={name: plain_model_name(name.partition(".")[2]) for name in names if not is_adapter(name)},
+        layout=layout,
+        prefix=body,
+    )
 
-        folder.mkdir(parents=True, exist_ok=True)
-        if follows_origin or not (folder / ORIGIN_NAME).exists():
-            self._record_origin(folder / ORIGIN_NAME)
-        config = self._config_of(model)
-        if self._origin.trust_remote_code and model._auto_class is not None:
-            custom_object_save(model, folder, config=config)
-        config.save_pretrained(folder)
-        if model.can_generate():
-            # Its own `save_pretrained` refuses settings that published models have, such as a lone temperature.
-            model.generation_config.to_json_file(folder / "generation_config.json")
-        if self._tokenizer is not None:
-            self._tokenizer.save(folder)
-        if self.layout:
-            write_json(folder / LAYOUT_NAME, self.layout.model_dump(mode="json"))
-        else:
-            logger.warning(
-                "An export of this %s will have the weights' names in memory, which transformers reads too, "
-                "and not those of `save_pretrained`.",
-                type(model).__name__,
-            )
 
-    def _config_of(self, model: Any) -> Any:
-        config = copy.deepcopy(model.config)
-        config.architectures = [type(model).__name__]
-        configuration.restore_dropout(config, self._stored_config)
-        # An export chooses its type, and states it at the top.
-        for path, part in configuration.parts(config):
-            part.dtype = None if path else torch.float32
-        return config
+def describe_adapter(names: list[str], adapters: Adapters, origin: Origin, peft_task: str | None) -> Adapter:
+    settings = adapters.settings
+    config: dict[str, Any] = {
+        "peft_type": "LORA",
+        "task_type": peft_task,
+        "base_model_name_or_path": origin.location,
+        "revision": origin.commit,
+        "r": settings.r,
+        "lora_alpha": int(settings.alpha) if settings.alpha == int(settings.alpha) else settings.alpha,
+        "lora_dropout": settings.dropout,
+        "target_modules": adapters.targets,
+        "fan_in_fan_out": any(layer.fan_in_fan_out for layer in adapters.layers.values()),
+        "modules_to_save": adapters.heads or None,
+        "inference_mode": True,
+    }
+    optional = {key: getattr(settings, key) for key in ("use_rslora", "use_dora", "rank_pattern", "alpha_pattern")}
+    optional["target_parameters"] = adapters.target_parameters
+    config |= {key: value for key, value in optional.items() if value}
 
-    def _record_origin(self, path: Path) -> None:
-        commit = self._origin.commit
-        if not path.exists():
-            write_json(path, {"model_name": self._origin.name, "commit": commit})
-        elif (first := read_json(path).get("commit")) != commit:
-            logger.warning(
-                "This run began with commit %s of %s, which is now at %s. Its weights come from the checkpoint, "
-                "but its config and tokenizer from the new commit.",
-                first,
-                self._origin.name,
-                commit,
-            )
+    # peft loads any other tensor of its file, such as a grown embedding, straight into the base.
+    peft_names = {HUGGINGFACE_PREFIX + name: PEFT_PREFIX + _in_peft(name) for name in adapters.exported_names}
+
+    merged_names: dict[str, str | None] = {name: plain_model_name(name) for name in names if ".base_layer." in name}
+    merged_names |= {name: None for name in names if is_of_reference(name)}
+
+    updates = {}
+    for name, layer in adapters.layers.items():
+        prefix = HUGGINGFACE_PREFIX + name
+        weight = getattr(layer.get_base_layer(), getattr(layer, "parameter_name", "weight"))
+        weight_name = next(key for key, each in layer.named_parameters() if each is weight)
+        updates[f"{prefix}.{weight_name}"] = Update(
+            down=f"{prefix}.lora_A.{ADAPTER}.weight",
+            up=f"{prefix}.lora_B.{ADAPTER}.weight",
+            scale=layer.scaling[ADAPTER],
+            is_transposed=is_transposed(layer),
+            experts=getattr(layer, "num_experts", 1),
+            magnitudes=f"{prefix}.lora_magnitude_vector.{ADAPTER}.weight" if settings.use_dora else None,
+        )
+    return Adapter(config=config, peft_names=peft_names, merged_names=merged_names, updates=updates)
+
+
+def _in_peft(name: str) -> str:
+    return name.replace(f"_vector.{ADAPTER}.weight", "_vector").replace(f".{ADAPTER}.weight", ".weight")
+
+
+# The files for `from_pretrained`.
+
+
+def save_files(
+    model: Any,
+    stored_config: Any,
+    origin: Origin,
+    tokenizer: HuggingfaceTokenizer | None,
+    layout: Layout | None,
+    folder: Path,
+) -> None:
+    """Write all that `from_pretrained` needs but the weights. `stored_config` is the base's, before any change."""
+    from transformers.dynamic_module_utils import custom_object_save
+
+    folder.mkdir(parents=True, exist_ok=True)
+    if not (folder / ORIGIN_NAME).exists():
+        write_json(folder / ORIGIN_NAME, {"model_name": origin.name, "commit": origin.commit})
+
+    config = copy.deepcopy(model.config)
+    config.architectures = [type(model).__name__]
+    configuration.restore_for_export(config, stored_config)
+    # An export chooses its type, and states it at the top.
+    for path, part in configuration.parts(config):
+        part.dtype = None if path else torch.float32
+    if origin.trust_remote_code and model._auto_class is not None:
+        custom_object_save(model, folder, config=config)
+    config.save_pretrained(folder)
+
+    if model.can_generate():
+        # Its own `save_pretrained` refuses settings that published models have, such as a lone temperature.
+        model.generation_config.to_json_file(folder / "generation_config.json")
+    if tokenizer is not None:
+        tokenizer.save(folder)
+    if layout:
+        write_json(folder / LAYOUT_NAME, layout.model_dump(mode="json"))
+    else:
+        logger.warning(
+            "An export of this %s will have the weights' names in memory, which transformers reads too, "
+            "and not those of `save_pretrained`.",
+            type(model).__name__,
+        )
 
 
 def trace_layout(model: Any) -> Layout | None:
-    """`None` if `save_pretrained` does more than move elements, or would itself fail."""
+    """Watch transformers arrange empty tensors as `save_pretrained` would. Call it before a backend changes the model.
+
+    Return `None` if `save_pretrained` does more than move elements, or would itself fail.
+    """
     try:
-        return _trace_layout(model)
+        from transformers.core_model_loading import revert_weight_conversion
+        from transformers.modeling_utils import remove_tied_weights_from_state_dict
+
+        left_out = model._keys_to_ignore_on_save or ()
+        state = {name: tensor for name, tensor in model.state_dict().items() if name not in left_out}
+        state = remove_tied_weights_from_state_dict(state, model)
+        empty = {name: torch.empty(tensor.shape, dtype=tensor.dtype, device=META) for name, tensor in state.items()}
+        tracer = _Tracer(empty)
+        with tracer:
+            stored = revert_weight_conversion(model, dict(empty))
+        return Layout(
+            shapes={name: tuple(tensor.shape) for name, tensor in empty.items()},
+            stored={name: tracer.view_of(tensor) for name, tensor in stored.items()},
+        )
     except Exception:  # this leans on transformers' inner parts, and is no reason not to train
         logger.debug("The layout of %s can't be traced.", type(model).__name__, exc_info=True)
         return None
 
 
-def _trace_layout(model: Any) -> Layout:
-    """Watch transformers arrange empty tensors as it would for `save_pretrained`."""
-    from transformers.core_model_loading import revert_weight_conversion
-    from transformers.modeling_utils import remove_tied_weights_from_state_dict
-
-    left_out = model._keys_to_ignore_on_save or ()
-    state = {name: tensor for name, tensor in model.state_dict().items() if name not in left_out}
-    state = remove_tied_weights_from_state_dict(state, model)
-    outline = {name: torch.empty(tensor.shape, dtype=tensor.dtype, device=META) for name, tensor in state.items()}
-    tracer = _Tracer(outline)
-    with tracer:
-        stored = revert_weight_conversion(model, dict(outline))
-    return Layout(
-        shapes={name: tuple(tensor.shape) for name, tensor in outline.items()},
-        stored={name: tracer.view_of(tensor) for name, tensor in stored.items()},
-    )
-
-
 class _Tracer(TorchDispatchMode):
-    """Knows what each storage holds. Views share their storage, so only operations that copy need to be noted."""
+    """Tracks the source of each storage. Views share their storage, so only operations that copy are recorded."""
 
     def __init__(self, tensors: dict[str, torch.Tensor]) -> None:
         super().__init__()
@@ -124,7 +171,7 @@ class _Tracer(TorchDispatchMode):
         base = self._bases.get(tensor.untyped_storage())
         if base is None:
             raise NotImplementedError("The tensor was computed, not rearranged.")
-        return View(base=base, shape=tuple(tensor.shape), stride=tensor.stride(), offset=int(tensor.storage_offset()))
+        return View.of(tensor, base)
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function._schema.is_mutable:

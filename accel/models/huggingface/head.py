@@ -1,16 +1,16 @@
 """Running a transformers model's head only at the targets, and in chunks.
 
-The model is called as ever, but its output layer scores the targets in place of making logits. That happens inside the
-layer's own call, where a sharded model has the weight.
+The model is called as usual, but its output layer computes the targets' NLL instead of logits. That happens inside the
+layer's own call, where a sharded model has gathered the weight.
 
-What the model does to its logits afterwards must be done in the chunks too. No entry of a config says so reliably, so
-it is found by trial: the model runs once with its body left out and known numbers for the output layer's. That reads
-no weight.
+Any scaling or soft-capping of the logits must be done in the chunks too. No config entry says so reliably, so it is
+found by a probe: the model runs once with its body stubbed out and known values as the output layer's result. That
+reads no weight.
 """
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -20,10 +20,11 @@ from torch import Tensor, nn
 
 from accel.common import devices
 from accel.models.huggingface.lora import reduced_inputs
-from accel.parallel.head.surprisal import is_split_by_words, score_targets
+from accel.parallel.head import is_split_by_words, score_targets
+from accel.transforms.patching import Patch, patched
 
 # The smallest shows the scale, the largest the cap, and those between that there is nothing else.
-_TRIAL_LOGITS = (1e-6, -300.0, -20.0, -1.0, 0.0, 3.0, 50.0, 1e9)
+_PROBE_LOGITS = (1e-6, -300.0, -20.0, -1.0, 0.0, 3.0, 50.0, 1e9)
 
 
 class UnknownHead(Exception):
@@ -34,15 +35,15 @@ class UnknownHead(Exception):
 class Scored:
     """Filled in when the model has run."""
 
-    surprisal: Tensor
-    """(targets,), or their sum; 0 where the label is -100."""
+    nll: Tensor
+    """The NLL of each target, (targets,), or their sum; 0 where the label is -100."""
     likeliest: Tensor
-    """(targets,), if it was asked for."""
+    """The argmax token of each target, (targets,), if it was asked for."""
 
 
 @dataclass(frozen=True)
 class Head:
-    """It names layers, so it serves a model's copies too, and the model once it has adapters."""
+    """Refers to layers by name, so it also works for a model's copies, and once the model has adapters."""
 
     layer: str
     """The output layer."""
@@ -53,12 +54,12 @@ class Head:
 
     @staticmethod
     def find(model: Any) -> "Head":
-        """Raises `UnknownHead`. Call it before the model has adapters, and before a backend has wrapped it."""
+        """Probe the head, or raise `UnknownHead`. Call it before adapters are added and before a backend wraps it."""
         layer = model.get_output_embeddings()
         names = {module: name for name, module in model.named_modules()}
         if layer not in names or type(layer).forward is not nn.Linear.forward:
             raise UnknownHead("its output layer is not a plain linear one")
-        called, logits = _trial(model, layer)
+        called, logits = _probe(model, layer)
         if called.count(layer) != 1 or called[-1] is not layer:
             raise UnknownHead("its logits don't come from one call of its output layer")
         return Head(names[layer], names[called[0]], *_scale_and_cap(logits))
@@ -78,16 +79,15 @@ class Head:
         """
         layer = model.get_submodule(self.layer)
         scored = Scored(labels.new_empty(0), labels.new_empty(0))
-        outputs: list[Tensor] = []
 
         def keep_targets(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
             hidden = args[0].flatten(0, -2)  # (tokens, width)
             return (hidden if places is None else hidden.index_select(0, places))[None], *args[1:]
 
-        def score(hidden: Tensor) -> Tensor:
+        def score(hidden: Tensor) -> tuple[Tensor, Tensor]:
             hidden = hidden.flatten(0, -2)  # (targets, width)
             base = getattr(layer, "base_layer", layer)
-            surprisal, scored.likeliest = score_targets(
+            nll, likeliest = score_targets(
                 hidden,
                 base.weight,
                 base.bias,
@@ -98,36 +98,31 @@ class Head:
                 with_argmax=with_argmax,
                 update=_low_rank_update(layer, hidden),
             )
-            # A backend hooks a layer's output to gather for the backward pass, so the gradient must come through it.
-            outputs.append(surprisal.reshape(1, -1, 1))
-            return outputs[-1]
+            return nll, likeliest
 
-        with model.get_submodule(self.entry).register_forward_pre_hook(keep_targets), _running(layer, score):
+        # Both leave the layer as its output, which FSDP hooks for the backward pass, and a later stage is sent.
+        def take_scores(module: nn.Module, args: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> Tensor:
+            nll, scored.likeliest = output
+            scored.nll = nll.reshape(()) if summed else nll.flatten()
+            return nll.reshape(1, -1, 1)
+
+        with ExitStack() as contexts:
+            contexts.enter_context(model.get_submodule(self.entry).register_forward_pre_hook(keep_targets))
+            contexts.enter_context(layer.register_forward_hook(take_scores))
+            contexts.enter_context(_running(layer, score))
             yield scored
-        (output,) = outputs
-        scored.surprisal = output.reshape(()) if summed else output.flatten()
 
 
 def _low_rank_update(layer: Any, hidden: Tensor) -> tuple[Tensor, Tensor] | None:
-    """The two factors of what peft's adapter adds to the logits."""
+    """Return the two low-rank factors of peft's update to the logits, if an adapter is active."""
     if not hasattr(layer, "lora_A") or layer.disable_adapters or layer.merged or not layer.active_adapters:
         return None
     (name,) = layer.active_adapters
     return reduced_inputs(layer, name, hidden), layer.lora_B[name].weight
 
 
-@contextmanager
-def _running(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    """The module's hooks still run around the stand-in."""
-    attributes = vars(module)
-    replaced = attributes.get("forward")
-    attributes["forward"] = forward
-    try:
-        yield
-    finally:
-        del attributes["forward"]
-        if replaced is not None:
-            attributes["forward"] = replaced
+def _running(module: nn.Module, forward: Callable[..., Any]) -> AbstractContextManager[None]:
+    return patched(module, Patch.SUBSTITUTE, lambda unused: forward)
 
 
 class _BodyOutput:
@@ -143,13 +138,13 @@ class _BodyOutput:
         return None
 
 
-def _trial(model: Any, layer: nn.Module) -> tuple[list[nn.Module], Tensor]:
-    """The layers that are called after the body, and what the model makes of `_TRIAL_LOGITS`."""
+def _probe(model: Any, layer: nn.Module) -> tuple[list[nn.Module], Tensor]:
+    """Run the model on stubs. Return the layers called after the body, and its output for `_PROBE_LOGITS`."""
     from transformers import PreTrainedModel
 
     called: list[nn.Module] = []
-    trial = torch.tensor(_TRIAL_LOGITS, device=devices.HOST).view(1, 1, -1)
-    given = trial.clone()
+    probe = torch.tensor(_PROBE_LOGITS, device=devices.HOST).view(1, 1, -1)
+    given = probe.clone()
 
     def body(*args: Any, **kwargs: Any) -> _BodyOutput:
         called.clear()
@@ -172,20 +167,20 @@ def _trial(model: Any, layer: nn.Module) -> tuple[list[nn.Module], Tensor]:
             logits = model(input_ids=tokens, return_dict=True, **answers).logits
         except Exception as error:  # the model's own code, on stand-ins that it never expected
             raise UnknownHead("it does more after its body than call its head, and scale or cap the logits") from error
-    if not torch.equal(given, trial):
+    if not torch.equal(given, probe):
         raise UnknownHead("it changes its logits in place")
     return called, logits
 
 
 def _scale_and_cap(logits: Tensor) -> tuple[float, float | None]:
-    trial = torch.tensor(_TRIAL_LOGITS, dtype=torch.float64, device=devices.HOST)
-    if logits.numel() == len(trial) and not logits.is_meta:
+    probe = torch.tensor(_PROBE_LOGITS, dtype=torch.float64, device=devices.HOST)
+    if logits.numel() == len(probe) and not logits.is_meta:
         found = logits.flatten().double()
         # Seven digits are float32's, and give back a round number as it stands in the config.
-        scale = float(f"{found[0] / trial[0]:.7g}")
+        scale = float(f"{found[0] / probe[0]:.7g}")
         scale = 1.0 if math.isclose(scale, 1, rel_tol=1e-6) else scale
-        cap = None if math.isclose(found[-1], scale * trial[-1], rel_tol=1e-5) else float(found[-1])
-        expected = scale * trial if cap is None else cap * torch.tanh(scale * trial / cap)
+        cap = None if math.isclose(found[-1], scale * probe[-1], rel_tol=1e-5) else float(found[-1])
+        expected = scale * probe if cap is None else cap * torch.tanh(scale * probe / cap)
         if torch.allclose(found, expected, rtol=1e-5, atol=0):
             return scale, cap
     raise UnknownHead("it does more to its logits than scale or cap them")

@@ -1,43 +1,53 @@
 """The `huggingface` model: a transformers model, a task, and the files that an export needs."""
 
 import inspect
-from collections.abc import Iterator, Sequence
+import logging
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import torch
 from pydantic import Field, PositiveFloat
 
+from accel.backends.accelerator import DdpAccelerator
 from accel.checkpoint.adapter import Adapter
 from accel.checkpoint.base import Base
+from accel.checkpoint.pretrained_layout import SENTENCE_PREFIX
 from accel.checkpoint.sources import HUGGINGFACE_FILES, HUGGINGFACE_PREFIX
-from accel.checkpoint.tensors import TensorSource, dtype_named
+from accel.checkpoint.tensors import TensorSource, plain_name
 from accel.common.devices import HOST
 from accel.common.errors import ConfigurationError, some_of
-from accel.data.huggingface_tokenizer import loading
-from accel.data.reader import DatasetReader
-from accel.models.huggingface import (
-    adoption,
-    configuration,
-    description,
-    generation,
-    reader_checks,
-    reference,
-    tensor_plan,
-)
-from accel.models.huggingface.export import Exporter
-from accel.models.huggingface.loading import Origin, add_embeddings, load_pretrained, start_at_random
+from accel.common.storage.kept_files import next_copy, run_has_all_weights, run_has_begun
+from accel.data.microbatches import shortened
+from accel.data.reader import DatasetReader, ModelInputs
+from accel.data.tokenizers import HuggingfaceTokenizer, loading
+from accel.model import Model
+from accel.models.huggingface import configuration, export, generation, reader_checks
+from accel.models.huggingface.deferred import read_now, seed_of_start
+from accel.models.huggingface.loading import add_embeddings, build, check_quantization, find_origin, keep_settings
 from accel.models.huggingface.lora import Adapters, LoraSettings
 from accel.models.huggingface.packing.packer import Packer
-from accel.models.huggingface.packing.tables import Text
-from accel.models.huggingface.tasks import TASKS, check_ability
-from accel.models.huggingface.tasks.embedding import Embedding
-from accel.models.huggingface.tasks.preference import DEFAULT_BETA, Preference
-from accel.models.model import Model
-from accel.models.trial_batches import shortened
-from accel.parallel.accelerator import DdpAccelerator
+from accel.models.huggingface.sentence_modules import Pooling
+from accel.models.huggingface.tasks import build_task, check_ability
+from accel.models.huggingface.tasks.objective import StepModels
+from accel.models.huggingface.weights import (
+    FrozenStorage,
+    adopt,
+    follow_autocast,
+    for_reference,
+    frozen_copy,
+    hold_frozen,
+    is_of_reference,
+    start_magnitudes,
+    warn_of_unquantized,
+    without_dropout,
+)
 from accel.parallel.spans.split import TokenSplit
+from accel.transforms.frozen import default_frozen_dtype
+
+logger = logging.getLogger(__name__)
 
 Task = Literal[
     "causal_lm",
@@ -55,19 +65,22 @@ Task = Literal[
 class HuggingfaceModel(Model):
     """A transformers model, by its name on the hub or its folder, with the head for `task`.
 
-    `dropout` replaces every dropout rate, and `config` any other entries of the model's config. Without `pretrained`,
-    weights start at random. `revision` and `trust_remote_code` are as in transformers. For `causal_lm`, each of
-    `labels` is the token after the one at its place. `lora` freezes the model and trains adapters. Frozen weights are
-    held in `frozen_dtype`. `beta` is for the task `preference`; unset, it is 0.1. `packing` computes no padding, a
-    shared prefix once, and the head only at targets: `'auto'` as far as that is exact, and true or is refused.
-    `temperature` divides the similarities of the task `embedding`; unset, it is 0.05.
+    `dropout` replaces every dropout rate; unset, it is 0 for the task `preference`, and else `'own'`: the model's.
+    `config` replaces any other entries of the model's config. Without `pretrained`, weights start at random.
+    `revision` and `trust_remote_code` are as in transformers. For `causal_lm`, each of `labels` is the token after the
+    one at its place. `lora` freezes the model and trains adapters. Frozen weights are held in `frozen_dtype`; unset,
+    that is `'auto'` on a GPU, for the type of the base's files, and float32 elsewhere; `'nf4'` is QLoRA's four bits.
+    `beta` is for the task `preference`; unset, it is 0.1. `packing` computes no padding, a shared prefix once, and the
+    head only at targets: `'auto'` as far as that is exact, and true or is refused. `temperature` divides the
+    similarities of the task `embedding`; unset, it is 0.05. `pooling` replaces a sentence-transformer's own, and its
+    dense layers; for any other model it is `'mean'` if unset.
     """
 
     def __init__(
         self,
         model_name: str,
         task: Task,
-        dropout: Annotated[float, Field(ge=0, lt=1)] | None = None,
+        dropout: Annotated[float, Field(ge=0, lt=1)] | Literal["own"] | None = None,
         config: dict[str, Any] | None = None,
         pretrained: bool = True,
         dataset_reader: DatasetReader | None = None,
@@ -75,70 +88,89 @@ class HuggingfaceModel(Model):
         revision: str | None = None,
         trust_remote_code: bool = False,
         lora: LoraSettings | None = None,
-        frozen_dtype: Literal["float32", "bfloat16", "float16"] = "float32",
+        frozen_dtype: Literal["auto", "float32", "bfloat16", "float16", "nf4"] | None = None,
         beta: PositiveFloat | None = None,
         packing: Literal["auto"] | bool = "auto",
         temperature: PositiveFloat | None = None,
+        pooling: Pooling | None = None,
     ) -> None:
         super().__init__()
         self.task = task
-        self.objective = TASKS[task]()
-        if beta is not None and not self.objective.needs_reference:
-            raise ConfigurationError(f"`beta` is for the task 'preference', not '{task}'.")
-        self.beta = beta or DEFAULT_BETA
-        if temperature is not None:
-            if not isinstance(self.objective, Embedding):
-                raise ConfigurationError(f"`temperature` is for the task 'embedding', not '{task}'.")
-            self.objective.temperature = temperature
-        self._frozen_dtype = None if frozen_dtype == "float32" else dtype_named(frozen_dtype)
+        self.objective = build_task(task, beta=beta, temperature=temperature, pooling=pooling)
+        if dropout is None and self.objective.needs_reference:  # or the policy would differ from it at the start
+            dropout = 0.0
+        rate = None if dropout == "own" else dropout
         accelerator = ddp_accelerator or DdpAccelerator()
+        frozen_type = frozen_dtype or default_frozen_dtype(accelerator.device)
         changes = config or {}
         # A dry run builds the model without memory, and must not read its weights.
         reads_weights = pretrained and not torch.empty(0).is_meta
 
         reader_checks.check_kind(dataset_reader, self.objective)
-        with loading(model_name):
-            self._origin = Origin.find(model_name, revision, trust_remote_code)
-            stored = self._origin.read_config()
-            check_ability(self.objective, stored, self._origin)
-            settings = configuration.changed(stored, dropout, changes)
+        kept = next_copy("settings")
+        self._origin = origin = find_origin(model_name, revision, trust_remote_code, kept.folder)
+        with loading(origin.name):
+            stored = origin.read_config()
+            check_ability(self.objective, stored, origin)
+            settings = configuration.changed(stored, rate, changes)
+            check_quantization(origin, settings, pretrained)
             configuration.check_layer_drop(settings, accelerator)
-            token_count = reader_checks.count_tokens(dataset_reader, settings, self._origin, pretrained)
+            if not run_has_begun():
+                configuration.check_attention(settings)
+            own_tokenizer = reader_checks.own_tokenizer(dataset_reader, origin) if pretrained else None
+            token_count = reader_checks.count_tokens(dataset_reader, settings, origin, own_tokenizer, pretrained)
             self.objective.configure(settings, dataset_reader, pretrained)
-            if reads_weights:
-                model, fresh = load_pretrained(self._origin, settings, self.objective)
-            else:
-                model = start_at_random(self._origin, settings, self.objective)
-                fresh = set()
+            seed = 0 if pretrained else seed_of_start(accelerator)
+            model, fresh, unread = build(
+                origin, settings, self.objective.auto_class, self.objective.has_own_head, reads_weights, seed
+            )
+            reads_weights = fresh is not None
+            # A dry run downloads none.
+            has_files = reads_weights or (pretrained and origin.commit is None and not run_has_all_weights())
+            self._frozen = FrozenStorage.of(frozen_type, origin, stored, has_files)
+            files_read = self.objective.read_base(origin.settings_file, origin.file if reads_weights else None)
+        kept.promise(partial(keep_settings, origin, files_read))
 
-        fresh |= add_embeddings(model, token_count)
-        if dropout is not None:
-            configuration.set_dropout_modules(model, dropout, changes)
+        follow_autocast(model)
+        fresh = (fresh or set()) | add_embeddings(model, token_count, unread)
+        if rate is not None:
+            configuration.set_dropout_modules(model, rate, changes)
         reader_checks.check_length(dataset_reader, model)
         self.objective.prepare(model, dataset_reader)
         self._note_limits(model, dataset_reader)
-        self._exporter = Exporter(model, stored, self._origin, reader_checks.tokenizer_of(dataset_reader))
+        self._stored_config = stored
+        self._tokenizer = reader_checks.tokenizer_of(dataset_reader)
+        self._layout = export.trace_layout(model)
         self._packer = Packer(packing, model, self.objective)
 
         if isinstance(lora, dict):  # from a program that builds the model itself
             lora = LoraSettings.from_config(lora)
+        if lora and lora.modules_to_save is None and pretrained:
+            read_now(configuration.token_tables(model), unread)
+            fresh |= _embeddings_to_train(model, dataset_reader, own_tokenizer, reads_weights)
         self._adapters = Adapters(model, lora, self.objective.heads(model), fresh) if lora else None
+        if self._adapters:
+            start_magnitudes(self._adapters, unread, self._frozen.dtypes(model) if self._frozen else {})
         # Turning the adapters off would not undo what else trains, such as grown embeddings.
         is_own_reference = self._adapters is not None and not self._adapters.trains_more
         needs_copy = self.objective.needs_reference and not is_own_reference
-        copy = reference.frozen_copy(model, shares_values=reads_weights) if needs_copy else None
+        copy = frozen_copy(model, unread, is_mapped=reads_weights) if needs_copy else None
 
-        def adopt(part: Any) -> Any:
-            return adoption.adopt(part, accelerator, self._frozen_dtype) if reads_weights else part
-
-        self.pretrained = adopt(model).train()
-        self.reference = adopt(copy) if needs_copy else None
+        self.pretrained = adopt(model, accelerator, self._frozen, unread, is_mapped=reads_weights).train()
+        self.reference = adopt(copy, accelerator, self._frozen, unread, is_mapped=reads_weights) if needs_copy else None
         self.hold_frozen()
+        if frozen_type == "nf4":
+            warn_of_unquantized(self.pretrained if self.reference is None else self.reference)
 
         self._reads_weights = reads_weights
         self._describe()
         if packing is True:  # a refusal must come before the run's folder is touched
             self.settle_packing()
+
+    @staticmethod
+    def describe_inputs(options: Mapping[str, Any]) -> ModelInputs:
+        # A subclass may have other options.
+        return reader_checks.describe_inputs(options) if {"model_name", "task"} <= options.keys() else ModelInputs()
 
     def forward(
         self,
@@ -147,39 +179,15 @@ class HuggingfaceModel(Model):
         mask: torch.Tensor | None = None,
         token_types: torch.Tensor | None = None,
         *,
-        decoder_tokens: torch.Tensor | None = None,
-        chosen_tokens: torch.Tensor | None = None,
-        chosen_labels: torch.Tensor | None = None,
-        rejected_tokens: torch.Tensor | None = None,
-        rejected_labels: torch.Tensor | None = None,
-        target_tokens: torch.Tensor | None = None,
-        target_mask: torch.Tensor | None = None,
-        target_token_types: torch.Tensor | None = None,
         packed: dict[str, Any] | None = None,
+        **fields: Any,
     ) -> dict[str, Any]:
-        """Without labels, returns the `logits`. For `seq2seq`, they then go on from `decoder_tokens`."""
-        tables = self._packer.read(packed, self.pretrained)
-        if tokens is None:
-            if not isinstance(self.objective, Preference):
-                raise ConfigurationError(f"model: the task '{self.task}' needs the field `tokens`.")
-            pairs: dict[str, Any] = {
-                "chosen_tokens": chosen_tokens,
-                "chosen_labels": chosen_labels,
-                "rejected_tokens": rejected_tokens,
-                "rejected_labels": rejected_labels,
-            }
-            return self.objective.compare(self.pretrained, self._as_reference(), pairs, self.beta, tables)
-
-        if isinstance(self.objective, Embedding):
-            target = None if target_tokens is None else Text(target_tokens, target_mask, target_token_types)
-            return self.objective.embed(self.pretrained, Text(tokens, mask, token_types), target, tables)
-
-        inputs = self.objective.inputs(tokens, mask, token_types)
-        if labels is None:
-            return {"logits": self.objective.logits(self.pretrained, inputs, decoder_tokens)}
-        if tables is None:
-            return self.objective.run(self.pretrained, inputs, labels)
-        return self.objective.run_packed(self.pretrained, inputs, labels, tables)
+        """Run the task's step, which names the further `fields` that it takes. Without labels, return the `logits`."""
+        given = {"tokens": tokens, "labels": labels, "mask": mask, "token_types": token_types, **fields}
+        batch = {name: value for name, value in given.items() if value is not None}
+        self.objective.refuse_unknown_fields(batch)
+        models = StepModels(self.pretrained, self._as_reference)
+        return self.objective.step(models, batch, self._packer.read(packed, self.pretrained))
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -194,6 +202,8 @@ class HuggingfaceModel(Model):
                 f"model: the task '{self.task}' needs {some_of(missing)} in a batch, "
                 f"but the reader gives the fields {some_of(batch)}."
             )
+        if type(self).forward is HuggingfaceModel.forward:  # a subclass may take fields of its own
+            self.objective.refuse_unknown_fields(batch.keys() - {"packed"})
         self.objective.check_batch(batch)
         return self.objective.loss_weight(batch)
 
@@ -215,18 +225,24 @@ class HuggingfaceModel(Model):
     ) -> list[list[int]]:
         if not self.objective.generates or not self.pretrained.can_generate():
             raise ConfigurationError(f"model: this one, for the task '{self.task}', does not generate text.")
-        return generation.generate(self.pretrained, prompts, max_new_tokens, [*self.stop_tokens, *stop_tokens])
+        ends = [*self.stop_tokens, *stop_tokens]
+        return generation.generate(self.pretrained, prompts, max_new_tokens, ends, self.alone_above)
+
+    def find_batch_dependence(self, example: dict[str, Any]) -> tuple[int, str] | None:
+        if self.objective.own_auxiliary_loss:
+            return 0, "its auxiliary loss is over a whole batch"
+        return self._packer.find_batch_dependence(example)
 
     # Packing.
 
     def settle_packing(
         self, example: dict[str, Any] | None = None, device: torch.device = HOST, portable_dropout: bool = False
     ) -> None:
-        models = [part for part in (self.pretrained, self.reference) if part is not None]
+        models = list(self._models().values())
         # A subclass may change a batch before it passes it on, and the tables would then be of another.
         knows_tables = "packed" in inspect.signature(self.forward).parameters
-        obstacle = None if knows_tables else f"{type(self).__name__}.forward has no argument `packed`"
-        self._packer.settle(models, example, device, self.packs_by_default, portable_dropout, obstacle)
+        unsupported = None if knows_tables else f"{type(self).__name__}.forward has no argument `packed`"
+        self._packer.settle(models, example, device, self.packs_by_default, portable_dropout, unsupported)
         self.packed_parts = self._packer.parts(is_training=True)
 
     def limit_packing(self, part: str, reason: str) -> None:
@@ -234,7 +250,7 @@ class HuggingfaceModel(Model):
         self.packed_parts = self._packer.parts(is_training=True)
 
     def split_tokens(self, split: TokenSplit) -> None:
-        """From now on, this rank computes only its slice of each microbatch's joined tokens."""
+        """From now on, this rank computes only its slice of each microbatch's packed tokens."""
         if not self._packer.is_settled:
             self.settle_packing()
         self._packer.split_tokens(split)
@@ -244,30 +260,27 @@ class HuggingfaceModel(Model):
         return self._packer.pack(batch, self.training, join)
 
     def tensor_parallel_plan(self) -> dict[str, str]:
-        plan = {f"pretrained.{name}": style for name, style in tensor_plan.plan_of(self.pretrained).items()}
-        if self.reference is not None:
-            plan |= {f"reference.{name}": style for name, style in tensor_plan.plan_of(self.reference).items()}
-        return plan
+        plans = {prefix: configuration.plan_of(model) for prefix, model in self._models().items()}
+        return {f"{prefix}.{name}": style for prefix, plan in plans.items() for name, style in plan.items()}
 
     def tensor_parallel_counts(self) -> dict[str, int]:
-        return tensor_plan.counts_of(self.pretrained)
+        return configuration.counts_of(self.pretrained)
 
     def trial_batch(self, batch: dict[str, Any]) -> dict[str, Any]:
         return shortened(batch)
 
-    # What is frozen, and where it comes from.
+    # Frozen weights and the base model.
 
     def expect_initial_weights(self) -> None:
-        """They become the reference too, so turning off the adapter that trains is no longer enough."""
+        """Add a frozen reference adapter: the initial weights are the reference too, so disabling LoRA won't do."""
         if self._adapters and self.objective.needs_reference and self.reference is None:
             self._adapters.add_reference()
             self._describe()
 
     def hold_frozen(self) -> None:
-        if self._frozen_dtype is not None:
-            for part in (self.pretrained, self.reference):
-                if part is not None:
-                    adoption.hold_frozen(part, self._frozen_dtype)
+        if self._frozen is not None:
+            for model in self._models().values():
+                hold_frozen(model, self._frozen)
 
     def describe_base(self) -> Base | None:
         return self._base
@@ -276,18 +289,23 @@ class HuggingfaceModel(Model):
         return self._adapter
 
     def translate_weights(self, weights: TensorSource) -> TensorSource:
-        weights = self._exporter.from_stored(weights)
-        if self._adapters is None and self.reference is None:
-            return weights
+        weights = self._layout.from_stored(weights) if self._layout else weights
         policy = weights.renamed(self._policy_name)
-        if self.reference is not None:
-            return policy | reference.for_copy(policy)
-        return policy | reference.for_second_adapter(policy) if self.objective.needs_reference else policy
+        if self._adapters is None and self.reference is None:
+            return policy if type(self) is HuggingfaceModel else weights
+        if not self.objective.needs_reference:
+            return policy
+        return policy | for_reference(policy, is_copy=self.reference is not None)
 
     def save_files(self, serialization_dir: Path) -> None:
         folder = serialization_dir / HUGGINGFACE_FILES
-        self._exporter.save_files(self.pretrained, folder, follows_origin=self._base is None)
+        export.save_files(self.pretrained, self._stored_config, self._origin, self._tokenizer, self._layout, folder)
         self.objective.save_files(folder)
+
+    def _models(self) -> dict[str, Any]:
+        """Return the transformers models by their attributes' names, the one that trains first."""
+        models = {"pretrained": self.pretrained, "reference": self.reference}
+        return {name: model for name, model in models.items() if model is not None}
 
     def _note_limits(self, model: Any, reader: DatasetReader | None) -> None:
         self.longest_input = configuration.longest_input(model)
@@ -296,17 +314,17 @@ class HuggingfaceModel(Model):
             model.generation_config.eos_token_id = list(self.stop_tokens)  # the export stops at the end of a turn
 
     def _describe(self) -> None:
-        """This is done beforehand, since a backend changes the names in the state dict."""
-        names = list(self.state_dict())
+        """Record the base and the adapter now, since a backend changes the names in the state dict."""
+        names = [name for name in self.state_dict() if not name.startswith(SENTENCE_PREFIX)]
         # Without adapters the policy trains, and only its copy stays as it was loaded.
-        kept = names if self._adapters else list(filter(reference.is_of_reference, names))
+        kept = names if self._adapters else list(filter(is_of_reference, names))
         self._base: Base | None = None
         if self._reads_weights and kept:
             body = self.pretrained.base_model_prefix
-            self._base = description.describe_base(kept, self._origin, self._exporter.layout, body)
+            self._base = export.describe_base(kept, self._origin, self._layout, body)
         self._adapter: Adapter | None = None
         if self._adapters:
-            self._adapter = description.describe_adapter(names, self._adapters, self._origin, self.objective.peft_task)
+            self._adapter = export.describe_adapter(names, self._adapters, self._origin, self.objective.peft_task)
 
     @contextmanager
     def _as_reference(self) -> Iterator[Any]:
@@ -314,12 +332,26 @@ class HuggingfaceModel(Model):
             yield self.reference
             return
         assert self._adapters is not None
-        with self._adapters.as_reference(), reference.without_dropout(self.pretrained):
+        with self._adapters.as_reference(), without_dropout(self.pretrained):
             yield self.pretrained
 
     def _policy_name(self, name: str) -> str | None:
-        """Of a tensor in the initial weights. The reference of the run that they come from is of no use."""
-        if reference.is_of_reference(name):
+        """Map a name in the initial weights to the policy's. The earlier run's reference model is dropped."""
+        if is_of_reference(name):
             return None
-        name = name.removeprefix(HUGGINGFACE_PREFIX)
+        if name.startswith(SENTENCE_PREFIX):
+            return name
+        name = plain_name(name).removeprefix(HUGGINGFACE_PREFIX)
         return HUGGINGFACE_PREFIX + (self._adapters.adapted_name(name) if self._adapters else name)
+
+
+def _embeddings_to_train(model: Any, reader: Any, own: HuggingfaceTokenizer | None, has_weights: bool) -> set[str]:
+    """Return the names of the embedding matrices if some tokens are new to the model: no adapter could learn those."""
+    if not (tokens := reader_checks.unlearnt_tokens(reader, own, model, has_weights)):
+        return set()
+    logger.info(
+        "The base has not learnt %s, so its embeddings and head train too, unless `lora.modules_to_save` is set.",
+        some_of(tokens),
+    )
+    tables = set(configuration.token_tables(model))
+    return {name for name, parameter in model.named_parameters(remove_duplicate=False) if parameter in tables}

@@ -1,1 +1,1 @@
-"""Dropout whose masks depend on the seed, the example and the place in the model, and never on the layout."""
+"""Portable dropout: masks depend on the seed, the example and the site in the model, never on the parallel layout."""

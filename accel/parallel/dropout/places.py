@@ -1,10 +1,10 @@
-"""Where the activations that a model now sees stand in their examples.
+"""Which example and position each of the model's current activations belongs to.
 
 A mask is a function of an element's example and of its coordinates in that example. In a plain batch these are its
-indices. Whoever rearranges activations, by joining or stacking rows or by giving a rank a slice, says here what they
-are instead. Saying so costs next to nothing, and does no harm where dropout is off or is not portable.
+indices. Code that rearranges activations, by packing or stacking rows or by giving a rank a slice, declares here what
+they are instead. That costs next to nothing, and does no harm where dropout is off or is not portable.
 
-The state is a plain object, which `torch.compile` can read and a `ContextVar` is not. Recomputation restores it.
+The state is a plain object, because `torch.compile` can't read a `ContextVar`. Recomputation restores it.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -19,7 +19,7 @@ from torch import nn
 
 @dataclass(frozen=True)
 class TokenPlaces:
-    """For the (rows, length) that the model now sees. Both are integer tensors on the device of the activations."""
+    """The example and position of each token of the current (rows, length), as integers on the activations' device."""
 
     rows: torch.Tensor
     """Each token's index in `running_keys()`: (rows, length), or (rows, 1) if a row is of one example."""
@@ -53,12 +53,12 @@ def exchanged(tokens: TokenPlaces | None, part: int, parts: int) -> AbstractCont
 
 
 def unsplit() -> AbstractContextManager[None]:
-    """For a whole forward pass, which starts with all features, wherever the last one ended."""
+    """Reset `part` to 0 for a whole forward pass, which starts with all features, wherever the last one ended."""
     return _arranged(arrangement.tokens, 0)
 
 
 def as_now() -> Callable[[], AbstractContextManager[None]]:
-    """What makes a context in which all stands where it does now, for code that will be run again."""
+    """Return a factory of contexts that restore the current arrangement, for recomputation."""
     return partial(_arranged, arrangement.tokens, arrangement.part)
 
 
@@ -76,7 +76,7 @@ def _arranged(tokens: TokenPlaces | None, part: int) -> Iterator[None]:
 
 
 def split_between(colwise: Iterable[nn.Module], rowwise: Iterable[nn.Module], part: int) -> None:
-    """Say once that from the output of a `colwise` layer to that of a `rowwise` one, this rank has only its `part`.
+    """Declare that from the output of a `colwise` layer to that of a `rowwise` one, this rank has only its `part`.
 
     The parts are equally large. Of a layer with an adapter, give the outer module, which holds the adapter's dropout.
     Leave out a layer that gathers its output, or that splits its input itself.

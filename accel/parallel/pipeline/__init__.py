@@ -1,1 +1,1 @@
-"""The `pipeline` backend: a model captured as a graph, cut into stages by a plan, and run."""
+"""Pipeline parallelism. A stage is some of the model's own modules, and every stage calls the model's own `forward`."""

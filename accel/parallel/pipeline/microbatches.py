@@ -8,11 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from accel.common.arithmetic import ceil_div
-from accel.costs.packing import Packing
-from accel.data.packed_dealing import split_batch
-from accel.parallel.microbatches import Microbatch
-from accel.parallel.pipeline.graph.batches import count_rows, row_size, take_rows
-from accel.parallel.pipeline.graph.packing import tokens_if_joined
+from accel.data.batching.costs import Packing
+from accel.data.batching.packed import split_batch
+from accel.data.batching.prefix_tree import batch_tokens, joined_tokens, rows_of, texts_of
+from accel.data.microbatches import Microbatch, count_rows, row_size, take_rows
 
 LossWeight = Callable[[dict[str, Any]], float]
 
@@ -25,6 +24,13 @@ class Largest:
 
     rows: int
     row_size: int
+
+    @staticmethod
+    def like(example: dict[str, Any], rows: int, packing: Packing) -> "Largest":
+        """The example has the longest row, whose size is in packed tokens if the model packs it."""
+        packed_rows = rows_of(example) if packing.joins_rows else []
+        longest = max((joined_tokens([texts_of(row)], packing) for row in packed_rows), default=0)
+        return Largest(rows, longest or row_size(example))
 
     @property
     def tokens(self) -> int:
@@ -43,13 +49,13 @@ def cut_finer(
 ) -> list[Microbatch]:
     """Cut by rows until there are `count` microbatches and none is above `largest`, as far as the rows go.
 
-    Padded rows are cut into equal runs. Rows that the model joins go by their tokens, and are dealt by their prices.
+    Padded rows are cut into equal runs. Rows that the model joins go by their tokens, and are balanced by their costs.
     """
     rows = [_divisible_rows(microbatch) for microbatch in microbatches]
-    tokens = [tokens_if_joined(microbatch.batch, packing) for microbatch in microbatches]
+    tokens = [_packed_tokens(microbatch.batch, packing) for microbatch in microbatches]
     parts = [1] * len(rows)
     if largest:
-        # The loader deals by length and not evenly, so one may be too large even where there are enough.
+        # The loader groups by length and not evenly, so one may be too large even where there are enough.
         for index, microbatch in enumerate(microbatches):
             by_rows = math.ceil(rows[index] / largest.rows_like(microbatch.batch))
             parts[index] = min(ceil_div(tokens[index], largest.tokens), rows[index]) or by_rows
@@ -69,10 +75,15 @@ def cut_finer(
         if number == 1:
             finer.append(microbatch)
         elif is_joined:
-            finer += _split(microbatch, _by_price(microbatch.batch, number, largest, packing), loss_weight)
+            finer += _split(microbatch, _by_cost(microbatch.batch, number, largest, packing), loss_weight)
         else:
             finer += _split(microbatch, _in_runs(own_rows, number), loss_weight)
     return finer
+
+
+def _packed_tokens(batch: dict[str, Any], packing: Packing) -> int:
+    """Return the tokens that the model computes, or 0 if it doesn't pack this batch's rows."""
+    return batch_tokens(batch, packing) if packing.joins_rows else 0
 
 
 def _divisible_rows(microbatch: Microbatch) -> int:
@@ -85,15 +96,15 @@ def _in_runs(rows: int, number: int) -> list[list[int]]:
     return [list(range(start, stop)) for start, stop in itertools.pairwise(bounds)]
 
 
-def _by_price(batch: dict[str, Any], number: int, largest: Largest | None, packing: Packing) -> list[list[int]]:
+def _by_cost(batch: dict[str, Any], number: int, largest: Largest | None, packing: Packing) -> list[list[int]]:
     """Each part computes its own prefixes, so one may still be too large. It is then cut again."""
     groups = split_batch(batch, number, packing)
     if largest is None or len(groups) == 1:
         return groups
     fitting = []
     for group, part in zip(groups, take_rows(batch, groups), strict=True):
-        if len(group) > 1 and tokens_if_joined(part, packing) > largest.tokens:
-            fitting += [[group[row] for row in half] for half in _by_price(part, 2, largest, packing)]
+        if len(group) > 1 and _packed_tokens(part, packing) > largest.tokens:
+            fitting += [[group[row] for row in half] for half in _by_cost(part, 2, largest, packing)]
         else:
             fitting.append(group)
     return fitting

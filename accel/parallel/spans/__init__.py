@@ -1,1 +1,1 @@
-"""Rows laid end to end, and attention over them span by span."""
+"""Packed (varlen) sequences, and attention over their segments, which are called spans here."""

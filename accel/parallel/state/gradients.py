@@ -1,6 +1,7 @@
-"""Norms, averages and loss scaling that come out the same however the gradients are spread over ranks."""
+"""Gradient norms, clipping, all-reduce, loss scaling and unused parameters, however gradients are spread over ranks."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,12 +15,12 @@ _NORM_ROW = 8192
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
-    """This rank's data of a tensor that may be a DTensor, outside autograd."""
+    """Return this rank's data of a tensor that may be a DTensor, detached."""
     return getattr(tensor, "_local_tensor", tensor).detach()
 
 
 def elements(parameter: torch.Tensor) -> torch.Tensor:
-    """This rank's elements of a parameter's gradient, to read or to change in place."""
+    """Return this rank's elements of a parameter's gradient, to read or to change in place."""
     assert parameter.grad is not None
     if not parameter.grad.is_sparse:
         return local(parameter.grad)
@@ -28,7 +29,7 @@ def elements(parameter: torch.Tensor) -> torch.Tensor:
 
 
 def squared_norm(gradients: Sequence[torch.Tensor], device: torch.device) -> torch.Tensor:
-    """The sum of all squares, in float64, on `device`."""
+    """Return the sum of all squares, in float64, on `device`."""
     dense = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients]
     if not dense:
         return torch.zeros((), dtype=torch.float64, device=device)
@@ -83,21 +84,25 @@ def all_reduce_gradients(
     gradients = []
     for parameter, holders in zip(parameters, holder_counts, strict=True):
         if holders:
-            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
-            gradients.append(parameter.grad)
+            if parameter.grad is None or parameter.grad.is_sparse:
+                parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
+            gradients.append(local(parameter.grad))
 
     def reduce(flat: torch.Tensor) -> None:
-        dist.all_reduce(flat, group=group)
+        is_offloaded = host_group is not None and devices.is_host(flat.device)
+        dist.all_reduce(flat, group=host_group if is_offloaded else group)
         flat.div_(divisor or ranks.size)
 
     in_buckets(gradients, reduce)
 
 
-def broadcast_from_first(tensors: Iterable[torch.Tensor], group: dist.ProcessGroup | None = None) -> None:
-    """Collective. Give every rank the first rank's values."""
+def broadcast_from_first(
+    tensors: Iterable[torch.Tensor], group: dist.ProcessGroup | None = None, source: int = 0
+) -> None:
+    """Collective. Give every rank the values of the group's first rank, or of its rank number `source`."""
 
     def broadcast(flat: torch.Tensor) -> None:
-        dist.broadcast(flat.view(torch.uint8), group=group, group_src=0)  # not every backend sends every type
+        dist.broadcast(flat.view(torch.uint8), group=group, group_src=source)  # not every backend sends every type
 
     if dist.is_initialized() and dist.get_world_size(group) > 1:
         in_buckets([tensor.data for tensor in tensors], broadcast)
@@ -154,3 +159,55 @@ class AgreeingGradScaler(torch.amp.GradScaler):
         if dist.is_initialized() and dist.get_world_size() > 1:
             dist.all_reduce(found, dist.ReduceOp.MAX)
         return {self._home: found}
+
+
+# Tracking which parameters a step has used on any rank.
+#
+# One process leaves a parameter that a step doesn't use without a gradient, and the optimizer then skips it: no decay,
+# no momentum. Ranks must all send the same gradients, so each sends zeros for what it hasn't used. Afterwards they
+# agree, on the host, on the parameters that none of them used, and take those zeros away again.
+
+
+class Usage:
+    def __init__(self, names: Iterable[str], ranks: Ranks | None = None) -> None:
+        """All of the `ranks`, by default the job's, give the same names in the same order."""
+        self._ranks = ranks
+        self._names = list(names)
+        self._used: set[str] = set()
+        self._is_counting = True
+
+    def note(self, name: str) -> None:
+        if self._is_counting:
+            self._used.add(name)
+
+    def forget(self) -> None:
+        self._used.clear()
+
+    @contextmanager
+    def counting(self, counts: bool) -> Iterator[None]:
+        """Record uses only if `counts`. Those of a dummy microbatch (a filler) don't count."""
+        before = self._is_counting
+        self._is_counting = counts
+        try:
+            yield
+        finally:
+            self._is_counting = before
+
+    def unused(self) -> list[str]:
+        """Collective. Return the names that no rank has noted since the last call."""
+        is_used = [name in self._used for name in self._names]
+        self.forget()
+        ranks = self._ranks or Ranks()
+        if ranks.size > 1 and is_used:
+            flags = torch.tensor(is_used, dtype=torch.uint8, device=devices.collective_device(ranks.group))
+            dist.all_reduce(flags, dist.ReduceOp.MAX, ranks.group)
+            is_used = flags.tolist()
+        return [name for name, flag in zip(self._names, is_used, strict=True) if not flag]
+
+    @contextmanager
+    def dropping_unused(self, parameters: Mapping[str, torch.Tensor]) -> Iterator[None]:
+        """Collective. Around a step: a parameter that no rank uses in it gets no gradient from it."""
+        self._used = {name for name, parameter in parameters.items() if parameter.grad is not None}
+        yield
+        for name in self.unused():
+            parameters[name].grad = None

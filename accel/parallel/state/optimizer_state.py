@@ -1,15 +1,14 @@
-"""An optimizer's state by parameter name, so that it can move between any two layouts."""
+"""Saving and loading an optimizer's state by parameter name, so that it can be resharded between any two layouts."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from accel.checkpoint.manifest import GROUP_OF, GROUPS, OPTIMIZER
-from accel.checkpoint.regions import whole
 from accel.checkpoint.state import CheckpointState, StateReader
-from accel.checkpoint.tensors import Catalog, StoredPiece, TensorInfo, TensorSource
+from accel.checkpoint.tensors import Catalog, StoredPiece, TensorInfo, TensorSource, whole
 from accel.common.errors import CheckpointError, ConfigurationError
 from accel.parallel.state.shards import Shard
 
@@ -22,9 +21,12 @@ def save_optimizer(
     optimizer: torch.optim.Optimizer,
     shards: Sequence[Shard],
     catalog: Catalog,
-    is_own: bool = False,
+    state_of: Callable[[Shard], Mapping[str, Any]] | None = None,
 ) -> None:
-    """`is_own` says that no other rank has any of this optimizer's state, whoever owns the parameters."""
+    """Add this rank's part of the optimizer's state to `state`.
+
+    `state_of` gives a shard's entries, if they are not just those of its holder.
+    """
     by_holder = _by_holder(shards)
     state.add_value(GROUPS, [_options(group) for group in optimizer.param_groups])
     for index, group in enumerate(optimizer.param_groups):
@@ -32,15 +34,18 @@ def save_optimizer(
             if id(parameter) not in by_holder:
                 raise ConfigurationError("The optimizer holds a parameter that is not in the wrapped model's state.")
             for shard in by_holder[id(parameter)]:
-                if shard.owned or is_own:
+                if shard.owned:
                     state.add_value(GROUP_OF + shard.name, index)
-                    _save_entries(state, optimizer, shard, catalog[shard.name])
+                    entries = state_of(shard) if state_of else optimizer.state.get(shard.holder, {})
+                    _save_entries(state, type(optimizer).__name__, entries, shard, catalog[shard.name])
 
 
-def _save_entries(state: CheckpointState, optimizer: torch.optim.Optimizer, shard: Shard, info: TensorInfo) -> None:
+def _save_entries(
+    state: CheckpointState, optimizer_name: str, entries: Mapping[str, Any], shard: Shard, info: TensorInfo
+) -> None:
     """Entries that are laid out like the parameter become pieces. The others, such as the step, are saved whole."""
     others = {}
-    for key, value in optimizer.state.get(shard.holder, {}).items():
+    for key, value in entries.items():
         if is_elementwise(key, value, shard.holder):
             stored = TensorInfo(info.shape, value.dtype)
             state.add_piece(f"{OPTIMIZER}{shard.name}/{key}", stored, shard.region, shard.view(value.to_dense()))
@@ -50,7 +55,7 @@ def _save_entries(state: CheckpointState, optimizer: torch.optim.Optimizer, shar
     is_partial = shard.region.numel < info.numel
     if is_partial and any(torch.is_tensor(value) and value.dim() for value in others.values()):
         raise ConfigurationError(
-            f"{type(optimizer).__name__} keeps statistics over rows or columns of '{shard.name}', which "
+            f"{optimizer_name} keeps statistics over rows or columns of '{shard.name}', which "
             "are wrong on a shard. Use an element-wise optimizer, or a backend that keeps parameters whole."
         )
     if others:
@@ -58,8 +63,7 @@ def _save_entries(state: CheckpointState, optimizer: torch.optim.Optimizer, shar
 
 
 def load_optimizer(saved: StateReader, optimizer: torch.optim.Optimizer, shards: Sequence[Shard]) -> None:
-    """Reads only this rank's part, and doesn't communicate."""
-    load_group_options(saved, optimizer)
+    """Reads only this rank's part, and doesn't communicate. The groups' options are `load_group_options`'s job."""
     moments = saved.tensors.under(OPTIMIZER)
     keys = defaultdict[str, list[str]](list)
     for name in moments.catalog.tensors:
@@ -85,7 +89,7 @@ def load_optimizer(saved: StateReader, optimizer: torch.optim.Optimizer, shards:
 
 
 def _placed(key: str, value: Any, group: Mapping[str, Any], device: torch.device) -> Any:
-    """Where torch's optimizers keep it: the count of steps is on the host, unless a kernel reads it."""
+    """Move a value to where torch's optimizers keep it: the step count is on the host, unless a kernel reads it."""
     stays_on_host = key == "step" and not (group.get("fused") or group.get("capturable"))
     return value.to(device) if torch.is_tensor(value) and not stays_on_host else value
 
@@ -102,7 +106,7 @@ def load_group_options(saved: StateReader, optimizer: torch.optim.Optimizer) -> 
 
 
 def to_state_dict(saved: StateReader) -> dict[str, Any]:
-    """In the form of torch's `state_dict`, with names in place of indices."""
+    """Convert saved optimizer state to the form of torch's `state_dict`, with names in place of indices."""
     state = saved.values_under(OPTIMIZER)
     for name, tensor in saved.tensors.under(OPTIMIZER).state_dict().items():
         parameter_name, _, key = name.rpartition("/")

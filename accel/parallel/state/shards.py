@@ -1,21 +1,139 @@
-"""How a backend says what it holds. From that alone follow its state dicts, checkpoints and gradient norm."""
+"""Describing the shards that a rank holds, and putting whole tensors and models back together from them.
+
+A backend's state dicts, checkpoints and gradient norm all follow from its list of `Shard`s.
+"""
 
 import heapq
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
-from accel.checkpoint.regions import FlatRange, Region, whole
+from accel.checkpoint.state import CheckpointState, StateReader
 from accel.checkpoint.tensors import (
     Catalog,
+    FlatRange,
+    Piece,
+    Region,
+    TensorInfo,
+    TensorSource,
+    dtype_name,
+    dtype_named,
     is_extra_state,
     plain_name,
+    whole,
 )
+from accel.common import devices
+from accel.common.ranks import Ranks
 from accel.parallel.state.gradients import local
-from accel.parallel.state.wiring import Wiring
+
+_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
+
+
+# Temporarily unsharding a model.
+#
+# Backends shard a model in place. They replace its parameters or take them off, put wrappers in the places of its
+# parts, and add hooks that gather. All of that is in a few tables of each module, so the tables are noted before
+# sharding. Swapping them in gives the user's own object back, whatever the backend, with no copy of anything else that
+# it holds.
+
+
+class ModuleSnapshot:
+    """A model's submodules, the places of its parameters, and its forward hooks, as they are now."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        names = {parameter: plain_name(name) for name, parameter in model.named_parameters()}
+        self._modules = [_ModuleTables(module, names) for module in model.modules()]
+
+    @contextmanager
+    def restored(self, parameters: Mapping[str, nn.Parameter]) -> Iterator[nn.Module]:
+        """Yield the model as it was, with these parameters. A tied one is given once, under the first of its names."""
+        with ExitStack() as contexts:
+            for module in self._modules:
+                contexts.enter_context(module.restored(parameters))
+            yield self._model
+
+
+class _ModuleTables:
+    def __init__(self, module: nn.Module, names: Mapping[nn.Parameter, str]) -> None:
+        self._module = module
+        self._children = dict(module._modules)
+        self._names = {key: None if value is None else names[value] for key, value in module._parameters.items()}
+        self._hook_ids = {table: set(getattr(module, table)) for table in _HOOK_TABLES}
+
+    @contextmanager
+    def restored(self, parameters: Mapping[str, nn.Parameter]) -> Iterator[None]:
+        attributes = vars(self._module)
+        tables: dict[str, object] = {
+            "_modules": dict(self._children),
+            "_parameters": {key: None if name is None else parameters[name] for key, name in self._names.items()},
+        }
+        for table, ids in self._hook_ids.items():
+            hooks = attributes[table]
+            tables[table] = type(hooks)((number, hook) for number, hook in hooks.items() if number in ids)
+
+        # A backend may have left a plain attribute in a parameter's place, which would hide the parameter.
+        replaced = [key for key in (*tables, *self._names) if key in attributes]
+        as_sharded = {key: attributes.pop(key) for key in replaced}
+        attributes.update(tables)
+        try:
+            yield
+        finally:
+            attributes.update(as_sharded)
+
+
+# Gathering the ranks' pieces into whole tensors, on every rank.
+
+
+def gather_state(state: CheckpointState) -> StateReader:
+    """Collective. Gather all ranks' contributions into whole tensors, in the CPU memory of each."""
+    described = {name: [info.shape, dtype_name(info.dtype)] for name, info in state.catalog.tensors.items()}
+    catalog = Catalog()
+    values: dict[str, Any] = {}
+    for tensors, ties, their_values in Ranks().gather([described, state.catalog.ties, state.values]):
+        for name, (shape, dtype) in tensors.items():
+            catalog.tensors[name] = TensorInfo(tuple(shape), dtype_named(dtype))
+        catalog.ties.update(ties)
+        values = their_values | values
+
+    gathered = {name: tensor.to(devices.HOST) for name, tensor in gather_tensors(catalog.tensors, state.pieces)}
+    source = TensorSource.of_state_dict(gathered, "the gathered state")
+    return StateReader(TensorSource(source.origin, catalog, source.pieces), values)
+
+
+def gather_tensors(wanted: Mapping[str, TensorInfo], pieces: Iterable[Piece]) -> Iterator[tuple[str, torch.Tensor]]:
+    """Collective. Yield whole tensors one at a time. Over all ranks, the pieces must hold each element once."""
+    is_alone = Ranks().size == 1
+    device = devices.HOST if is_alone else devices.collective_device()
+    pieces_of = defaultdict[str, list[Piece]](list)
+    for piece in pieces:
+        pieces_of[piece.name].append(piece)
+
+    for name, info in wanted.items():
+        tensor = torch.zeros(info.shape, dtype=info.dtype, device=device)
+        for piece in pieces_of[name]:
+            target = select(tensor, piece.region)
+            target.copy_(piece.tensor.reshape(target.shape))
+        if info.numel and not is_alone:  # each byte is zero on all ranks but one, so the sum is exact for any type
+            dist.all_reduce(tensor.view(-1).view(torch.uint8))
+        yield name, tensor
+
+
+def select(tensor: torch.Tensor, region: Region) -> torch.Tensor:
+    """Return a view of that region of a whole, contiguous tensor."""
+    if isinstance(region, FlatRange):
+        return tensor.view(-1)[region.start : region.stop]
+    slices = [slice(offset, offset + size) for offset, size in zip(region.offsets, region.sizes, strict=True)]
+    return tensor[tuple(slices)]
+
+
+# Describing what a rank holds.
 
 
 @dataclass(frozen=True)
@@ -37,7 +155,7 @@ class Shard:
         return isinstance(self.holder, nn.Parameter) and self.holder.requires_grad
 
     def view(self, tensor: torch.Tensor | None = None) -> torch.Tensor:
-        """The shard's elements of the holder, or of a tensor laid out like it, such as its gradient."""
+        """Return the shard's elements of the holder, or of a tensor laid out like it, such as its gradient."""
         data = local(self.holder if tensor is None else tensor)
         if self.start == 0 and data.numel() == self.region.numel:
             return data
@@ -49,7 +167,7 @@ class ModelOutline:
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
-        self.wiring = Wiring(model)
+        self.snapshot = ModuleSnapshot(model)
         self.parameters: dict[str, nn.Parameter] = {}
         """By every name, tied ones too. Sharding may replace these objects."""
         self._buffers: dict[str, tuple[nn.Module, str]] = {}
@@ -64,7 +182,7 @@ class ModelOutline:
         self._parameter_catalog = Catalog.of(self.parameters)
 
     def buffers(self) -> dict[str, torch.Tensor]:
-        """Looked up anew each time, since modules replace their buffers."""
+        """Return the persistent buffers, looked up anew each time, since modules replace their buffers."""
         found = {name: module._buffers[key] for name, (module, key) in self._buffers.items()}
         return {name: buffer for name, buffer in found.items() if buffer is not None}
 
@@ -89,7 +207,7 @@ class ModelOutline:
 def flat_shards(
     holder: torch.Tensor, members: Sequence[tuple[str, int]], share: FlatRange, owned: bool = True
 ) -> list[Shard]:
-    """For a holder that is the range `share` of several tensors, given as (name, elements), laid end to end."""
+    """Describe a flat holder that is the range `share` of several concatenated tensors, given as (name, numel)."""
     shards = []
     offset = 0
     for name, numel in members:
@@ -103,7 +221,7 @@ def flat_shards(
 
 
 def spread(sizes: dict[str, int], ranks: int) -> dict[str, int]:
-    """A rank for each name, such that their totals are about equal."""
+    """Assign each name to a rank, such that the ranks' total sizes are about equal."""
     loads = [(0, rank) for rank in range(ranks)]
     owners = {}
     for name in sorted(sizes, key=lambda name: -sizes[name]):

@@ -1,8 +1,8 @@
 """Sparse gradients, held as dense ones.
 
 NCCL, shards and most optimizers take only dense gradients, and a dense one has the same values. All that is lost is
-which rows a step has touched. Those are taken to be the rows whose gradient is not all zero, which, unlike torch's
-list of indices, doesn't depend on how the batch was padded or dealt.
+which rows a step has touched. Those are taken to be the rows whose gradient is not all zero, which, unlike torch's list
+of indices, doesn't depend on how the batch was padded or partitioned.
 """
 
 import math
@@ -14,8 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from accel.checkpoint.regions import FlatRange
-from accel.checkpoint.tensors import Catalog, plain_name
+from accel.checkpoint.tensors import Catalog, FlatRange, plain_name
 from accel.parallel.state.shards import Shard
 
 TouchFinder = Callable[[torch.Tensor], torch.Tensor]
@@ -33,13 +32,13 @@ def use_dense_gradients(model: nn.Module) -> set[str]:
 
 
 def make_dense(parameter: torch.Tensor) -> None:
-    """A hook, for a parameter whose sparse gradient comes from a function and not from a layer."""
+    """Make the gradient dense. A hook for a parameter whose sparse gradient comes from a function, not a layer."""
     if parameter.grad is not None and parameter.grad.is_sparse:
         parameter.grad = parameter.grad.to_dense()
 
 
 def touch_finders(shards: Sequence[Shard], catalog: Catalog, sparse: Container[str]) -> dict[torch.Tensor, TouchFinder]:
-    """One for each holder that has a part of a sparse parameter. That of a flat holder is collective."""
+    """Return a `TouchFinder` for each holder with a part of a sparse parameter. That of a flat holder is collective."""
     members: dict[torch.Tensor, list[Shard]] = defaultdict(list)
     for shard in shards:
         if shard.name in sparse:
@@ -57,7 +56,7 @@ def touched_rows(gradient: torch.Tensor) -> torch.Tensor:
 
 
 def _touched_in_flat(shards: Sequence[Shard], catalog: Catalog, gradient: torch.Tensor) -> torch.Tensor:
-    """Collective, since a flat range may begin or end in the middle of a row."""
+    """Collective. Mask the elements of touched rows in a flat range, which may begin or end in the middle of a row."""
     mask = torch.ones_like(gradient, dtype=torch.bool)
     for shard in shards:
         region = shard.region

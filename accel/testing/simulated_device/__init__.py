@@ -23,15 +23,13 @@ device memory, a GPU's own kernels and rounding, sparse tensors or torch.compile
 means the same memory, and tensors report `sim:0`. Autocast knows only the common operations.
 """
 
-from accel.common.registrable import import_in_workers
-from accel.testing.simulated_device import communication, device_module, memory, operations
-from accel.testing.simulated_device.memory import NAME
-from accel.testing.simulated_device.reads import counting_reads
+from accel.common.config.registrable import import_in_workers
+from accel.testing.simulated_device import communication, operations, runtime
+from accel.testing.simulated_device.runtime import NAME, counting_reads
 
 __all__ = ["NAME", "counting_reads"]
 
-device_module.install()
-memory.install()
+runtime.install()
 operations.install()
 communication.install()
 import_in_workers(__name__)

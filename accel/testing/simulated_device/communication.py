@@ -11,7 +11,7 @@ from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from accel.common.devices import HOST, HOST_BACKEND
-from accel.testing.simulated_device.memory import NAME, as_host, is_on_device
+from accel.testing.simulated_device.runtime import NAME, as_host, is_on_device
 
 BACKEND = "simccl"
 

@@ -10,17 +10,17 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from accel.common.devices import HOST
-from accel.testing.simulated_device.device_module import GENERATOR
-from accel.testing.simulated_device.memory import (
+from accel.testing.simulated_device.runtime import (
     CPU_KERNEL,
+    GENERATOR,
     NAME,
     as_device,
     as_host,
     is_on_device,
+    note_read,
     point_at,
     resize_storage,
 )
-from accel.testing.simulated_device.reads import note_read
 
 aten = torch.ops.aten
 

@@ -1,8 +1,9 @@
 """Optimizers by AllenNLP's names, on torch's classes."""
 
 import logging
+import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -11,15 +12,67 @@ from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat
 from torch import nn
 
 from accel.common import devices
-from accel.common.blueprint import check_arguments, located
+from accel.common.config.blueprint import check_arguments, located
+from accel.common.config.registrable import Registrable
 from accel.common.errors import ConfigurationError
 from accel.common.randomness import preserved_randomness
-from accel.common.registrable import Registrable
-from accel.parallel.state.optimizer_trial import refuse_closure
-from accel.training.optim.lazy_adam import LazyAdam
+from accel.parallel.state.gradients import local
+from accel.parallel.state.optimizers import refuse_closure
+from accel.parallel.state.sparse_rows import TouchFinder, touched_rows
 from accel.training.optim.muon import MuonWithAdamW
 
-logger = logging.getLogger("accel.training.optimizers")
+logger = logging.getLogger(__name__)
+
+
+# The torch optimizer behind `sparse_adam` and `dense_sparse_adam`.
+
+
+class LazyAdam(torch.optim.Optimizer):
+    """Adam that leaves alone the rows of a sparse embedding, and their moments, in a step that doesn't touch them.
+
+    As in torch's SparseAdam, `eps` is added before the second moment is corrected for its bias.
+    """
+
+    def __init__(
+        self, params: Any, lr: float = 1e-3, betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-8
+    ) -> None:
+        super().__init__(params, {"lr": lr, "betas": betas, "eps": eps})
+        self.touch_finders: dict[torch.Tensor, TouchFinder] = {}
+        """For the parameters whose sparse gradients are held as dense ones. The backend fills it."""
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    self._update(parameter, parameter.grad, group)
+        return loss
+
+    def _update(self, parameter: torch.Tensor, gradient: torch.Tensor, group: dict[str, Any]) -> None:
+        state = self.state[parameter]
+        if not state:
+            state["step"] = torch.tensor(0.0)
+            state["exp_avg"] = torch.zeros_like(parameter)
+            state["exp_avg_sq"] = torch.zeros_like(parameter)
+        state["step"] += 1
+
+        find_touched = touched_rows if gradient.is_sparse else self.touch_finders.get(parameter)
+        gradient = local(gradient).to_dense()
+        # 1 where the step applies and 0 elsewhere: picking the rows out would make the host wait for the device.
+        applies = find_touched(gradient).to(gradient.dtype) if find_touched else gradient.new_ones(())
+
+        beta1, beta2 = group["betas"]
+        mean = local(state["exp_avg"]).lerp_(gradient, applies * (1 - beta1))
+        mean_square = local(state["exp_avg_sq"]).lerp_(gradient.square(), applies * (1 - beta2))
+
+        count = float(state["step"])
+        step_size = group["lr"] * math.sqrt(1 - beta2**count) / (1 - beta1**count)
+        local(parameter).addcdiv_(mean * applies, mean_square.sqrt().add_(group["eps"]), value=-step_size)
+
+
+# Optimizers by AllenNLP's names, on torch's classes.
 
 
 def _check_pattern(pattern: str) -> str:
@@ -77,12 +130,8 @@ class Optimizer(Registrable):
         return self.torch_class(groups, **self.options())
 
     def frozen_names(self, names: Sequence[str]) -> list[str]:
-        """Of all the model's parameters, those whose group freezes them. Warns of patterns that match nothing."""
+        """Of all the model's parameters, those whose group freezes them."""
         groups = self.parameter_groups or []
-        for patterns, _ in groups:
-            for pattern in patterns:
-                if not any(re.search(pattern, name) for name in names):
-                    logger.warning("trainer.optimizer.parameter_groups: '%s' matches no parameter.", pattern)
         frozen = {index for index, (_, options) in enumerate(groups) if options.get("requires_grad") is False}
         return [name for name in names if self._group_of(name) in frozen]
 
@@ -193,7 +242,7 @@ class Muon(Optimizer):
 
     @property
     def states(self) -> int:
-        """At most: a hidden matrix has one, unless it shares a flat parameter with others."""
+        """An upper bound: a hidden matrix has one state, unless it shares a flat parameter with other kinds."""
         return 2
 
 

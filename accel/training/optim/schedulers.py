@@ -9,8 +9,8 @@ import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch.optim import lr_scheduler
 
+from accel.common.config.registrable import Registrable
 from accel.common.errors import ConfigurationError
-from accel.common.registrable import Registrable
 
 
 @dataclass(kw_only=True)
@@ -245,7 +245,7 @@ class _TorchScheduler(LearningRateScheduler):
         return {key: value for key, value in asdict(self).items() if key not in ("last_epoch", "verbose")}
 
     def step(self, score: float | None) -> None:
-        with warnings.catch_warnings(action="ignore"):  # of a call before the optimizer's, as after a resume
+        with warnings.catch_warnings(action="ignore"):  # about stepping before the optimizer, as after a resume
             self._inner.step()
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""Computing no padding, each shared prefix once, and the head only at the targets."""
+"""Sequence packing: no padding is computed, each shared prefix only once, and the head only at the targets."""

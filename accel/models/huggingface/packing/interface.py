@@ -1,30 +1,30 @@
-"""Span attention as an attention implementation of transformers.
+"""Attention over packed sequences, as an attention implementation of transformers.
 
 A model asks its implementation for a mask once for each kind of layer, and hands that to each layer's attention. For
-joined rows the mask is no tensor, but a record of the spans and of how far the layer reaches. It thus comes back when a
-block is computed again, and a model that would do arithmetic on it fails at once. Any other pass, such as one that
-generates, gets the mask and the attention of the model's own implementation.
+packed rows the mask is not a tensor, but a record of the segments and of the layer's attention window. So it is
+available again when a block is recomputed, and a model that would do arithmetic on it fails at once. Any other pass,
+such as generation, gets the mask and the attention of the model's own implementation.
 """
 
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from accel.common import devices
+from accel.kernels.spans import AttentionWindow, Spans
 from accel.models.huggingface import configuration
-from accel.parallel.spans.reach import Reach
 from accel.parallel.spans.split import TokenSplit
-from accel.parallel.spans.tree import Spans
 
 _PREFIX = "accel_spans_"
 _OWN_IMPLEMENTATIONS = ("sdpa", "eager")
 _OPTIONS = {"scaling": "scale", "softcap": "cap", "s_aux": "sinks", "dropout": "dropout"}
-# The model's own implementations take the reach from the mask, and leave the first two to the flash kernels.
+# The model's own implementations take the window from the mask, and leave the first two to the flash kernels.
 _HARMLESS_OPTIONS = {
     "sliding_window", "is_causal", "position_ids", "cache_position", "use_cache", "deterministic", "return_dict",
     "output_attentions", "output_hidden_states", "output_router_logits", "token_type_ids", "logits_to_keep", "labels",
@@ -33,21 +33,21 @@ _LONGEST_AUDITED_ROW = 2**17
 
 
 class NotJoinable(Exception):
-    """The message says why this model's rows can't be joined."""
+    """The message says why this model's rows can't be packed."""
 
 
 @dataclass(frozen=True)
 class SpanMask:
     spans: Spans
-    reach: Reach
+    window: AttentionWindow
     split: TokenSplit
 
 
 @dataclass
 class Audit:
-    """What a pass over joined rows asked of attention."""
+    """Records whether a packed pass went through the attention interface."""
 
-    head_sizes: set[int] = field(default_factory=set)
+    has_attended: bool = False
 
 
 class _Running:
@@ -75,7 +75,7 @@ def joined(spans: Spans, split: TokenSplit) -> Iterator[None]:
 
 @contextmanager
 def audited() -> Iterator[Audit]:
-    """In this context, what span attention would leave out raises `NotJoinable`, though the rows don't show it."""
+    """Raise `NotJoinable` for any mask or option that packed attention would ignore, even if these rows hide it."""
     _running.audit = Audit()
     try:
         yield _running.audit
@@ -113,27 +113,27 @@ def _mask(own: str, /, *args: Any, **options: Any) -> Any:
 
     if _running.spans is None:
         return ALL_MASK_ATTENTION_FUNCTIONS[own](*args, **options)
-    reach = _reach(options)
+    window = _infer_window(options)
     if _running.audit is not None:
-        _audit_mask(options["mask_function"], reach)
-    return SpanMask(_running.spans, reach, _running.split)
+        _audit_mask(options["mask_function"], window)
+    return SpanMask(_running.spans, window, _running.split)
 
 
-def _reach(options: dict[str, Any]) -> Reach:
-    """A guess from how the mask was asked for, which `_audit_mask` confirms."""
+def _infer_window(options: dict[str, Any]) -> AttentionWindow:
+    """Infer the attention window from the arguments of the mask request. `_audit_mask` confirms it."""
     size = options.get("local_size")
     if "allow_is_bidirectional_skip" in options:
-        return Reach(is_causal=False, window=size)
+        return AttentionWindow(is_causal=False, window=size)
     if size is None:
-        return Reach(is_causal=True)
+        return AttentionWindow(is_causal=True)
     if size == getattr(options["config"], "attention_chunk_size", None):
-        return Reach(is_causal=True, chunk=size)
-    return Reach(is_causal=True, window=size - 1)
+        return AttentionWindow(is_causal=True, chunk=size)
+    return AttentionWindow(is_causal=True, window=size - 1)
 
 
-def _audit_mask(function: Callable[..., Tensor], reach: Reach) -> None:
-    """Some queries of a very long row, against all of its keys."""
-    size = reach.window or reach.chunk or 1
+def _audit_mask(function: Callable[..., Tensor], window: AttentionWindow) -> None:
+    """Compare the mask function with the window, for a few queries of a very long row against all its keys."""
+    size = window.window or window.chunk or 1
     length = max(_LONGEST_AUDITED_ROW, 3 * size)
     queries = torch.tensor([0, size - 1, size, size + 1, length // 3, length - 1])
     keys = torch.arange(length)
@@ -142,7 +142,7 @@ def _audit_mask(function: Callable[..., Tensor], reach: Reach) -> None:
         allowed = function(first, first, queries[:, None], keys[None])
     except IndexError:
         raise NotJoinable("its attention mask depends on the tokens") from None
-    if not (allowed == reach.allows(queries, keys)).all():
+    if not (allowed == window.allows(queries, keys)).all():
         raise NotJoinable("its attention mask is of an unknown kind")
 
 
@@ -159,8 +159,8 @@ def _attention(
     settings = {ours: options.pop(theirs) for theirs, ours in _OPTIONS.items() if theirs in options}
     if _running.audit is not None:
         _audit_options(args[1:], options)
-        _running.audit.head_sizes.add(query.shape[-1])
-    return mask.split.attend(query, key, value, mask.spans, mask.reach, **settings), None
+        _running.audit.has_attended = True
+    return mask.split.attend(query, key, value, mask.spans, mask.window, **settings), None
 
 
 def _audit_options(unnamed: tuple[Any, ...], options: dict[str, Any]) -> None:
@@ -179,3 +179,26 @@ def _own_attention(own: str, module: nn.Module) -> Any:
         if function := getattr(sys.modules.get(cls.__module__), "eager_attention_forward", None):
             return function
     raise NotJoinable("its eager attention has another name than transformers' models give it")
+
+
+# Avoiding host-device synchronizations in transformers, where accel already knows the answer.
+
+
+@contextmanager
+def one_text_a_row(device: torch.device) -> Iterator[None]:
+    """Skip transformers' search for packed sequences, in a decoder that is given neither a mask nor positions.
+
+    The decoder numbers the tokens itself, and then reads those numbers back to see whether a row packs several
+    sequences. The host would wait for the device in every microbatch, and no argument turns that off.
+    """
+    from transformers import masking_utils
+
+    search = getattr(masking_utils, "find_packed_sequence_indices", None)
+    if search is None or devices.is_host(device) or torch.compiler.is_compiling():
+        yield
+        return
+    masking_utils.find_packed_sequence_indices = lambda position_ids: None
+    try:
+        yield
+    finally:
+        masking_utils.find_packed_sequence_indices = search

@@ -1,48 +1,58 @@
-"""Calling a transformers model on a microbatch that has been packed."""
+"""A packed microbatch: making its tables on the host, and calling a transformers model by them."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from accel.data.batching.costs import SHORTEST_SHARED_PREFIX, Packing, rounded_total
+from accel.data.collation import IGNORED_LABEL
+from accel.kernels.spans import Order, Spans, lay_out
 from accel.models.huggingface.head import Head
 from accel.models.huggingface.packing.interface import joined
 from accel.parallel.dropout.places import TokenPlaces, current_places, placed
 from accel.parallel.spans.split import TokenSplit
-from accel.parallel.spans.tree import Spans
-
-_NO_SPLIT = TokenSplit()
 
 
 @dataclass(frozen=True)
 class Scores:
-    surprisal: Tensor
-    """Of each target, or their sum."""
+    nll: Tensor
+    """The NLL of each target, or their sum."""
     correct: Tensor | None
-    """How many targets were the likeliest word, if that was asked for."""
+    """How many targets were the argmax token, if that was asked for."""
     output: Any
     """The model's own, whose logits mean nothing."""
 
 
 @dataclass(frozen=True)
 class PackedPass:
-    """What a packed batch's tables say, and what the model has for using them."""
+    """A packed batch's index tables, and the facts about the model that are needed to run it."""
 
     texts: Mapping[str, Spans] = field(default_factory=dict)
-    """Those whose rows are joined, by their names."""
+    """The segments of each packed input, by its name."""
     targets: Tensor | None = None
-    """The places of the labels that count. `None` if all places are scored, as they stand in padded rows."""
+    """The flat indices of the labels that count. `None` if all positions of the padded rows are scored."""
     head: Head | None = None
     """`None` if the model makes its own logits."""
     position_padding: int | None = None
     """A token that the model doesn't count in its positions, which then start after that token's id."""
-    split: TokenSplit | None = None
+    split: TokenSplit = field(default_factory=TokenSplit)
     own_targets: Tensor | None = None
     """Which of the `targets` are in this rank's slice."""
+
+    @staticmethod
+    def of(
+        tables: Mapping[str, Any], head: Head | None, position_padding: int | None, split: TokenSplit | None = None
+    ) -> "PackedPass":
+        """Read the `tables` that `make_tables` gave."""
+        texts = {name: Spans(**spans) for name, spans in tables.get("joined", {}).items()}
+        split = split or TokenSplit()
+        return PackedPass(texts, tables.get("targets"), head, position_padding, split, tables.get("own_targets"))
 
     def score(
         self, model: Any, inputs: dict[str, Any], labels: Tensor, summed: bool = False, with_correct: bool = False
@@ -59,24 +69,24 @@ class PackedPass:
             return tuple(values)
 
         if spans is None:
-            surprisal, *likeliest = run(self.targets, wanted)
+            nll, *likeliest = run(self.targets, wanted)
         else:
             assert self.targets is not None
             inputs = inputs | self._joined_inputs(inputs, spans)
             places = spans.grid.flatten().index_select(0, self.targets)
             with self._joining(spans):
-                surprisal, *likeliest = self._split.score(run, places, wanted, spans.places.shape[0], self.own_targets)
+                nll, *likeliest = self.split.score(run, places, wanted, spans.places.shape[0], self.own_targets)
         correct = (likeliest[0] == wanted).sum() if with_correct else None
-        return Scores(surprisal, correct, outputs[0])
+        return Scores(nll, correct, outputs[0])
 
     def padded(self, values: Tensor) -> Tensor:
-        """From a value for each token that the model saw, (tokens, ...), to one for each place of the padded batch."""
+        """Unpack the values of the computed tokens, (tokens, ...), to (rows * length, ...) of the padded batch."""
         spans = next(iter(self.texts.values()), None)
         return values if spans is None else self._padded(values[None], spans).flatten(0, 1)
 
     @contextmanager
     def joining_in_body(self, model: Any, names: Sequence[str]) -> Iterator[None]:
-        """For a model whose head wants whole rows: its body joins the rows that it is given, and pads what it returns.
+        """Have the body pack its inputs and pad its outputs, for a model whose head needs whole rows.
 
         The body must be called once for each of the texts' `names`, in their order.
         """
@@ -113,24 +123,20 @@ class PackedPass:
                 hooks.enter_context(pooler.register_forward_pre_hook(pad_input))
             yield
 
-    @property
-    def _split(self) -> TokenSplit:
-        return self.split or _NO_SPLIT
-
     def _run(
         self, model: Any, inputs: dict[str, Any], places: Tensor | None, labels: Tensor, summed: bool, with_argmax: bool
     ) -> tuple[Any, ...]:
-        """The model's output, the surprisal, and the likeliest words if they are wanted."""
+        """Return the model's output, the NLL, and with `with_argmax` the argmax tokens."""
         if self.head is None:
             output = model(**inputs)
             logits = output.logits.flatten(0, 1)
             logits = (logits if places is None else logits.index_select(0, places)).float()  # (targets, vocabulary)
-            surprisal = F.cross_entropy(logits, labels, reduction="sum" if summed else "none")
-            return (output, surprisal, logits.argmax(-1)) if with_argmax else (output, surprisal)
+            nll = F.cross_entropy(logits, labels, reduction="sum" if summed else "none")
+            return (output, nll, logits.argmax(-1)) if with_argmax else (output, nll)
 
         with self.head.scoring(model, labels, places, summed, with_argmax) as scored:
             output = model(**inputs)
-        return (output, scored.surprisal, scored.likeliest) if with_argmax else (output, scored.surprisal)
+        return (output, scored.nll, scored.likeliest) if with_argmax else (output, scored.nll)
 
     @contextmanager
     def _placing_targets(self, model: Any, seen: Tensor, places: Tensor | None) -> Iterator[None]:
@@ -150,18 +156,18 @@ class PackedPass:
             is_counted = (tokens != self.position_padding).long()
             positions = is_counted.cumsum(1) * is_counted + self.position_padding
         padded = {"input_ids": tokens, "position_ids": positions, "token_type_ids": inputs.get("token_type_ids")}
-        own = {name: self._split.take(spans.join(values)) for name, values in padded.items() if values is not None}
+        own = {name: self.split.take(spans.join(values)) for name, values in padded.items() if values is not None}
         # Without a mask, transformers would read the positions back from the device to find the rows.
         return own | {"attention_mask": torch.ones_like(own["input_ids"])}
 
     @contextmanager
     def _joining(self, spans: Spans) -> Iterator[None]:
-        own = self._split.take(spans.places[None])[0]
-        with joined(spans, self._split), placed(_picked(_places_in(spans.grid), own)):
+        own = self.split.take(spans.places[None])[0]
+        with joined(spans, self.split), placed(_picked(_places_in(spans.grid), own)):
             yield
 
     def _padded(self, own: Tensor, spans: Spans) -> Tensor:
-        return spans.pad(self._split.gather(own)[0])
+        return spans.pad(self.split.gather(own)[0])
 
 
 def _places_in(padded: Tensor) -> TokenPlaces:
@@ -172,7 +178,7 @@ def _places_in(padded: Tensor) -> TokenPlaces:
 
 
 def _picked(tokens: TokenPlaces, places: Tensor | None) -> TokenPlaces:
-    """Those at `places`, or all, as one row."""
+    """Select the tokens at the flat indices `places`, or all of them, as one row."""
     assert tokens.positions is not None
     tables = (tokens.rows.flatten(), tokens.positions.flatten())
     rows, positions = tables if places is None else (table.index_select(0, places) for table in tables)
@@ -180,7 +186,7 @@ def _picked(tokens: TokenPlaces, places: Tensor | None) -> TokenPlaces:
 
 
 def _with_first(values: Any, change: Callable[[Tensor], Tensor]) -> Any:
-    """The hidden states come first in whatever a part of the model takes or returns."""
+    """Apply `change` to the hidden states, which come first in whatever a part of the model takes or returns."""
     if isinstance(values, Tensor):
         return change(values)
     if isinstance(values, tuple):
@@ -188,3 +194,138 @@ def _with_first(values: Any, change: Callable[[Tensor], Tensor]) -> Any:
     name = next(iter(values))
     values[name] = change(values[name])
     return values
+
+
+# Packing a microbatch, on the host.
+#
+# A packed batch is the padded one with a field `packed`, which holds tables of indices into it: `targets`, the flat
+# indices of the labels that count, and under `joined`, the `Spans` (segments) of each input whose rows are packed.
+
+
+@dataclass(frozen=True)
+class Text:
+    """The inputs of one call of the model. Each tensor is (rows, length)."""
+
+    tokens: Tensor
+    mask: Tensor | None = None
+    token_types: Tensor | None = None
+    labels: Tensor | None = None
+    """Only for a task that predicts tokens."""
+    is_causal: bool = False
+    """Whether no label depends on the tokens after it."""
+    examples: int | None = None
+    """The number of examples, if there are fewer than rows: row `n` then belongs to example `n % examples`."""
+    needs_all_tokens: bool = False
+    """Whether unmasked tokens that no label depends on must be computed too."""
+
+
+@dataclass(frozen=True)
+class Rules:
+    parts: Packing
+    always_joins: bool = False
+    """Pack the rows even where that saves nothing."""
+    split: TokenSplit | None = None
+    shows_width: bool = False
+    """Whether some token must stand at the last position of the padded rows."""
+    shortest_shared: int = SHORTEST_SHARED_PREFIX
+
+
+def make_tables(texts: Mapping[str, Text], rules: Rules) -> dict[str, Any]:
+    """Build the index tables of the field `packed`. They are empty if packing gains nothing."""
+    tables: dict[str, Any] = {}
+    if rules.parts.joins_rows:
+        laid_out = {name: _spans(text, rules) for name, text in texts.items()}
+        if joined := {name: spans.as_dict() for name, spans in laid_out.items() if spans is not None}:
+            tables["joined"] = joined
+    for text in texts.values():
+        if text.labels is not None and (tables or rules.parts.chunks_head):
+            targets = (text.labels != IGNORED_LABEL).flatten().nonzero().flatten()
+            if not len(targets):
+                return {}
+            tables["targets"] = targets
+            if rules.split is not None and "joined" in tables:
+                (joined_text,) = tables["joined"].values()
+                own = rules.split.own_targets(joined_text["grid"].flatten()[targets], len(joined_text["places"]))
+                tables |= {} if own is None else {"own_targets": own}
+    return tables
+
+
+def _spans(text: Text, rules: Rules) -> Spans | None:
+    lengths = _needed_lengths(text)
+    if lengths is None or not any(lengths):
+        return None
+    order = _sharing(text, lengths, rules) if text.is_causal and rules.parts.shares_prefixes else Order.apart(lengths)
+    total = order.tokens + rules.shows_width
+    if rules.parts.repeats_shapes:
+        total = rounded_total(total)
+    if rules.split is not None:
+        total = rules.split.length(total)
+    if total >= text.tokens.numel() and not rules.always_joins:
+        return None  # the model's own batched attention is the fastest then
+    return lay_out(order, text.tokens.shape, total)
+
+
+def _needed_lengths(text: Text) -> list[int] | None:
+    """Return how many tokens of each row must be computed, or `None` unless they are a prefix without padding.
+
+    Models differ in how they count positions across padding, so other rows are left to the model.
+    """
+    rows, width = text.tokens.shape
+    ends = torch.arange(1, width + 1, device=text.tokens.device)
+    lengths = text.tokens.new_full((rows,), width)
+    if text.mask is not None:
+        lengths = (text.mask != 0).sum(1)
+        if not torch.equal(text.mask != 0, ends <= lengths[:, None]):
+            return None
+    if text.labels is None or text.needs_all_tokens:
+        return lengths.tolist() if lengths.all() else None
+    if text.labels.shape != text.tokens.shape or not width:
+        return None
+
+    last_targets = ((text.labels != IGNORED_LABEL) * ends).amax(1)
+    if (last_targets > lengths).any():
+        return None
+    return (last_targets if text.is_causal else lengths * (last_targets > 0)).tolist()
+
+
+def _sharing(text: Text, lengths: list[int], rules: Rules) -> Order:
+    marks = text.tokens.numpy()
+    if text.token_types is not None:  # a token of another type is another token
+        types = text.token_types.numpy().astype(np.int64)
+        marks = marks * (types.max() + 1) + types
+    rows = range(len(lengths))
+    examples = text.examples or len(rows)
+    groups = [rows] if rules.parts.shares_across_rows else [rows[example::examples] for example in range(examples)]
+    return Order.sharing([marks[row, : lengths[row]] for row in rows], groups, rules.shortest_shared)
+
+
+class PackableTask:
+    """The interface that packing needs from a task. The defaults are for a task whose head reads whole rows."""
+
+    fields: ClassVar[tuple[str, ...]] = ("tokens", "labels")
+    """The fields that a batch must have for a loss."""
+    predicts_tokens: ClassVar[bool] = False
+    is_causal: ClassVar[bool] = False
+    has_texts_that_begin_alike: ClassVar[bool] = False
+    """Whether the sequences of one example share a prefix."""
+
+    def packable_parts(self) -> list[str]:
+        """The parts of `Packing` that mean something for this task."""
+        applies = {"joins_rows": True, "shares_prefixes": self.is_causal, "chunks_head": self.predicts_tokens}
+        return [part for part, does_apply in applies.items() if does_apply]
+
+    def why_not_packed(self, part: str) -> str | None:
+        return None
+
+    def texts(self, batch: Mapping[str, Any]) -> dict[str, Text]:
+        """Return the inputs of each call of the model's body, in the order of the calls."""
+        labels = batch["labels"] if self.predicts_tokens else None
+        return {"tokens": Text(batch["tokens"], batch.get("mask"), batch.get("token_types"), labels, self.is_causal)}
+
+    def texts_if_complete(self, batch: Mapping[str, Any]) -> dict[str, Text]:
+        """Return `texts`, or nothing for a batch that lacks a field which the loss needs."""
+        return self.texts(batch) if all(field in batch for field in self.fields) else {}
+
+    def trial_values(self, model: Any, text: Text, packed: PackedPass | None) -> Tensor:
+        """Return the values that the start-up check compares: the model's own, or those of the packed pass."""
+        raise NotImplementedError

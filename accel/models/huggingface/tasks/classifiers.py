@@ -7,12 +7,20 @@ from typing import Any
 import torch
 
 from accel.common.errors import ConfigurationError, some_of
+from accel.common.storage.kept_files import run_has_begun
 from accel.data.reader import DatasetReader
-from accel.models.classification import class_counts, class_metrics
-from accel.models.entities import EntityCounter, entity_metrics
+from accel.data.readers.labels import Labels
 from accel.models.huggingface import configuration
 from accel.models.huggingface.tasks.objective import Objective
-from accel.models.regression import regression_counts, regression_metrics, squared_error
+from accel.models.metrics import (
+    EntityCounter,
+    class_counts,
+    class_metrics,
+    entity_metrics,
+    regression_counts,
+    regression_metrics,
+    squared_error,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -141,28 +149,27 @@ def _name_labels(config: Any, reader: DatasetReader | None, pretrained: bool) ->
         return False
     if len(names) < 2:
         raise ConfigurationError(f"the data has only one label, '{names[0]}'.")
-    # A config that names no architecture may be a classifier's.
-    may_have_head = not config.architectures or any("Classification" in name for name in config.architectures)
-    if pretrained and may_have_head:
-        _check_trained_head(_label_names(config), names)
+    trained = trained_labels(config) if pretrained and not run_has_begun() else []
+    if len(trained) == len(names):
+        _check_trained_head(trained, Labels(names))
     config.id2label = dict(enumerate(names))
     config.label2id = {name: number for number, name in enumerate(names)}
     return True
 
 
-def _check_trained_head(trained: list[str], names: list[str]) -> None:
+def trained_labels(config: Any) -> list[str]:
+    """Return the names of the classes of a pretrained model's head, if it has any."""
+    # A config that names no architecture may be a classifier's.
+    may_have_head = not config.architectures or any("Classification" in name for name in config.architectures)
+    names = _label_names(config) if may_have_head and getattr(config, "id2label", None) else []
+    return [] if all(re.fullmatch(r"LABEL_\d+", name) for name in names) else names
+
+
+def _check_trained_head(trained: list[str], labels: Labels) -> None:
     """A head with as many classes as the data is kept, so each class must go on meaning what it meant."""
-    if len(trained) != len(names) or all(re.fullmatch(r"LABEL_\d+", name) for name in trained):
-        return
-    own = {_fold(name): name for name in names}
-    renamed = [(old, new) for old, new in zip(trained, names, strict=True) if _fold(old) != _fold(new)]
-    if any(_fold(old) in own for old, _ in renamed):
-        # Labels that the head knows go to their old places, and the others fill the gaps.
-        known = set(map(_fold, trained))
-        others = iter(name for name in names if _fold(name) not in known)
-        order = [own.get(_fold(old)) or next(others, old) for old in trained]
+    if (order := labels.in_order_of(trained).names) != labels.names:
         raise ConfigurationError(f"set the reader's `labels` to {order}, the order of the model's head.")
-    if renamed:
+    if renamed := [(old, new) for old, new in zip(trained, order, strict=True) if _fold(old) != _fold(new)]:
         logger.warning(
             "The model's head was trained on other labels, and goes on with %s. "
             "If those don't belong together, order the reader's `labels` as the head's.",

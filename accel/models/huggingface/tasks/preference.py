@@ -1,22 +1,19 @@
 """Direct preference optimisation: Rafailov et al., 2023, https://arxiv.org/abs/2305.18290."""
 
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from accel.common.errors import ConfigurationError, DataError
+from accel.common.errors import ConfigurationError
 from accel.data.collation import IGNORED_LABEL
 from accel.data.reader import DatasetReader
-from accel.models.huggingface.packing.passes import PackedPass
-from accel.models.huggingface.packing.tables import Text
-from accel.models.huggingface.tasks.language_models import CausalLm, check_shifted
-from accel.models.huggingface.waits import one_text_a_row
+from accel.models.huggingface.packing.interface import one_text_a_row
+from accel.models.huggingface.packing.passes import PackedPass, Text
+from accel.models.huggingface.tasks.language_models import CausalLm
+from accel.models.huggingface.tasks.objective import StepModels
 from accel.parallel.dropout.places import TokenPlaces, placed
-
-DEFAULT_BETA = 0.1
 
 
 class Preference(CausalLm):
@@ -28,6 +25,10 @@ class Preference(CausalLm):
     needs_reference = True
     has_texts_that_begin_alike = True
 
+    def __init__(self, beta: float = 0.1) -> None:
+        super().__init__()
+        self.beta = beta
+
     def prepare(self, model: Any, reader: DatasetReader | None) -> None:
         super().prepare(model, reader)
         if self._has_auxiliary_loss:
@@ -35,14 +36,6 @@ class Preference(CausalLm):
                 "the task 'preference' has no auxiliary loss. "
                 "Turn it off in `config`, as with `output_router_logits: false`."
             )
-
-    def check_batch(self, batch: dict[str, Any]) -> None:
-        for side in ("chosen", "rejected"):
-            tokens = batch[f"{side}_tokens"]
-            labels = batch[f"{side}_labels"]
-            if tokens.shape != labels.shape:
-                raise DataError(f"For 'preference', `{side}_tokens` and `{side}_labels` must be equally long.")
-            check_shifted(tokens, labels)
 
     def loss_weight(self, batch: dict[str, Any]) -> float:
         return len(batch["chosen_tokens"])
@@ -53,15 +46,10 @@ class Preference(CausalLm):
         labels = _stacked(batch["chosen_labels"], batch["rejected_labels"], IGNORED_LABEL)
         return {"tokens": Text(tokens, labels=labels, is_causal=True, examples=batch["chosen_tokens"].shape[0])}
 
-    def compare(
-        self,
-        policy: Any,
-        reference: AbstractContextManager[Any],
-        batch: dict[str, torch.Tensor],
-        beta: float,
-        packed: PackedPass | None = None,
-    ) -> dict[str, Any]:
-        """The `loss` and the `counts`. `reference` gives that model for as long as it is entered."""
+    def step(self, models: StepModels, batch: dict[str, torch.Tensor], packed: PackedPass | None) -> dict[str, Any]:
+        """Return the DPO `loss` and `counts` of pairs. Plain `tokens`, as in generating, go to the language model."""
+        if "tokens" in batch:
+            return super().step(models, batch, packed)
         text = self.texts(batch)["tokens"]
         pairs = batch["chosen_tokens"].shape[0]
         # The two sides are one example, so dropout treats their prompts alike.
@@ -70,12 +58,12 @@ class Preference(CausalLm):
         # Nothing in the reference requires a gradient, so it keeps no activations. It goes first, so that its logits
         # are freed before the policy's are made.
         with one_text_a_row(text.tokens.device), placed(TokenPlaces(examples[:, None])):
-            with reference as model:
+            with models.reference() as model:
                 reference_scores = self._log_probabilities(model, text, packed)
-            policy_scores = self._log_probabilities(policy, text, packed)
+            policy_scores = self._log_probabilities(models.policy, text, packed)
 
         # Taking the difference token by token spares float32 the difference of two long sums.
-        rewards = beta * (policy_scores - reference_scores).sum(-1)  # (2 * pairs,)
+        rewards = self.beta * (policy_scores - reference_scores).sum(-1)  # (2 * pairs,)
         margins = rewards[:pairs] - rewards[pairs:]  # (pairs,)
         # Between sides that are the same the margin is only rounding, whose sign depends on the layout.
         is_won = (margins > 0) & _sides_differ(text, pairs)
@@ -91,17 +79,17 @@ class Preference(CausalLm):
         return {"reward_accuracy": counts["won_pairs"] / pairs, "reward_margin": counts["margins"] / pairs}
 
     def _log_probabilities(self, model: Any, text: Text, packed: PackedPass | None) -> torch.Tensor:
-        """Of each target, and 0 elsewhere: (rows, length)."""
+        """Return the log-probability of each target, and 0 elsewhere: (rows, length)."""
         assert text.labels is not None
         packed = packed or PackedPass()
-        surprisal = packed.score(model, self.inputs(text.tokens, None, None), text.labels).surprisal
+        nll = packed.score(model, self.inputs(text.tokens, None, None), text.labels).nll
         if packed.targets is not None:
-            surprisal = surprisal.new_zeros(text.labels.numel()).index_copy(0, packed.targets, surprisal)
-        return -surprisal.view(text.labels.shape)
+            nll = nll.new_zeros(text.labels.numel()).index_copy(0, packed.targets, nll)
+        return -nll.view(text.labels.shape)
 
 
 def _sides_differ(text: Text, pairs: int) -> torch.Tensor:
-    """Whether in a label, or in a token that some target follows: (pairs,)."""
+    """Return whether each pair's sides differ in a label, or in a token up to the last target: (pairs,)."""
     assert text.labels is not None
     is_target = text.labels[:pairs] != IGNORED_LABEL
     is_read = is_target.flip(-1).cumsum(-1).flip(-1) > 0  # up to the last target
@@ -111,6 +99,5 @@ def _sides_differ(text: Text, pairs: int) -> torch.Tensor:
 
 
 def _stacked(chosen: torch.Tensor, rejected: torch.Tensor, padding: int) -> torch.Tensor:
-    # With Python's `max`, a captured graph would hold only while the same side is the longer one.
-    length = torch.sym_max(chosen.shape[1], rejected.shape[1])
+    length = max(chosen.shape[1], rejected.shape[1])
     return torch.cat([F.pad(side, (0, length - side.shape[1]), value=padding) for side in (chosen, rejected)])

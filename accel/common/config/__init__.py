@@ -1,0 +1,1 @@
+"""From a JSON or Jsonnet config to the objects that it names."""

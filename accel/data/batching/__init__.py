@@ -1,0 +1,1 @@
+"""Load balancing: assigning a step's examples to ranks and microbatches."""

@@ -1,1 +1,0 @@
-"""`accel compare`. It reads only JSON files, and imports no torch."""

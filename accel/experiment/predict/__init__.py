@@ -1,1 +1,0 @@
-"""`accel predict`, and the generated answers that `accel evaluate --generate` scores."""

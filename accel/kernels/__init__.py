@@ -1,0 +1,1 @@
+"""Attention on packed sequences, the chunked head and dropout's masks. They know nothing of ranks."""

@@ -1,0 +1,1 @@
+"""Data parallelism: replicas by DDP, and shards by FSDP."""

@@ -1,1 +1,0 @@
-"""The `torch` backend: DistributedDataParallel, its gradient splits, and reducing through shared memory."""

@@ -1,0 +1,1 @@
+"""Expert parallelism, and the load on the experts of a mixture."""

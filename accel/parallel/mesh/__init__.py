@@ -1,1 +1,0 @@
-"""The `mesh` backend: FSDP2, tensor parallelism and context parallelism together."""

@@ -1,0 +1,281 @@
+"""`accel train`: from a config and a folder to the metrics, on every rank."""
+
+import hashlib
+import json
+import logging
+import os
+import uuid
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from accel.cluster.job import Job
+from accel.cluster.layout import detect_layout
+from accel.cluster.start import run_job
+from accel.common.config.loading import Overrides
+from accel.common.config.registrable import import_plugins
+from accel.common.credentials import without_secrets
+from accel.common.errors import ConfigurationError, some_of
+from accel.common.logs import configure_logging, write_run_log
+from accel.common.ranks import Ranks, wait_until_all_see
+from accel.common.storage.files import read_json, reporting_full_disk, write_json, writing_to
+from accel.common.storage.kept_files import KeptFiles
+from accel.common.streams import open_closed_streams, tolerant_streams
+from accel.data.cached_reader import stored_state
+from accel.data.loader import DataLoader
+from accel.migrations.runs import read_run
+from accel.model import Model
+from accel.run.auto_backend import set_up_as_chosen
+from accel.run.config import Config, ConfigSource, Experiment
+from accel.run.inheritance import pinned_revision
+from accel.run.recovery import check_inputs_survive, check_same_run, without_overruled
+from accel.training.data_fingerprints import DataFingerprint, check_unchanged, fingerprint_on_all_nodes
+from accel.training.run_folder import RunFolder, RunRecord
+from accel.training.settings import Defaults
+from accel.training.stored_weights import check_same_base, load_best_weights, recorded_base
+from accel.training.trainer import GradientDescentTrainer
+
+logger = logging.getLogger(__name__)
+
+_TRAINING = "train_data_path"
+_VALIDATION = "validation_data_path"
+
+
+@dataclass(frozen=True)
+class _Request:
+    config: Config
+    folder: str
+    recover: bool
+    force: bool
+    allow_changed_data: bool
+
+
+def train(
+    config: ConfigSource,
+    serialization_dir: str | os.PathLike[str],
+    overrides: Overrides = None,
+    recover: bool = False,
+    force: bool = False,
+    *,
+    include_package: Sequence[str] = (),
+    node_rank: int = 0,
+    allow_changed_data: bool = False,
+    max_restarts: int = 0,
+) -> dict[str, Any]:
+    """The `train` command as a function: returns the metrics. `config` is a path or a dict.
+
+    Lost workers are started again from the last checkpoint, up to `max_restarts` times. Raises `ConfigurationError`
+    for bad input, `Preempted` after a stop signal, and `TrainingError` if a worker fails.
+    """
+    if not isinstance(max_restarts, int) or max_restarts < 0:
+        raise ConfigurationError(f"max_restarts must be a whole number from 0 up, not {max_restarts!r}.")
+    open_closed_streams()
+    configure_logging()
+    import_plugins(include_package)
+    request = _Request(Config.load(config, overrides), os.fspath(serialization_dir), recover, force, allow_changed_data)
+    experiment = request.config.parse()
+    folder = RunFolder(serialization_dir)
+    with request.config.naming_errors():
+        experiment.check_paths(is_resumed=recover and folder.has_checkpoint())
+    if detect_layout() is None and experiment.cluster.num_nodes == 1 and not folder.record.exists():
+        folder.check(recover, force)  # the rest needs the folder's lock, which rank 0 takes
+
+    # Separately launched nodes recognise each other by this id, so it includes only what is the same on all.
+    identity = json.dumps([request.config.data, folder.path.name])
+    job_id = hashlib.sha256(identity.encode()).hexdigest()[:16]
+    return run_job(partial(_train_rank, request), experiment.cluster, node_rank, job_id, max_restarts=max_restarts)[0]
+
+
+def _train_rank(request: _Request, job: Job) -> dict[str, Any]:
+    with tolerant_streams(), reporting_full_disk(), ExitStack() as held, request.config.naming_errors():
+        return _train(request, job, held)
+
+
+def _train(request: _Request, job: Job, held: ExitStack) -> dict[str, Any]:
+    experiment = request.config.parse()
+    folder = RunFolder(request.folder)
+    ranks = Ranks()
+    experiment.build_accelerator(job.world_size, job.local_rank, job.device)  # only to check its options
+    locations = {key: location for key in (_TRAINING, _VALIDATION) if (location := getattr(experiment, key))}
+    fingerprints = fingerprint_on_all_nodes(locations, job, folder.path)
+    opened = ranks.on_first(lambda: _open_folder(request, experiment, job, held, fingerprints))
+    record = RunRecord.model_validate(opened["record"])
+    pins = pinned_revision(folder, experiment.model) if opened["has_weights"] else {}
+    pins |= without_overruled(record.pins, request.config.data)
+    kept = KeptFiles(folder.path, opened["has_weights"], opened["has_all_weights"])
+    experiment = replace(request.config, pins=pins).parse().with_kept_files(kept)
+
+    reader = experiment.build_reader(record.reader_state, ranks)
+    loader = experiment.training_loader(reader, record.global_batch_size, ranks)
+    fingerprints[_TRAINING].examples = loader.order.size
+    for key, location in locations.items():
+        check_unchanged(location, record.data.get(key), fingerprints[key], request.allow_changed_data)
+    record.data = fingerprints
+    has_begun = False
+
+    def set_up(chosen: Experiment) -> tuple[GradientDescentTrainer, DataLoader | None]:
+        """Return the trainer and the test loader. After a refusal, `auto` calls this again with its next candidate."""
+        nonlocal has_begun
+        accelerator = chosen.build_accelerator(job.world_size, job.local_rank, job.device)
+        chosen = chosen.with_defaults(record.defaults_on(job.device, accelerator.splits_activations))
+        model = chosen.build_model(reader, accelerator)
+        evaluation_loader = partial(
+            chosen.evaluation_loader,
+            reader,
+            world_size=job.world_size,
+            global_batch_size=record.global_batch_size,
+            ranks=ranks,
+            has_step_loss=model.has_step_loss,
+        )
+        validation = evaluation_loader(chosen.validation_data_path) if chosen.validation_data_path else None
+        test_path = chosen.test_data_path if chosen.evaluate_on_test else None
+        test = evaluation_loader(test_path, whole=True) if test_path else None
+        if not has_begun:
+            record.reader_state = stored_state(reader)
+            _take_over_folder(request, job, record, model, opened["is_resumed"], kept)
+            has_begun = True
+        trainer = GradientDescentTrainer(
+            model,
+            loader,
+            folder.path,
+            chosen.trainer,
+            ddp_accelerator=accelerator,
+            validation_data_loader=validation,
+            seed=chosen.random_seed,
+            decisions=record.decisions,
+        )
+        return trainer, test
+
+    trainer, test = set_up_as_chosen(request.config, experiment, job, record, loader, set_up)
+    record.alone_above = trainer.model.alone_above
+    # With what the trainer and the backend have decided. It waits for all ranks, since one that runs out of memory
+    # writes the record too.
+    ranks.barrier()
+    ranks.on_first(lambda: folder.write_record(record))
+
+    metrics = trainer.train()
+    if test:
+        wait_until_all_see(ranks, folder.best)
+        ranks.together(lambda: load_best_weights(folder, trainer.model, trainer.wrapped))
+        metrics |= {f"test_{name}": value for name, value in trainer.evaluate(test).items()}
+        test.close()
+        ranks.on_first(lambda: folder.write_metrics(metrics))
+    return metrics
+
+
+def _take_over_folder(
+    request: _Request, job: Job, record: RunRecord, model: Model, is_resumed: bool, kept: KeptFiles
+) -> None:
+    """Collective. Start writing to the folder. --force deletes only now, once data and model are valid on all ranks."""
+    folder = RunFolder(request.folder)
+    ranks = Ranks()
+    if is_resumed:  # before the run's config and the model's files are written over
+        ranks.on_first(lambda: check_same_base(folder, model))
+    ranks.barrier()
+    ranks.on_first(lambda: _begin(folder, request.config, record, is_resumed))
+    _check_shared(folder, record, job)
+    log_name = f"out_worker{job.rank}.log" if job.rank else "out.log"
+    write_run_log(folder.path / log_name)
+
+    def save_files(path: Path) -> None:
+        model.save_files(path)
+        kept.save()
+
+    ranks.on_first(lambda: folder.add_model_files(record, save_files))
+
+
+def _open_folder(
+    request: _Request, experiment: Experiment, job: Job, held: ExitStack, fingerprints: dict[str, DataFingerprint]
+) -> dict[str, Any]:
+    """Hold the folder's lock until `held` closes, and decide whether the run resumes or starts afresh."""
+    folder = RunFolder(request.folder)
+    if not folder.record.exists():  # nothing is put into a folder that isn't ours, not even a lock
+        folder.check(request.recover, request.force)
+    # After a restart, the attempt before may still be dying.
+    patience = min(job.timeout, 40) if job.restart_count or job.attempt.cause else 2
+    held.enter_context(folder.locked(patience))
+
+    is_own_restart = _is_own_restart(folder, job)
+    recover = request.recover or is_own_restart
+    force = request.force and not is_own_restart
+    folder.check(recover, force)
+    is_resumed = recover and folder.config.exists()
+    if is_resumed:
+        check_same_run(read_json(folder.config), request.config.data, folder.read_record().global_batch_size, folder)
+        record = read_run(folder, request.config.data, job.device)
+        _forget_unused_data(record, folder, fingerprints)
+    else:
+        rows = experiment.global_batch_size(job.world_size)
+        record = RunRecord(global_batch_size=rows, model_files=[], defaults=Defaults.of(job.device))
+        if folder.record.exists():
+            with request.config.naming_errors():
+                check_inputs_survive(request.config.data, folder)
+
+    has_weights = is_resumed and folder.has_weights()
+    if not has_weights:
+        record.pins = request.config.as_first_started().pins
+    _note_visit(record, experiment, job)
+    return {
+        "record": record.model_dump(mode="json"),
+        "is_resumed": is_resumed,
+        "has_weights": has_weights,
+        "has_all_weights": has_weights and folder.has_checkpoint() and recorded_base(folder) is None,
+    }
+
+
+def _is_own_restart(folder: RunFolder, job: Job) -> bool:
+    """Return whether this job was restarted after it began the folder's run. It then resumes, whatever its flags."""
+    if not (job.restart_count or job.attempt.cause):
+        return False
+    try:
+        record = folder.read_record()
+    except ConfigurationError:
+        return False
+    is_this_commands = bool(job.attempt.cause) and record.visit.startswith(job.attempt.command_id)
+    return is_this_commands or (bool(job.restart_count) and record.job_id == job.job_id)
+
+
+def _note_visit(record: RunRecord, experiment: Experiment, job: Job) -> None:
+    accelerator = experiment.accelerator
+    parts = [accelerator.name, accelerator.arguments, job.world_size, experiment.data_loader.batch_size]
+    if experiment.data_loader.max_tokens:
+        parts.append(experiment.data_loader.max_tokens)
+    layout = json.dumps(parts, default=str)
+    if layout != record.layout:  # timings from another layout don't apply to this one
+        record.decisions = {}
+    record.layout = layout
+    record.job_id = job.job_id
+    record.visit = job.attempt.command_id + uuid.uuid4().hex
+
+
+def _forget_unused_data(record: RunRecord, folder: RunFolder, fingerprints: dict[str, DataFingerprint]) -> None:
+    """Drop the fingerprints of data that no saved weights or scores depend on yet: such data may still change."""
+    if not folder.has_been_scored():
+        record.data.pop(_VALIDATION, None)
+    if not folder.has_weights():
+        fingerprint = record.data.pop(_TRAINING, None)
+        if fingerprint and not fingerprint.has_content_of(fingerprints[_TRAINING]):
+            record.reader_state = None  # such as the labels of the earlier file
+
+
+def _begin(folder: RunFolder, config: Config, record: RunRecord, is_resumed: bool) -> None:
+    with writing_to(folder.record):
+        if not is_resumed:
+            folder.clear()
+        folder.write_record(record)
+        write_json(folder.config, without_secrets(config.data))
+
+
+def _check_shared(folder: RunFolder, record: RunRecord, job: Job) -> None:
+    """Check that all ranks see the folder: each writes into it, and may have to read another's files."""
+    if unsynced := wait_until_all_see(Ranks(), folder.record, lambda: folder.read_record().visit == record.visit):
+        hosts = dict.fromkeys(job.members[rank].host for rank in unsynced)
+        raise ConfigurationError(
+            f"{folder.path}: "
+            f"rank {some_of(unsynced)} (on {some_of(hosts)}) does not see what rank 0 (on {job.members[0].host}) "
+            "wrote there. Every rank writes its part of a checkpoint, "
+            "so the folder must be on a file system that all nodes share."
+        )

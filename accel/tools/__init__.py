@@ -1,0 +1,1 @@
+"""Commands that look at a config, a job or a run, and change none."""

@@ -1,0 +1,1 @@
+"""Changing a model and finding out what it does, whatever the ranks: patches, the probe, and frozen weights."""
