@@ -11,7 +11,7 @@ from typing import Any
 
 from accel.backends.accelerator import DdpAccelerator
 from accel.cluster.layout import Launcher
-from accel.common.config.blueprint import options_of
+from accel.common.config.blueprint import own_options
 from accel.common.config.registrable import Configurable, Registrable
 from accel.common.errors import ConfigurationError, did_you_mean
 from accel.data.reader import DatasetReader
@@ -98,6 +98,12 @@ def _entries(base: type[Registrable]) -> list[tuple[str, str, dict[str, str]]]:
         subclass = base.resolve_class_name(name)[0]
         summary = "Does nothing." if subclass is base else inspect.cleandoc(subclass.__doc__ or "")
         entries.append((name, summary, _defaults(base.by_name(name), hidden)))
+        if variants := vars(subclass).get("variants"):
+            entries += [
+                (f"{name}, {variants.key}: '{word}'", inspect.cleandoc(variant.__doc__ or ""), options)
+                for word, variant in variants.classes.items()
+                if (options := _defaults(variant))
+            ]
     return entries
 
 
@@ -107,7 +113,7 @@ def _defaults(constructor: Callable[..., Any], hidden: frozenset[str] = frozense
             return json.dumps(option.default.registered_name()) if isinstance(option.default, Registrable) else "{}"
         return "required" if option.default is option.empty else json.dumps(option.default, default=repr)
 
-    return {key: show(option) for key, option in options_of(constructor, hidden).items()}
+    return {key: show(option) for key, option in own_options(constructor, hidden).items()}
 
 
 def _field_notes(section: type) -> dict[str, str]:

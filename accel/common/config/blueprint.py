@@ -6,12 +6,13 @@ import sys
 import typing
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import core_schema
 
-from accel.common.errors import ConfigurationError, did_you_mean
+from accel.common.errors import ConfigurationError, did_you_mean, some_of
 
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
@@ -24,6 +25,19 @@ T = TypeVar("T")
 
 
 def options_of(constructor: Callable[..., Any], without: frozenset[str] = frozenset()) -> dict[str, inspect.Parameter]:
+    """Return every key that the constructor may take: its own, and as optional ones those of all its variants."""
+    variants = _variants_of(constructor)
+    keys = [key for variant in variants.classes.values() for key in own_options(variant, without)] if variants else []
+    optional = {key: inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY, default=None) for key in keys}
+    return optional | own_options(constructor, without)
+
+
+def _variants_of(constructor: Callable[..., Any]) -> "Variants | None":
+    variants: Variants | None = _rules(constructor, Configurable).variants
+    return variants if variants and _has_var_keyword(_chain(constructor)[0]) else None
+
+
+def own_options(constructor: Callable[..., Any], without: frozenset[str] = frozenset()) -> dict[str, inspect.Parameter]:
     """Return the named arguments, with annotations resolved. `**kwargs` stands for the arguments of the base class."""
     options: dict[str, inspect.Parameter] = {}
     for depth, function in enumerate(_chain(constructor)):
@@ -154,6 +168,29 @@ def show(value: Any) -> str:
 # Blueprints: config sections that are validated but not yet built.
 
 
+@dataclass(frozen=True)
+class Variants:
+    """Classes of which one key of a section picks one. The section also takes the keys of that one's constructor."""
+
+    key: str
+    classes: Mapping[str, type]
+
+    def owners(self, key: str) -> list[str]:
+        return [name for name, variant in self.classes.items() if key in options_of(variant)]
+
+    def check(self, name: str, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Validate the keys of the variant `name`, and return their converted values. Null leaves a key unset."""
+        given = {key: value for key, value in given.items() if value is not None}
+        for key in given:
+            if (owners := self.owners(key)) and name not in owners:
+                raise SectionError((), f"`{key}` is for the {self.key} {some_of(map(repr, owners))}, not '{name}'.")
+        arguments = check_arguments(self.classes[name], given, name=name)
+        for key, option in options_of(self.classes[name]).items():
+            if key not in arguments and option.default is option.empty:
+                raise SectionError((key,), f"is required by the {self.key} '{name}'.")
+        return arguments
+
+
 class Configurable:
     """A class whose constructor's annotated arguments are the keys of a config section."""
 
@@ -165,6 +202,9 @@ class Configurable:
 
     key_aliases: ClassVar[dict[str, str]] = {}
     """Other spellings of keys."""
+
+    variants: ClassVar[Variants | None] = None
+    """The classes whose keys the constructor's `**kwargs` stand for."""
 
     @classmethod
     def from_config(cls, config: Any, **supplied: Any) -> Any:
@@ -236,19 +276,27 @@ def check_arguments(
 ) -> dict[str, Any]:
     """Validate the given keys against the constructor's annotations, and return their converted values."""
     rules = _rules(constructor, base)
-    known = options_of(constructor, rules.supplied_arguments)
-    arguments = {}
+    known = own_options(constructor, rules.supplied_arguments)
+    variants = _variants_of(constructor)
+    chosen = given.get(variants.key) if variants else None
+    variant = variants.classes.get(chosen) if variants and isinstance(chosen, str) else None
+    arguments, of_variant = {}, {}
     for key, value in _without_aliases(given, rules).items():
         if key in known:
             arguments[key] = check_value(key, value, known[key].annotation)
+        elif variants and variants.owners(key):
+            of_variant[key] = value
         elif key in rules.refused_keys:
             if value is not None and value is not False:  # turning it off asks for nothing
                 raise SectionError((key,), f"is not supported: {rules.refused_keys[key]}")
-        elif takes_any_key(constructor) and key not in rules.supplied_arguments:
+        elif takes_any_key(constructor) and not variants and key not in rules.supplied_arguments:
             arguments[key] = value
         else:
-            raise _unknown_key(key, known, name)
-    return arguments
+            raise _unknown_key(key, known | (options_of(variant) if variant else {}), name)
+    # A subclass may pick the variant itself, or pass it further keys. Its keys are then checked when it is built.
+    if variants and variant and "variants" in vars(constructor):
+        of_variant = variants.check(str(chosen), of_variant)
+    return arguments | of_variant
 
 
 def _section_schema(base: type, deferred: bool) -> core_schema.CoreSchema:

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 import torch
-from pydantic import Field, PositiveFloat
+from pydantic import Field
 
 from accel.backends.accelerator import DdpAccelerator
 from accel.checkpoint.adapter import Adapter
@@ -29,8 +29,7 @@ from accel.models.huggingface.deferred import read_now, seed_of_start
 from accel.models.huggingface.loading import add_embeddings, build, check_quantization, find_origin, keep_settings
 from accel.models.huggingface.lora import Adapters, LoraSettings
 from accel.models.huggingface.packing.packer import Packer
-from accel.models.huggingface.sentence_modules import Pooling
-from accel.models.huggingface.tasks import build_task, check_ability
+from accel.models.huggingface.tasks import TASK_KEYS, TASKS, build_task, check_ability
 from accel.models.huggingface.tasks.objective import StepModels
 from accel.models.huggingface.weights import (
     FrozenStorage,
@@ -49,16 +48,10 @@ from accel.transforms.frozen import default_frozen_dtype
 
 logger = logging.getLogger(__name__)
 
-Task = Literal[
-    "causal_lm",
-    "masked_lm",
-    "seq2seq",
-    "sequence_classification",
-    "token_classification",
-    "regression",
-    "preference",
-    "embedding",
-]
+if TYPE_CHECKING:
+    Task = str
+else:
+    Task = Literal[tuple(TASKS)]
 
 
 @Model.register("huggingface")
@@ -70,11 +63,11 @@ class HuggingfaceModel(Model):
     `revision` and `trust_remote_code` are as in transformers. For `causal_lm`, each of `labels` is the token after the
     one at its place. `lora` freezes the model and trains adapters. Frozen weights are held in `frozen_dtype`; unset,
     that is `'auto'` on a GPU, for the type of the base's files, and float32 elsewhere; `'nf4'` is QLoRA's four bits.
-    `beta` is for the task `preference`; unset, it is 0.1. `packing` computes no padding, a shared prefix once, and the
-    head only at targets: `'auto'` as far as that is exact, and true or is refused. `temperature` divides the
-    similarities of the task `embedding`; unset, it is 0.05. `pooling` replaces a sentence-transformer's own, and its
-    dense layers; for any other model it is `'mean'` if unset.
+    `packing` computes no padding, a shared prefix once, and the head only at targets: `'auto'` as far as that is exact,
+    and true or is refused. A task may have keys of its own.
     """
+
+    variants = TASK_KEYS
 
     def __init__(
         self,
@@ -89,14 +82,12 @@ class HuggingfaceModel(Model):
         trust_remote_code: bool = False,
         lora: LoraSettings | None = None,
         frozen_dtype: Literal["auto", "float32", "bfloat16", "float16", "nf4"] | None = None,
-        beta: PositiveFloat | None = None,
         packing: Literal["auto"] | bool = "auto",
-        temperature: PositiveFloat | None = None,
-        pooling: Pooling | None = None,
+        **task_options: Any,
     ) -> None:
         super().__init__()
         self.task = task
-        self.objective = build_task(task, beta=beta, temperature=temperature, pooling=pooling)
+        self.objective = build_task(task, **task_options)
         if dropout is None and self.objective.needs_reference:  # or the policy would differ from it at the start
             dropout = 0.0
         rate = None if dropout == "own" else dropout

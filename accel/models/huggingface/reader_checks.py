@@ -25,13 +25,13 @@ _MAX_SIMILARITY = 0.999
 
 def describe_inputs(options: Mapping[str, Any]) -> ModelInputs:
     """Return what the `huggingface` model with these options expects. If it can't be loaded, building it says why."""
-    objective = TASKS[options["task"]]()
+    objective = TASKS[options["task"]]
     try:
         with loading(options["model_name"]), quietly():
             origin = find_origin(options["model_name"], options.get("revision"), bool(options.get("trust_remote_code")))
             config = configuration.changed(origin.read_config(), None, options.get("config") or {})
             positions = _positions(origin, config, objective) or NO_LIMIT
-            if isinstance(objective, Embedding):
+            if issubclass(objective, Embedding):
                 own = SentenceModules.read(origin.settings_file)
                 positions = min(positions, own.longest or positions)
                 return ModelInputs(positions, positions, own.source_prefix, own.target_prefix, own.lowercases)
@@ -41,7 +41,7 @@ def describe_inputs(options: Mapping[str, Any]) -> ModelInputs:
     return ModelInputs(positions, configuration.longest_target(config) or NO_LIMIT, labels=labels)
 
 
-def _positions(origin: Origin, config: Any, objective: Objective) -> int | None:
+def _positions(origin: Origin, config: Any, objective: type[Objective]) -> int | None:
     limit = configuration.stated_positions(config)
     if not limit or objective.generates or getattr(config, "rope_parameters", None) or not objective.suits(config):
         return limit

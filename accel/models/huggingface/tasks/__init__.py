@@ -1,9 +1,9 @@
 """One class a task."""
 
-import inspect
 from typing import Any
 
-from accel.common.errors import ConfigurationError, some_of
+from accel.common.config.blueprint import Variants
+from accel.common.errors import ConfigurationError
 from accel.models.huggingface.loading import Origin
 from accel.models.huggingface.tasks.classifiers import Regression, SequenceClassification, TokenClassification
 from accel.models.huggingface.tasks.embedding import Embedding
@@ -11,18 +11,23 @@ from accel.models.huggingface.tasks.language_models import CausalLm, MaskedLm, S
 from accel.models.huggingface.tasks.objective import Objective
 from accel.models.huggingface.tasks.preference import Preference
 
-_CLASSES = (CausalLm, MaskedLm, Seq2Seq, SequenceClassification, TokenClassification, Regression, Preference, Embedding)
+_CLASSES = (
+    CausalLm,
+    MaskedLm,
+    Seq2Seq,
+    SequenceClassification,
+    TokenClassification,
+    Regression,
+    Preference,
+    Embedding,
+)
 TASKS: dict[str, type[Objective]] = {task.name: task for task in _CLASSES}
+TASK_KEYS = Variants("task", TASKS)
+"""The annotated arguments of a task's constructor are keys of the `huggingface` model."""
 
 
 def build_task(name: str, **options: Any) -> Objective:
-    """Build a task with those of the config's keys that are set, which must all be its own."""
-    given = {key: value for key, value in options.items() if value is not None}
-    for key in given:
-        owners = [other for other, task in TASKS.items() if key in inspect.signature(task.__init__).parameters]
-        if name not in owners:
-            raise ConfigurationError(f"`{key}` is for the task {some_of(map(repr, owners))}, not '{name}'.")
-    return TASKS[name](**given)
+    return TASKS[name](**TASK_KEYS.check(name, options))
 
 
 def check_ability(objective: Objective, config: Any, origin: Origin) -> None:

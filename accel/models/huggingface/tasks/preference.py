@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from pydantic import PositiveFloat
 
 from accel.common.errors import ConfigurationError
 from accel.data.collation import IGNORED_LABEL
@@ -17,7 +18,10 @@ from accel.parallel.dropout.places import TokenPlaces, placed
 
 
 class Preference(CausalLm):
-    """A row is a pair. Each side is a whole text, whose shifted labels mark the answer."""
+    """Direct preference optimisation (DPO). `beta` scales the rewards, and so holds the model near its start.
+
+    A row is a pair. Each side is a whole text, whose shifted labels mark the answer.
+    """
 
     name = "preference"
     reader_names = ("preferences",)
@@ -25,7 +29,7 @@ class Preference(CausalLm):
     needs_reference = True
     has_texts_that_begin_alike = True
 
-    def __init__(self, beta: float = 0.1) -> None:
+    def __init__(self, beta: PositiveFloat = 0.1) -> None:
         super().__init__()
         self.beta = beta
 
