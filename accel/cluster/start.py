@@ -36,12 +36,14 @@ def run_job(
     job_id: str = "",
     time_limit: float | None = None,
     max_restarts: int | None = None,
+    in_workers: bool = False,
 ) -> list[T]:
     """Call `function` on each rank that this command stands for, and return their results.
 
     Under a launcher, that is this process. Otherwise it starts this node's workers, unless one process is all there is.
     `job_id` must be the same on all nodes. With `max_restarts`, `function` must be able to resume: it is called again
-    after every `PassTooLarge`, and that many times after a rank is lost.
+    after every `PassTooLarge`, and that many times after a rank is lost. With `in_workers`, even a single rank runs in
+    a worker, so that the caller outlives its crash.
     """
     import_plugins()  # one may bring the device, or the launcher
     layout = detect_layout()
@@ -51,7 +53,7 @@ def run_job(
             "itself, by MPI or in your script. Leave it out, and have the launcher run the job again with --recover."
         )
     # Only a worker can be replaced when it dies.
-    needs_workers = bool(max_restarts)
+    needs_workers = in_workers or bool(max_restarts)
     if layout or dist.is_initialized():
         layouts = [layout or Layout()]
     else:

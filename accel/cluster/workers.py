@@ -51,9 +51,9 @@ _PRELOADED = ["accel.cluster.fork_server", "torch", "torch._dynamo", "accel.run.
 _SECONDS_TO_END = 6.0
 
 
-def warm_up() -> None:
-    """Start the fork server, if it isn't running."""
-    multiprocessing.set_forkserver_preload(_PRELOADED)
+def warm_up(*modules: str) -> None:
+    """Start the fork server, if it isn't running. It also imports `modules`, none of which may start a device."""
+    multiprocessing.set_forkserver_preload([*_PRELOADED, *modules])
     for helper in (multiprocessing.resource_tracker, multiprocessing.forkserver):
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:

@@ -100,6 +100,8 @@ class RunRecord(BaseModel):
     """Values for dotted keys of the config, which came with the initial weights, from files, or from a migration."""
     alone_above: int | None = None
     """The model's `alone_above`, as the trainer found it: longer rows get a microbatch to themselves."""
+    is_finished: bool = False
+    """Whether its last start ran to the end of `config.json`, the test included."""
 
     def defaults_on(self, device: torch.device, splits_activations: bool = False) -> Defaults:
         """Return the defaults for resuming on `device`. Ranks that split a row's activations need portable dropout."""
@@ -144,6 +146,15 @@ class RunFolder:
     def has_weights(self) -> bool:
         return self.has_checkpoint() or self.best.exists()
 
+    def is_in_use(self) -> bool:
+        """Whether another process holds the folder's lock. Don't ask in the process that does: it would let go."""
+        with suppress(OSError), open(self.path / _LOCK_NAME, "rb") as file:
+            try:
+                os.lockf(file.fileno(), os.F_TEST, 0)
+            except (BlockingIOError, PermissionError):
+                return True
+        return False
+
     def find_best(self) -> Path:
         if not self.best.exists():
             raise ConfigurationError(
@@ -160,6 +171,9 @@ class RunFolder:
     def write_record(self, record: RunRecord) -> None:
         with writing_to(self.record):
             write_json(self.record, record.model_dump(mode="json"))
+
+    def mark_finished(self) -> None:
+        self.write_record(self.read_record().model_copy(update={"is_finished": True}))
 
     def add_model_files(self, record: RunRecord, save: Callable[[Path], None]) -> None:
         """Let the model write its files, and note in the record which they are."""

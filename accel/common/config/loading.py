@@ -23,6 +23,7 @@ _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]{0,30}(_[0-9]{3})*)")
 _REAL = re.compile(r"[-+]?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]{1,2})?")
 _CONSTANTS = {"true": True, "True": True, "false": False, "False": False, "null": None, "None": None}
 _START_OF_JSONNET = re.compile(r"""[\['"]|\{(?![{%#])""")  # `{{`, `{%` and `{#` start a chat template
+_PUNCTUATION = re.compile(r""""(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?|[\[\]{}(),]""", re.DOTALL)
 
 
 def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Overrides = None) -> dict[str, Any]:
@@ -34,7 +35,7 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: O
         config = evaluate(read_text(path, MAX_CONFIG_CHARACTERS), without_credentials(str(source)), path.parent)
     applied: dict[str, Any] = {}
     for override in [overrides] if isinstance(overrides, str | Mapping) else overrides or []:
-        changes = _as_json(_parse_override(override) if isinstance(override, str) else override, "overrides")
+        changes = _as_json(parse_override(override) if isinstance(override, str) else override, "overrides")
         # A section's type is set before its options, which a change of type would remove.
         for dotted in sorted(changes, key=lambda key: (key.count("."), not key.endswith(".type"))):
             _override(config, dotted, changes[dotted])
@@ -56,12 +57,41 @@ def flatten(config: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
         yield prefix[:-1], config
 
 
-def _parse_override(text: str) -> dict[str, Any]:
+def parse_override(text: str) -> dict[str, Any]:
+    """Return the values that `KEY=VALUE` or a Jsonnet object gives, by their dotted keys."""
     if assignment := _ASSIGNMENT.fullmatch(text):
         return {assignment[1]: _parse_value(*assignment.groups())}
     if re.fullmatch(r"\s*[\w./-]+\s*", text):
         raise ConfigurationError(f"overrides: {text.strip()}: has no value. Write KEY=VALUE, or a Jsonnet object.")
     return evaluate(text, "overrides", Path.cwd()) if text.strip() else {}
+
+
+def split_choices(text: str) -> tuple[str, list[str]]:
+    """Split `KEY=A,B` into the key and the text of each value. A list, an object or a quoted text keeps its commas."""
+    assignment = _ASSIGNMENT.fullmatch(text)
+    if not assignment:
+        raise ConfigurationError(
+            f"{text[:80]!r} is not KEY=A,B: a dotted key, then its values with only commas between."
+        )
+    key, values = assignment.groups()
+    choices: list[str] = []
+    start = 0
+    while start <= len(values):
+        end = _end_of_value(values, start)
+        choices.append(values[start:end])
+        start = end + 1
+    return key, choices
+
+
+def _end_of_value(text: str, start: int) -> int:
+    if not _START_OF_JSONNET.match(text[start:].lstrip()):  # an apostrophe or a bracket within a text opens nothing
+        return (text + ",").index(",", start)
+    depth = 0
+    for token in _PUNCTUATION.finditer(text, start):
+        depth += (token[0] in ("[", "{", "(")) - (token[0] in ("]", "}", ")"))
+        if token[0] == "," and depth <= 0:
+            return token.start()
+    return len(text)
 
 
 def _parse_value(key: str, text: str) -> Any:
