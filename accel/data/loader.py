@@ -99,7 +99,7 @@ class DataLoader:
             return load_stream(reader, files, ranks) if settings.cache_stream else None
 
         self.order = make_order(load, reader, corpus, self.settings, seed)
-        self._files = corpus.files
+        self.files = corpus.files
         self._seed = seed
         self._workers: _Workers | None = None
         self.distribute(rank=0, ranks=1)
@@ -230,9 +230,9 @@ class DataLoader:
     def place_of(self, key: ExampleKey | None) -> str:
         """The file and line of an example, as far as they can be found. Without a key, of the longest."""
         if key is None:
-            return locate(self.reader, self._files, self.longest_rows[0]) or f"{self.path}: the longest example"
+            return locate(self.reader, self.files, self.longest_rows[0]) or f"{self.path}: the longest example"
         step, row = divmod(key.place, self.settings.global_batch_size or 1)
-        found = locate(self.reader, self._files, next(self.order.rows_from(Position(key.cycle, step))).instance(row))
+        found = locate(self.reader, self.files, next(self.order.rows_from(Position(key.cycle, step))).instance(row))
         return found or f"{self.path}: example {key.place + 1} in the order of epoch {key.cycle}"
 
     def examples_at(self, position: Position, seed: int = 0) -> list[Example]:

@@ -5,7 +5,7 @@ import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -31,6 +31,8 @@ class Query:
     """The file and line, to start a message with."""
     rows: Sequence[Instance]
     """The model's arguments, ready for the reader's `collate`."""
+    id: Any = field(default=None, kw_only=True)
+    """The record's own `id`, which its prediction repeats."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,8 @@ class Prompt:
     """Any of these ends the answer, as do the ones that the model itself names."""
     reference: str | None = None
     """The answer that the record gives, if it has one."""
+    id: Any = field(default=None, kw_only=True)
+    """The record's own `id`, which its prediction repeats."""
 
 
 # Truncation statistics: counting the tokens of a file that don't fit a reader's length limits.

@@ -28,12 +28,12 @@ from accel.data.cached_reader import fit_reader, restore_state, stored_state, te
 from accel.data.loader import DataLoader
 from accel.data.reader import DatasetReader, ModelInputs
 from accel.data.settings import LoaderSettings
-from accel.data.sources.corpus import AnyDataPath, DataPath, local_paths, sources_of
+from accel.data.sources.corpus import AnyDataPath, DataPath, DataSets, local_paths, sets_of, sources_of
 from accel.model import Model
 from accel.run.inheritance import Pins, WeightsSource, first_pins
 from accel.training.optim.optimizers import Optimizer
 from accel.training.optim.schedulers import ReduceOnPlateau
-from accel.training.settings import CheckpointerSettings, Defaults, TrainerSettings
+from accel.training.settings import CheckpointerSettings, Defaults, GenerationSettings, TrainerSettings
 from accel.transforms.frozen import frozen_by_default
 
 T = TypeVar("T")
@@ -85,13 +85,13 @@ class Experiment(Configurable):
     """See its own table."""
     trainer: TrainerSettings
     """See its own table."""
-    validation_data_path: DataPath | None = None
-    """Evaluated after each epoch, or by `trainer.validate_every_num_batches`."""
+    validation_data_path: DataSets | None = None
+    """Evaluated after each epoch, or by `trainer.validate_every_num_batches`. `{name: path, ...}` names its sets."""
     validation_dataset_reader: Blueprint[DatasetReader] | None = None
     """Unset: the training one."""
     validation_data_loader: LoaderSettings | None = None
     """Unset: the training one, without shuffling or dropping."""
-    test_data_path: DataPath | None = None
+    test_data_path: DataSets | None = None
     """For `evaluate_on_test`."""
     evaluate_on_test: bool = False
     """Evaluate the best weights on the test data at the end."""
@@ -116,8 +116,9 @@ class Experiment(Configurable):
             )
         if not self.validation_data_path and trainer.patience:
             raise SectionError(("trainer", "patience"), "needs a validation_data_path to judge by.")
-        if not self.validation_data_path and trainer.validate_every_num_batches:
-            raise SectionError(("trainer", "validate_every_num_batches"), "needs a validation_data_path.")
+        for key in ("validate_every_num_batches", "validation_generation"):
+            if not self.validation_data_path and getattr(trainer, key):
+                raise SectionError(("trainer", key), "needs a validation_data_path.")
         if self.evaluate_on_test and not self.test_data_path:
             raise SectionError(("evaluate_on_test",), "needs a test_data_path.")
         cluster = self.distributed or DistributedSettings()
@@ -151,19 +152,20 @@ class Experiment(Configurable):
         }
         return replace(self, **within)
 
+    def data_paths(self, *keys: str) -> dict[str, AnyDataPath]:
+        """Return the data paths that these keys give. A named set has its own key, as `validation_data_path.news`."""
+        sets = [(key, name, path) for key in keys for name, path in sets_of(getattr(self, key)).items()]
+        return {f"{key}.{name}" if name else key: path for key, name, path in sets}
+
     def check_paths(self, is_resumed: bool = False) -> None:
         """Check that the input paths exist. Downloads remote ones, so that the workers find them in the cache."""
-        paths = {
-            "train_data_path": self.train_data_path,
-            "validation_data_path": self.validation_data_path,
-            "test_data_path": self.test_data_path if self.evaluate_on_test else None,
-        }
-        for key, location in paths.items():
+        keys = ["train_data_path", "validation_data_path", *["test_data_path"] * self.evaluate_on_test]
+        for key, location in self.data_paths(*keys).items():
             try:
-                for source in sources_of(location) if location is not None else ():
+                for source in sources_of(location):
                     list(map(local_paths, source.locations))
             except ConfigurationError as error:
-                raise SectionError((key,), str(error)) from None
+                raise SectionError(tuple(key.split(".")), str(error)) from None
         if not is_resumed:
             self.check_initial_weights()
 
@@ -253,6 +255,10 @@ class Experiment(Configurable):
             path = [location for source in sources for location in source.locations]
         return DataLoader(self.evaluation_reader(reader), path, settings, self.random_seed, ranks=ranks)
 
+    def evaluation_loaders(self, reader: DatasetReader, path: Any, *args: Any, **kwargs: Any) -> dict[str, DataLoader]:
+        """Return an `evaluation_loader` for each set of `path`, by its name."""
+        return {name: self.evaluation_loader(reader, each, *args, **kwargs) for name, each in sets_of(path).items()}
+
     def build_model(self, reader: DatasetReader, accelerator: DdpAccelerator) -> Model:
         random.seed(self.random_seed)
         np.random.seed(self.random_seed if self.numpy_seed is None else self.numpy_seed)
@@ -314,6 +320,7 @@ def _sections_with_key(key: str, data: dict[str, Any]) -> list[str]:
         "": Experiment,
         "trainer": TrainerSettings,
         "trainer.checkpointer": CheckpointerSettings,
+        "trainer.validation_generation": GenerationSettings,
         "data_loader": LoaderSettings,
         "distributed": DistributedSettings,
     }

@@ -25,7 +25,6 @@ from accel.common.storage.files import read_json, reporting_full_disk, write_jso
 from accel.common.storage.kept_files import KeptFiles
 from accel.common.streams import open_closed_streams, tolerant_streams
 from accel.data.cached_reader import stored_state
-from accel.data.loader import DataLoader
 from accel.migrations.runs import read_run
 from accel.model import Model
 from accel.run.auto_backend import set_up_as_chosen
@@ -37,6 +36,7 @@ from accel.training.run_folder import RunFolder, RunRecord
 from accel.training.settings import Defaults
 from accel.training.stored_weights import check_same_base, load_best_weights, recorded_base
 from accel.training.trainer import GradientDescentTrainer
+from accel.training.validation import Loaders
 
 logger = logging.getLogger(__name__)
 
@@ -99,7 +99,7 @@ def _train(request: _Request, job: Job, held: ExitStack) -> dict[str, Any]:
     folder = RunFolder(request.folder)
     ranks = Ranks()
     experiment.build_accelerator(job.world_size, job.local_rank, job.device)  # only to check its options
-    locations = {key: location for key in (_TRAINING, _VALIDATION) if (location := getattr(experiment, key))}
+    locations = experiment.data_paths(_TRAINING, _VALIDATION)
     fingerprints = fingerprint_on_all_nodes(locations, job, folder.path)
     opened = ranks.on_first(lambda: _open_folder(request, experiment, job, held, fingerprints))
     record = RunRecord.model_validate(opened["record"])
@@ -116,23 +116,22 @@ def _train(request: _Request, job: Job, held: ExitStack) -> dict[str, Any]:
     record.data = fingerprints
     has_begun = False
 
-    def set_up(chosen: Experiment) -> tuple[GradientDescentTrainer, DataLoader | None]:
-        """Return the trainer and the test loader. After a refusal, `auto` calls this again with its next candidate."""
+    def set_up(chosen: Experiment) -> tuple[GradientDescentTrainer, Loaders]:
+        """Return the trainer and the test loaders. After a refusal, `auto` calls this again with its next candidate."""
         nonlocal has_begun
         accelerator = chosen.build_accelerator(job.world_size, job.local_rank, job.device)
         chosen = chosen.with_defaults(record.defaults_on(job.device, accelerator.splits_activations))
         model = chosen.build_model(reader, accelerator)
-        evaluation_loader = partial(
-            chosen.evaluation_loader,
+        evaluation_loaders = partial(
+            chosen.evaluation_loaders,
             reader,
             world_size=job.world_size,
             global_batch_size=record.global_batch_size,
             ranks=ranks,
             has_step_loss=model.has_step_loss,
         )
-        validation = evaluation_loader(chosen.validation_data_path) if chosen.validation_data_path else None
-        test_path = chosen.test_data_path if chosen.evaluate_on_test else None
-        test = evaluation_loader(test_path, whole=True) if test_path else None
+        validation = evaluation_loaders(chosen.validation_data_path)
+        test = evaluation_loaders(chosen.test_data_path, whole=True) if chosen.evaluate_on_test else {}
         if not has_begun:
             record.reader_state = stored_state(reader)
             _take_over_folder(request, job, record, model, opened["is_resumed"], kept)
@@ -161,7 +160,8 @@ def _train(request: _Request, job: Job, held: ExitStack) -> dict[str, Any]:
         wait_until_all_see(ranks, folder.best)
         ranks.together(lambda: load_best_weights(folder, trainer.model, trainer.wrapped))
         metrics |= {f"test_{name}": value for name, value in trainer.evaluate(test).items()}
-        test.close()
+        for test_loader in test.values():
+            test_loader.close()
         ranks.on_first(lambda: folder.write_metrics(metrics))
     return metrics
 
@@ -254,7 +254,7 @@ def _note_visit(record: RunRecord, experiment: Experiment, job: Job) -> None:
 def _forget_unused_data(record: RunRecord, folder: RunFolder, fingerprints: dict[str, DataFingerprint]) -> None:
     """Drop the fingerprints of data that no saved weights or scores depend on yet: such data may still change."""
     if not folder.has_been_scored():
-        record.data.pop(_VALIDATION, None)
+        record.data = {key: value for key, value in record.data.items() if not key.startswith(_VALIDATION)}
     if not folder.has_weights():
         fingerprint = record.data.pop(_TRAINING, None)
         if fingerprint and not fingerprint.has_content_of(fingerprints[_TRAINING]):

@@ -6,7 +6,7 @@ import os
 import re
 import string
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -25,7 +25,7 @@ from accel.common.storage.files import read_json
 logger = logging.getLogger(__name__)
 
 Curve = dict[int, float]
-"""A loss for each step that has one."""
+"""A loss, or another metric, for each step that has one."""
 
 LETTERS = string.ascii_uppercase
 _LARGEST_NUMBER = 1e100
@@ -38,6 +38,7 @@ _MIN_WIDTH = 30
 _SEVERAL = "*"
 
 _FORMATS = ("png", "svg")
+_PANELS_IN_A_ROW = 3
 _MAX_POINTS = 1000
 _MAX_MARKED_POINTS = 30
 _LONGEST_NAME = 90
@@ -63,7 +64,8 @@ class RunSummary:
     config: dict[str, Any]
     metrics: dict[str, Any]
     training_loss: Curve
-    validation_loss: Curve
+    validation_curves: dict[str, Curve]
+    """By metric: the loss, each named set's loss, and the metrics that pick the best weights."""
     sources: list[Path]
     """The files that were read."""
 
@@ -91,20 +93,34 @@ def _read_run(letter: str, folder: Path) -> RunSummary:
     epochs = sorted(folder.glob("metrics_epoch_*.json"))
 
     training_loss = _curve(_read_lines(steps), "step", "loss")
-    validation_loss = _curve(_read_lines(validations), "step", "loss")
-    if not validation_loss:
-        validation_loss = _curve(map(_read_object, epochs), "steps", "validation_loss")
+    settings = _read_object(config)
+    by_step = list(_read_lines(validations))
+    by_epoch = list(map(_read_object, epochs))
+    curves = {
+        metric: _curve(by_step, "step", metric) or _curve(by_epoch, "steps", f"validation_{metric}")
+        for metric in _plotted_metrics(settings)
+    }
     # A resumed run has dropped the steps after its checkpoint, but not yet their epochs' files.
     last_step = max(training_loss, default=0)
     return RunSummary(
         letter=letter,
         name=name,
-        config=_read_object(config),
+        config=settings,
         metrics=_read_object(metrics),
         training_loss=training_loss,
-        validation_loss={step: loss for step, loss in validation_loss.items() if step <= last_step},
+        validation_curves={
+            metric: {step: value for step, value in curve.items() if step <= last_step}
+            for metric, curve in curves.items()
+        },
         sources=[folder / "run.json", config, metrics, steps, validations, *epochs],
     )
+
+
+def _plotted_metrics(config: dict[str, Any]) -> list[str]:
+    sets = config.get("validation_data_path")
+    losses = ["loss", *(f"{name}_loss" for name in (sets if isinstance(sets, dict) else ()))]
+    signed = [str(value) for key, value in flatten(config) if key.startswith("trainer.validation_metric")]
+    return [*losses, *(name[1:] for name in signed)]
 
 
 def _read_object(path: Path) -> dict[str, Any]:
@@ -140,7 +156,7 @@ def _parse(line: bytes) -> dict[str, Any] | None:
     return entry if isinstance(entry, dict) else None
 
 
-def _curve(entries: Iterator[dict[str, Any]], step_key: str, loss_key: str) -> Curve:
+def _curve(entries: Iterable[dict[str, Any]], step_key: str, loss_key: str) -> Curve:
     points = ((entry.get(step_key), entry.get(loss_key)) for entry in entries)
     numbers: list[Any] = [point for point in points if all(map(_is_plottable, point))]
     return {int(step): float(loss) for step, loss in sorted(numbers)}
@@ -169,7 +185,7 @@ def metrics_table(runs: Sequence[RunSummary]) -> str:
     names = dict.fromkeys(name for figures in metrics for name, value in figures.items() if value is not None)
     if not names:
         return "There are no metrics yet."
-    rows = [[name, *(_rounded(figures.get(name)) for figures in metrics)] for name in names]
+    rows = [[name, *(rounded(figures.get(name)) for figures in metrics)] for name in names]
     return _table("metric", runs, rows)
 
 
@@ -195,15 +211,18 @@ def _exact(value: Any) -> str:
     return _ABSENT if value is None else json.dumps(value, ensure_ascii=False)
 
 
-def _rounded(value: Any) -> str:
+def rounded(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:.6g}"
     return value if isinstance(value, str) else _exact(value)
 
 
 def _table(title: str, runs: Sequence[RunSummary], rows: list[list[str]]) -> str:
+    return format_table([title, *(run.letter for run in runs)], rows)
+
+
+def format_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     """Format a table without truncating or wrapping: two paths may differ anywhere."""
-    header = [title, *(run.letter for run in runs)]
     cells = [[printable(cell) for cell in row] for row in (header, *rows)]
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * width for width in widths])
@@ -276,10 +295,9 @@ def describe_runs(runs: Sequence[RunSummary], plot_width: int | None) -> str:
 
 def _panels(runs: Sequence[RunSummary]) -> dict[str, dict[str, Curve]]:
     """Return the plots that have any points, by title. Each has a curve for each run, by its letter."""
-    panels = {
-        "training loss": {run.letter: run.training_loss for run in runs},
-        "validation loss": {run.letter: run.validation_loss for run in runs},
-    }
+    panels = {"training loss": {run.letter: run.training_loss for run in runs}}
+    for metric in dict.fromkeys(metric for run in runs for metric in run.validation_curves):
+        panels[f"validation {printable(metric)}"] = {run.letter: run.validation_curves.get(metric, {}) for run in runs}
     return {title: curves for title, curves in panels.items() if any(curves.values())}
 
 
@@ -313,10 +331,12 @@ def _draw(runs: Sequence[RunSummary]) -> Any:
     from matplotlib.ticker import MaxNLocator
 
     panels = _panels(runs)
-    figure = Figure(figsize=(6 * len(panels), 4), layout="constrained")
-    all_axes = figure.subplots(1, len(panels), sharex=True, squeeze=False)[0]
+    columns = min(len(panels), _PANELS_IN_A_ROW)
+    rows = ceil_div(len(panels), columns)
+    figure = Figure(figsize=(6 * columns, 4 * rows), layout="constrained")
 
-    for axes, (title, curves) in zip(all_axes, panels.items(), strict=True):
+    for place, (title, curves) in enumerate(panels.items(), 1):
+        axes = figure.add_subplot(rows, columns, place, sharex=figure.axes[0] if figure.axes else None)
         for number, curve in enumerate(curves.values()):
             steps, losses = _downsampled(curve)
             marker = "o" if len(steps) <= _MAX_MARKED_POINTS else ""
@@ -326,7 +346,7 @@ def _draw(runs: Sequence[RunSummary]) -> Any:
         axes.xaxis.set_major_locator(MaxNLocator(nbins=6, integer=True))
         axes.grid(alpha=0.3)
     labels = [f"{run.letter}: {_shortened(run.name)}" for run in runs]
-    figure.legend(all_axes[0].lines, labels, loc="upper center", bbox_to_anchor=(0.5, 0), frameon=False)
+    figure.legend(figure.axes[0].lines, labels, loc="upper center", bbox_to_anchor=(0.5, 0), frameon=False)
     return figure
 
 

@@ -22,13 +22,14 @@ from accel.run.config import DistributedSettings, Experiment
 from accel.training.callbacks.base import TrainerCallback
 from accel.training.optim.optimizers import Optimizer
 from accel.training.optim.schedulers import LearningRateScheduler
-from accel.training.settings import CheckpointerSettings, ProfileSettings, TrainerSettings
+from accel.training.settings import CheckpointerSettings, GenerationSettings, ProfileSettings, TrainerSettings
 
 SECTIONS: dict[str, type[Configurable]] = {
     "config": Experiment,
     "data_loader": LoaderSettings,
     "trainer": TrainerSettings,
     "trainer.checkpointer": CheckpointerSettings,
+    "trainer.validation_generation": GenerationSettings,
     "trainer.profile": ProfileSettings,
     "distributed": DistributedSettings,
 }

@@ -1,15 +1,11 @@
-"""Validation scores, and `best.safetensors`, which is never replaced by worse weights.
+"""`best.safetensors`, which is never replaced by worse weights.
 
 A resumed run repeats the steps after its checkpoint, and may take one for the best so far, although the file holds
 later and better weights. So the file's metadata records its own score.
 """
 
-import itertools
 import json
 import logging
-import math
-from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,65 +14,12 @@ from accel.checkpoint.consolidate import write_safetensors
 from accel.checkpoint.reader import Checkpoint, checkpoint_name, list_checkpoints
 from accel.checkpoint.safetensors_file import read_metadata
 from accel.checkpoint.sources import Adaptation, encode_extra_state, encode_ties, open_saved
-from accel.common.errors import CheckpointError, ConfigurationError, did_you_mean
+from accel.common.errors import CheckpointError
 from accel.common.storage import outputs
 from accel.common.storage.paths import local_path
-from accel.model import Model
-from accel.training.progress import MetricSums
 from accel.training.run_folder import RunFolder
-from accel.training.steps import Outcome
 
 logger = logging.getLogger(__name__)
-
-
-# Validation scores.
-
-
-@dataclass(frozen=True)
-class Validation:
-    metrics: dict[str, Any]
-    score: float
-    is_best: bool
-
-
-def score_of(metrics: dict[str, Any], signed_names: list[str]) -> float:
-    """Return the signed sum of the metrics; higher is better. A missing (`None`) or NaN value gives -inf."""
-    score = 0.0
-    for signed in signed_names:
-        sign, name = signed[0], signed[1:]
-        if name not in metrics:
-            raise ConfigurationError(
-                f"trainer.validation_metric: the model has no metric '{name}'.{did_you_mean(name, metrics)} "
-                f"It has: {', '.join(metrics)}. Correct it, and pass --recover."
-            )
-        if metrics[name] is None:
-            return -math.inf
-        score += metrics[name] if sign == "+" else -metrics[name]
-    return -math.inf if math.isnan(score) else score
-
-
-def check_metric_names(model: Model, outcomes: Iterator[Outcome], signed_names: list[str]) -> None:
-    """Collective, in evaluation mode. Check the metric names, by running validation steps until all have come.
-
-    One step is usually enough, but a metric may be missing until an example of some class has come.
-    """
-    names = {signed[1:] for signed in signed_names}
-    if names == {"loss"}:
-        return
-    metric_sums = MetricSums()
-    for some_outcomes in (itertools.islice(outcomes, 1), outcomes):
-        for outcome in some_outcomes:
-            metric_sums.add(outcome.loss, outcome.weight, outcome.counts)
-        metrics = None
-        with suppress(ArithmeticError, LookupError, ValueError):  # such as a precision, when nothing has been predicted
-            metrics = metric_sums.metrics(model)
-        if metrics is not None and names <= metrics.keys():
-            return
-    if metrics is not None:
-        score_of(metrics, signed_names)
-
-
-# The best weights.
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,10 @@ class MetricSums:
         self.weight += weight
         add_counts(self.counts, counts)
 
+    def add_outcome(self, outcome: Any) -> None:
+        """Add the `steps.Outcome` of a step of an evaluation."""
+        self.add(outcome.loss, outcome.weight, outcome.counts)
+
     def metrics(self, model: Model) -> dict[str, Any]:
         """Collective."""
         counts = self.state_dict()["counts"]

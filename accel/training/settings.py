@@ -99,6 +99,16 @@ class ProfileSettings(Configurable):
 
 
 @dataclass(frozen=True, kw_only=True)
+class GenerationSettings(Configurable):
+    """How validation generates the answers that it compares with those in the data."""
+
+    max_new_tokens: PositiveInt | None = None
+    """Cut an answer off after this many tokens. Unset: there is room for the longest answer in the data."""
+    max_instances: PositiveInt | None = None
+    """Answer only this many records, from the start of each set. Unset: the reader's `max_instances`, or all."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class TrainerSettings(Configurable):
     """How the model is trained."""
 
@@ -125,6 +135,8 @@ class TrainerSettings(Configurable):
     """Stop after this many validations without a better score."""
     validation_metric: SignedMetric | Annotated[list[SignedMetric], Field(min_length=1)] = "-loss"
     """The score: a metric's name after + (higher is better) or -. A list is summed."""
+    validation_generation: bool | GenerationSettings | None = None
+    """Also score generated answers: `exact_match`, `bleu` and `chrf`. Unset: if `validation_metric` names one."""
     grad_norm: bool | PositiveFloat | None = False
     """A number clips the whole model's gradient to that norm. The norm is logged in any case."""
     grad_clipping: PositiveFloat | None = None

@@ -45,7 +45,12 @@ _UNKNOWN_VARIANTS = (
 def load_best_weights(folder: RunFolder, model: Model, wrapped: DdpWrappedModel) -> None:
     """Put a run's best weights into a model that was built from its config. Doesn't communicate."""
     folder.find_best()
-    saved = _open_checked(best_weights_at(folder.path), base_place(model))
+    load_run_weights(best_weights_at(folder.path), model, wrapped)
+
+
+def load_run_weights(location: str | Path, model: Model, wrapped: DdpWrappedModel) -> None:
+    """Load a weights file or a checkpoint of the run whose config built the model. Doesn't communicate."""
+    saved = _open_checked(location, base_place(model))
     # A preference run that is scored as a language model has no use for its reference.
     catalog = wrapped.catalog()
     weights = saved.weights.renamed(lambda name: None if is_of_reference(name) and name not in catalog else name)

@@ -4,10 +4,10 @@ import logging
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -20,7 +20,7 @@ from accel.common.ranks import Ranks
 from accel.data.loader import DataLoader, Step
 from accel.model import Model
 from accel.parallel.expert.load import ExpertLoad
-from accel.training.best_weights import BestScore, Validation, check_metric_names, score_of
+from accel.training.best_weights import BestScore
 from accel.training.callbacks.base import CallbackList
 from accel.training.checkpointer import Checkpointer, Saver
 from accel.training.generation import DEFAULT_NEW_TOKENS, generate_during_training
@@ -32,6 +32,7 @@ from accel.training.settings import TrainerSettings, numerics
 from accel.training.steps import Diverged, Outcome, StepRunner, Updater, find_example
 from accel.training.stored_weights import load_initial_weights
 from accel.training.throughput import StepProfiler, Stopwatch, run_metrics
+from accel.training.validation import Loaders, SetSums, Validation, Validator, as_sets, score_of
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +46,10 @@ class _StopState:
     """Whether any rank has asked to stop, as of the last exchange."""
 
 
+class _Signalled(Exception):
+    """Leaves an evaluation, on all ranks at once."""
+
+
 class GradientDescentTrainer:
     """Constructing it and calling its methods are collective, except `request_stop`."""
 
@@ -56,7 +61,7 @@ class GradientDescentTrainer:
         settings: TrainerSettings | None = None,
         *,
         ddp_accelerator: DdpAccelerator | None = None,
-        validation_data_loader: DataLoader | None = None,
+        validation_data_loader: DataLoader | Loaders | None = None,
         seed: int = 13370,
         decisions: dict[str, Any] | None = None,
     ) -> None:
@@ -102,6 +107,7 @@ class GradientDescentTrainer:
         """A callback may turn this off, on every rank, to skip the coming epoch's validation."""
 
         self._runner = StepRunner(self.model, self.wrapped, prepared.example, self.clock, prepared.step_plan, seed)
+        self._validator = Validator(self.model, self.wrapped, as_sets(validation_data_loader), settings)
         if self._runner.reason_for_one_microbatch():
             data_loader.memory_limit = None  # it was for the trial passes alone
         for loader in self._loaders():
@@ -145,16 +151,17 @@ class GradientDescentTrainer:
                 self.callbacks.notify("on_end", metrics=self._metrics, epoch=self.progress.latest_epoch)
         return self._metrics
 
-    def evaluate(self, loader: DataLoader) -> dict[str, Any]:
-        """The metrics of the current weights over all of the loader's examples, each counted once."""
-        return self._evaluate(loader, is_own_validation=False)
+    def evaluate(self, loader: DataLoader | Loaders) -> dict[str, Any]:
+        """The metrics of the current weights over all examples of a loader, or of named ones, each counted once."""
+        loaders = as_sets(loader)
+        for each in loaders.values():
+            if each not in self._validator.loaders.values():
+                self._distribute(each)
+        return self._evaluate(loaders, is_own_validation=False)
 
-    def _evaluate(self, loader: DataLoader, is_own_validation: bool) -> dict[str, Any]:
+    def _evaluate(self, loaders: Loaders, is_own_validation: bool) -> dict[str, Any]:
         """A resumed run repeats its own validation, so a long one may save a checkpoint on its way."""
-        if loader is not self.validation_data_loader:
-            self._distribute(loader)
-        metric_sums = MetricSums()
-        is_signalled = False
+        sums = SetSums(loaders)
         generators = random_state(self.wrapped.device)
 
         def save_if_old() -> None:
@@ -163,20 +170,22 @@ class GradientDescentTrainer:
                     set_random_state(self.wrapped.device, generators)  # those that training goes on from
                     self._saver.save()
 
+        def leave_if_signalled() -> None:
+            if self.ranks.any(bool(self._stop.signal.signal_number)):
+                raise _Signalled
+
         save_if_old()
-        with self._evaluating():
-            for number, (step, outcome) in enumerate(self._evaluated_steps(loader), 1):
-                metric_sums.add(outcome.loss, outcome.weight, outcome.counts)
-                self._on_batch(step, outcome, {"loss": metric_sums.mean_loss}, number, is_training=False)
-                is_signalled = self.ranks.any(bool(self._stop.signal.signal_number))
-                if is_signalled:
-                    break
+        with suppress(_Signalled), self._evaluating():
+            steps = ((name, *run) for name, loader in loaders.items() for run in self._evaluated_steps(loader))
+            for number, (name, step, outcome) in enumerate(steps, 1):
+                sums.add(name, outcome)
+                self._on_batch(step, outcome, {"loss": sums.mean_loss}, number, is_training=False)
+                leave_if_signalled()
                 save_if_old()
-        if is_signalled and self._saver.has_ended:
+            return sums.metrics(self.model, self._validator.score_answers(loaders, leave_if_signalled))
+        if self._saver.has_ended:
             raise Preempted("Stopped by a signal in an evaluation, after training had ended.")
-        if is_signalled:
-            self._save_and_leave()
-        return metric_sums.metrics(self.model)
+        self._save_and_leave()
 
     def generate(
         self, prompts: Sequence[Any], max_new_tokens: int = DEFAULT_NEW_TOKENS, keep_sharded: bool = False
@@ -203,7 +212,7 @@ class GradientDescentTrainer:
         return numerics(self.settings, self.accelerator.device)
 
     def _loaders(self) -> list[DataLoader]:
-        return [loader for loader in (self.data_loader, self.validation_data_loader) if loader]
+        return [self.data_loader, *self._validator.loaders.values()]
 
     def _distribute(self, loader: DataLoader) -> None:
         if loader is not self.data_loader:
@@ -213,10 +222,12 @@ class GradientDescentTrainer:
 
     def _check_validation_metric(self) -> None:
         """Check the metric names now, so that a misspelt one doesn't show only at the end of an epoch."""
-        if self.validation_data_loader and self.progress.best_score is None:
+        if self.validation_data_loader:
             with self._evaluating():
-                outcomes = (outcome for _, outcome in self._evaluated_steps(self.validation_data_loader))
-                check_metric_names(self.model, outcomes, self.settings.signed_metrics)
+                self._validator.check_names(
+                    lambda loader: (outcome for _, outcome in self._evaluated_steps(loader)),
+                    has_been_scored=self.progress.best_score is not None,
+                )
             self.clock.lap()  # the first step's time starts here
 
     # Steps.
@@ -333,9 +344,9 @@ class GradientDescentTrainer:
             self.wrapped.sync_buffers()
             yield
 
-    def _validate(self, loader: DataLoader) -> Validation:
+    def _validate(self) -> Validation:
         """Score the current weights, and note whether they are the best so far."""
-        metrics = self._evaluate(loader, is_own_validation=True)
+        metrics = self._evaluate(self._validator.loaders, is_own_validation=True)
         try:
             score = score_of(metrics, self.settings.signed_metrics)
         except ConfigurationError:  # a metric that has disappeared shouldn't cost the steps since the last save
@@ -354,7 +365,7 @@ class GradientDescentTrainer:
         if not interval or progress.step % interval or progress.validated_step == progress.step:
             return
         if self.validation_data_loader and self.should_validate:
-            validation = self._validate(self.validation_data_loader)
+            validation = self._validate()
             if self.scheduler.follows_validations:
                 self.scheduler.step(validation.score)
             self._keep_validation(validation)
@@ -379,7 +390,7 @@ class GradientDescentTrainer:
         if self.settings.validate_every_num_batches:
             latest = progress.latest | latest
         elif self.validation_data_loader and (self.should_validate or is_last):
-            validation = self._validate(self.validation_data_loader)
+            validation = self._validate()
             latest["validation"] = validation.metrics
         self.scheduler.step(validation.score if validation else None)
 
@@ -412,12 +423,12 @@ class GradientDescentTrainer:
             since = f"step {progress.best_step}" if is_by_steps else f"epoch {progress.best_epoch}"
             logger.info("Stopping early: the score has not improved since %s.", since)
 
-        loader = None if self._is_last_step_validated() else self.validation_data_loader
-        self._saver.save_last(will_validate=loader is not None)
+        will_validate = bool(self.validation_data_loader) and not self._is_last_step_validated()
+        self._saver.save_last(will_validate)
         if progress.step_in_epoch:
             progress.latest["training"] = self.metric_sums.metrics(self.model)
-        if loader:
-            self._keep_validation(self._validate(loader))
+        if will_validate:
+            self._keep_validation(self._validate())
         with self.clock("checkpoint"):
             self.checkpointer.wait()
         self._write_metrics()
@@ -444,7 +455,7 @@ class GradientDescentTrainer:
 
     # Saving and resuming.
 
-    def _save_and_leave(self) -> None:
+    def _save_and_leave(self) -> NoReturn:
         if not self._saver.is_current:
             self._saver.save()
         self.checkpointer.wait()

@@ -2,6 +2,7 @@
 
 import datetime
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -122,7 +123,8 @@ class ConversationReader(RecordReader):
 
     def queries(self, path: str) -> Iterator[Prompt]:
         """Prompt for an answer to each chat's last user turn. The reference, if any, is the (chosen) answer."""
-        return (self._prompt(record.values[0], record.place) for record in self._records(path, every_row=True))
+        for record in self._records(path, every_row=True):
+            yield replace(self._prompt(record.values[0], record.place), id=record.id)
 
     def prompt(self, text: Any) -> Prompt:
         """`text` is a question, a list of messages, or a whole record."""
@@ -154,7 +156,7 @@ class ConversationReader(RecordReader):
                     "'messages', or a 'prompt' and its answers. The reader's `fields` say which of the file's they are."
                 )
             self.field_names.unread[path].update(dict.fromkeys(unread))
-            yield Record(record.place, (fields,), record.line)
+            yield Record(record.place, (fields,), record.line, id=record.id)
 
     def _prompt(self, fields: dict[str, Any], place: str) -> Prompt:
         ignored = self.field_names.ignored

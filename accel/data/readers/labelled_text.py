@@ -98,7 +98,7 @@ class LabelledTextReader(LabelledReader):
             for record in read_records(path, self.fields[1:], self.encoding, every_row=True):
                 encoded, tokens_lost = self._encode(*self._texts(record.values, record.place))
                 cuts.add(record.place, tokens_lost)
-                yield Query(record.place, [self.instance(encoded)])
+                yield Query(record.place, [self.instance(encoded)], id=record.id)
 
     def _texts(self, values: Sequence[Any], place: str) -> list[str]:
         return [as_text(value, field, place) for value, field in zip(values, self.fields[1:], strict=True)]
@@ -215,7 +215,7 @@ class TaggedWordsReader(LabelledReader):
                 inputs, starts = self._row(words[run])
                 rows.append(self.instance(inputs))
                 positions.append([position for position, word in enumerate(starts) if word is not None])
-            yield Words(record.place, rows, given, positions)
+            yield Words(record.place, rows, given, positions, id=record.id)
 
     def _is_padding(self, tag: Any) -> bool:
         return str(tag).strip().lower() in self._padding_tags
@@ -286,7 +286,7 @@ def untagged_records(path: str, fields: Sequence[str], format: TaggedFormat, enc
             words = _items(as_text(words, fields[0], record.place), fields[0], record.place)
         if not words:
             raise DataError(f"{record.place}: has no words.")
-        yield Record(record.place, ([_as_word(word, record.place) for word in words],), record.line)
+        yield Record(record.place, ([_as_word(word, record.place) for word in words],), record.line, id=record.id)
 
 
 def split_sentence(token_counts: Sequence[int], tags: Sequence[Any], capacity: int) -> list[slice]:

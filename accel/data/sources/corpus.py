@@ -13,7 +13,7 @@ from typing import Annotated, Any
 
 from pydantic import PlainValidator
 
-from accel.common.config.blueprint import SectionError, show
+from accel.common.config.blueprint import SectionError, located, show
 from accel.common.credentials import without_credentials
 from accel.common.data_warnings import tell_once
 from accel.common.errors import AccelError, DataError, did_you_mean, some_of
@@ -58,6 +58,33 @@ def _checked(path: Any) -> Any:
 
 DataPath = Annotated[str | list[str] | list[dict[str, Any]], PlainValidator(_checked)]
 """A file, folder, glob or URL; a list of those; or a list of `{path, weight}`."""
+
+UNNAMED = ""
+"""Stands for the name of a data path that is a single set, and of several named sets taken together."""
+
+
+def sets_of(path: Any) -> dict[str, Any]:
+    """Return the data path of each named set, or the one path under `UNNAMED`."""
+    return dict(path) if isinstance(path, Mapping) else {UNNAMED: path} if path else {}
+
+
+def _checked_sets(path: Any) -> Any:
+    if not isinstance(path, Mapping):
+        return _checked(path)
+    if not path:
+        raise SectionError((), "names no set. Write {name: path, ...}, or leave the key out.")
+    if isinstance(path.get("weight"), int | float):
+        raise SectionError((), "an object names its sets, as in {news: path, code: path}. A mix is a list of objects.")
+    for name, of_set in path.items():
+        if not re.fullmatch(r"[\w-]{1,60}", str(name)):
+            raise SectionError((), f"{show(name)} can't begin a metric's name. Use up to 60 letters, digits, _ and -.")
+        with located(name):
+            sources_of(of_set)
+    return path
+
+
+DataSets = Annotated[DataPath | dict[str, DataPath], PlainValidator(_checked_sets)]
+"""A data path, or one for each of several named sets."""
 
 AnyDataPath = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | Sequence[Mapping[str, Any]]
 

@@ -15,7 +15,7 @@ from accel.common.data_warnings import LineWarnings, warn_about_file
 from accel.common.errors import DataError
 from accel.common.storage.text_files import format_suffix, is_longer_than, read_lines
 from accel.data.sources.columnar import is_columnar, read_columnar
-from accel.data.sources.fields import GIVEN_TWICE, MissingField, is_missing, matching_columns, value_of
+from accel.data.sources.fields import GIVEN_TWICE, MissingField, is_blank, is_missing, matching_columns, value_of
 from accel.data.sources.tables import LINES_TO_FIND_HEADER, read_table
 
 logger = logging.getLogger(__name__)
@@ -25,6 +25,7 @@ _LINES_JOINED_AT_ONCE = 10_000
 _BETWEEN_ITEMS = re.compile(r"[\s,]*")
 _COMMENT = r"^[ \t]*+(?P<comment>(?:#|//|```).*)"
 _STRING_OR_COMMENT = re.compile(r'"(?:[^"\\]++|\\.)*+"?|' + _COMMENT, re.MULTILINE)
+_ID = "id"
 _LEFT_OUT_COMMENTS = "left out {} of comment"
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
@@ -131,6 +132,8 @@ class Record:
     line: int = 0
     others: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False, repr=False)
     """The fields that were not asked for. A column that was not loaded has None."""
+    id: Any = dataclasses.field(default=None, compare=False, repr=False)
+    """The value of its field `id`, if it was read with `every_row`."""
 
 
 def read_records(
@@ -147,15 +150,21 @@ def read_records(
 
     If `fields` is None, a record's one value is a dict of all its fields, and the `likely` names tell a table's header.
     With `also`, a record has its `others`, with the values of at least those that `also` picks by name.
-    With `every_row`, a table's row is refused rather than left out, so that results stay level with the rows.
+    With `every_row`, a table's row is refused rather than left out, so that results stay level with the rows, and
+    a record has its `id`.
     """
+
+    def id_in(item: Mapping[str, Any]) -> Any:
+        columns = matching_columns(list(map(str, item)), _ID) if every_row else []
+        value = list(item.values())[columns[0].index] if len(columns) == 1 else None
+        return None if value is GIVEN_TWICE or is_blank(value) else value
 
     def record(unit: str, number: int, item: Any) -> Record:
         place = f"{path}: {unit} {number}"
         if not isinstance(item, dict):
             raise DataError(f"{place}: expected an object ({{...}}), got {repr(item)[:40]}.")
         if fields is None:
-            return Record(place, (item,), number)
+            return Record(place, (item,), number, id=id_in(item))
         values = [value_of(item, field, place) for field in fields]
         for field in optional:
             try:
@@ -163,10 +172,11 @@ def read_records(
             except MissingField:
                 values.append(None)
         others = _other_names(tuple(item), (*fields, *optional)) if also else ()
-        return Record(place, tuple(values), number, {name: item[name] for name in others})
+        return Record(place, tuple(values), number, {name: item[name] for name in others}, id_in(item))
 
     if is_columnar(path):
-        return (record("row", number, item) for number, item in read_columnar(path, fields, optional, also))
+        loaded = [*optional, _ID] if every_row else optional
+        return (record("row", number, item) for number, item in read_columnar(path, fields, loaded, also))
     head = list(itertools.islice(read_lines(path, encoding), LINES_TO_FIND_HEADER))
     first = next((line.strip() for line in head if line.strip() and not is_comment(line)), "")
     if not first and len(head) < LINES_TO_FIND_HEADER:  # Spark writes a part for each task, if only an empty one
@@ -177,7 +187,10 @@ def read_records(
         read_items = read_json_array if first.startswith("[") else read_json_lines
         return (record("line", number, item) for number, item in read_items(path, encoding))
     rows = read_table(path, fields, encoding, head, optional, likely, every_row)
-    return (Record(f"{path}: line {line}", values, line, others) for line, values, others in rows)
+    return (
+        Record(f"{path}: line {line}", values, line, others, id_in(values[0] if fields is None else others))
+        for line, values, others in rows
+    )
 
 
 def field_text(value: Any, field: str, place: str) -> str:
