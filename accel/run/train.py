@@ -64,11 +64,13 @@ def train(
     node_rank: int = 0,
     allow_changed_data: bool = False,
     max_restarts: int = 0,
+    in_workers: bool = False,
 ) -> dict[str, Any]:
     """The `train` command as a function: returns the metrics. `config` is a path or a dict.
 
     Lost workers are started again from the last checkpoint, up to `max_restarts` times. Raises `ConfigurationError`
-    for bad input, `Preempted` after a stop signal, and `TrainingError` if a worker fails.
+    for bad input, `Preempted` after a stop signal, and `TrainingError` if a worker fails. With `in_workers`, even one
+    process trains in a worker, so that the caller outlives its crash.
     """
     if not isinstance(max_restarts, int) or max_restarts < 0:
         raise ConfigurationError(f"max_restarts must be a whole number from 0 up, not {max_restarts!r}.")
@@ -86,7 +88,8 @@ def train(
     # Separately launched nodes recognise each other by this id, so it includes only what is the same on all.
     identity = json.dumps([request.config.data, folder.path.name])
     job_id = hashlib.sha256(identity.encode()).hexdigest()[:16]
-    return run_job(partial(_train_rank, request), experiment.cluster, node_rank, job_id, max_restarts=max_restarts)[0]
+    work = partial(_train_rank, request)
+    return run_job(work, experiment.cluster, node_rank, job_id, max_restarts=max_restarts, in_workers=in_workers)[0]
 
 
 def _train_rank(request: _Request, job: Job) -> dict[str, Any]:
@@ -163,6 +166,7 @@ def _train(request: _Request, job: Job, held: ExitStack) -> dict[str, Any]:
         for test_loader in test.values():
             test_loader.close()
         ranks.on_first(lambda: folder.write_metrics(metrics))
+    ranks.on_first(folder.mark_finished)
     return metrics
 
 
@@ -248,6 +252,7 @@ def _note_visit(record: RunRecord, experiment: Experiment, job: Job) -> None:
         record.decisions = {}
     record.layout = layout
     record.job_id = job.job_id
+    record.is_finished = False
     record.visit = job.attempt.command_id + uuid.uuid4().hex
 
 

@@ -185,7 +185,7 @@ class GradientDescentTrainer:
             return sums.metrics(self.model, self._validator.score_answers(loaders, leave_if_signalled))
         if self._saver.has_ended:
             raise Preempted("Stopped by a signal in an evaluation, after training had ended.")
-        self._save_and_leave()
+        return self._save_and_leave()
 
     def generate(
         self, prompts: Sequence[Any], max_new_tokens: int = DEFAULT_NEW_TOKENS, keep_sharded: bool = False
