@@ -25,6 +25,7 @@ _MODULES = {
     "data.settings": ["LoaderSettings"],
     "data.tokenizers": ["Tokenizer"],
     "model": ["Model"],
+    "models.rewards": ["reward"],
     "parallel.options": ["TrainingOptions"],
     "parallel.rank_mesh": ["RankMesh"],
     "parallel.sharded_model": ["ShardedWrappedModel"],

@@ -32,6 +32,7 @@ from accel.data.reader import Query as Query
 from accel.data.settings import LoaderSettings as LoaderSettings
 from accel.data.tokenizers import Tokenizer as Tokenizer
 from accel.model import Model as Model
+from accel.models.rewards import reward as reward
 from accel.parallel.options import TrainingOptions as TrainingOptions
 from accel.parallel.rank_mesh import RankMesh as RankMesh
 from accel.parallel.sharded_model import ShardedWrappedModel as ShardedWrappedModel

@@ -15,6 +15,7 @@ from accel.common.devices import HOST
 from accel.data.batching.costs import Packing
 from accel.data.microbatches import default_loss_weight
 from accel.data.reader import ModelInputs
+from accel.data.rollouts import Rollout
 
 
 def generation_budget(prompt: Sequence[int], max_new_tokens: int, longest_input: int | None) -> int:
@@ -84,6 +85,10 @@ class Model(torch.nn.Module, Registrable):
     """The parts of packing that `pack_microbatch` uses in training. The loader's load balancing depends on it."""
     alone_above: int | None = None
     """A row of more tokens than this gets a microbatch to itself, and no padding. The trainer finds that out."""
+    rollout: Rollout | None = None
+    """For a model that trains on its own samples of the reader's prompts: how they are drawn, and made into rows."""
+    validation_metric = "-loss"
+    """The trainer's `validation_metric`, unless that is set."""
     packs_by_default = True
     """False in the plain model that `accel verify` compares a layout with."""
 

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.data._utils.signal_handling import _remove_worker_pids
 
 from accel.common.arithmetic import ceil_div
-from accel.common.errors import AccelError, TrainingError
+from accel.common.errors import AccelError, ConfigurationError, TrainingError
 from accel.common.processes import die_with_parent, ignore_stop_signals
 from accel.common.randomness import seeded
 from accel.common.ranks import Ranks
@@ -29,12 +29,18 @@ from accel.data.collation import Batch, Instance
 from accel.data.locating import locate
 from accel.data.order import ExampleKey, MixedOrder, Order, Position, Rows, make_order
 from accel.data.reader import Dataset, DatasetReader
+from accel.data.rollouts import Group, Rollout, RolloutOrder, StandIns
 from accel.data.settings import LoaderSettings
 from accel.data.sources.corpus import AnyDataPath
 
 logger = logging.getLogger(__name__)
 
 _DEATHS_AT_ONE_STEP = 2
+
+
+class Example(NamedTuple):
+    key: ExampleKey
+    instance: Instance
 
 
 @dataclass(frozen=True)
@@ -56,13 +62,20 @@ class Step:
     spare_keys: tuple[ExampleKey, ...] = ()
     position: Position = field(default_factory=Position)
 
+    # For a model that trains on its own samples.
+    groups: Sequence[Group] = ()
+    """All of the step's prompts."""
+    iteration: int = 0
+    """How many steps before this one have had the same prompts."""
+    loader: "DataLoader | None" = None
+    """Set as long as the `batches` are only stand-ins, which its `with_rows` replaces."""
+    examples: Sequence[Example] = ()
+    """From then on, the rows of all ranks."""
+    counts: dict[str, list[float]] = field(default_factory=dict)
+    """Of the samples, on the first rank. They add to those of the passes."""
+
     def pin_memory(self) -> "Step":
         return replace(self, batches=tree_map_only(torch.Tensor, torch.Tensor.pin_memory, self.batches))
-
-
-class Example(NamedTuple):
-    key: ExampleKey
-    instance: Instance
 
 
 class DataLoader:
@@ -99,6 +112,12 @@ class DataLoader:
             return load_stream(reader, files, ranks) if settings.cache_stream else None
 
         self.order = make_order(load, reader, corpus, self.settings, seed)
+        self.row_order = self.order
+        """The order of the rows that passes run on. After `roll_out` they are samples, and those of `order` prompts."""
+        self.prompts_in_step: int | None = None
+        self.iterations = 1
+        """How many steps in a row have the same examples."""
+        self._has_batch_size = settings.batch_size is not None
         self.files = corpus.files
         self._seed = seed
         self._workers: _Workers | None = None
@@ -118,7 +137,36 @@ class DataLoader:
     @property
     def steps_per_epoch(self) -> int | None:
         """Unknown for a stream."""
-        return self.settings.batches_per_epoch or self.order.steps
+        steps = self.settings.batches_per_epoch or self.order.steps
+        return steps and steps * self.iterations
+
+    def roll_out(self, rollout: Rollout | None, longest_input: int | None, is_training: bool) -> None:
+        """Take the examples for prompts, of which a model with a `rollout` draws samples. The first call counts.
+
+        From now on a row is a sample, in `settings` too.
+        """
+        if rollout is None or self.prompts_in_step:
+            return
+        kind = type(self.reader)
+        if kind.collate is not DatasetReader.collate or kind.randomize is not DatasetReader.randomize:
+            raise ConfigurationError(
+                f"dataset_reader: the model trains on its own samples, so {kind.__name__} only gives it prompts, and "
+                "can't have a `collate` or `randomize` of its own. Use the reader 'prompts', or take those out."
+            )
+        self.prompts_in_step = self.settings.global_batch_size or 1
+        self.iterations = rollout.iterations if is_training else 1
+        self.row_order = RolloutOrder(self.order, self.prompts_in_step, rollout, longest_input)
+        rows = self.prompts_in_step * rollout.samples
+        batch_size = self.settings.batch_size if self._has_batch_size else rows
+        self.settings = replace(self.settings, global_batch_size=rows, batch_size=batch_size)
+        vars(self).pop("longest_rows", None)
+        self.distribute(rank=0, ranks=1)
+
+    def with_rows(self, step: Step, rows: Sequence[Instance | None]) -> Step:
+        """Return the step with these rows in the place of its stand-ins. `None` leaves one out."""
+        first = step.position.step * (self.settings.global_batch_size or 1)
+        examples = [Example(ExampleKey(step.position.cycle, first + at), row) for at, row in enumerate(rows) if row]
+        return self.planned_again(replace(step, loader=None, examples=examples))
 
     def distribute(
         self,
@@ -150,7 +198,7 @@ class DataLoader:
         )
         planner = MicrobatchPlanner(partitioner, self.reader, packing, head_share, least_microbatches, self.alone_above)
         self._planner = planner
-        self._source = _StepSource(self.order, planner, rank, self._seed, self.settings)
+        self._source = _StepSource(self.row_order, planner, rank, self._seed, self.settings)
         wants_pinning = pin_by_default if self.settings.pin_memory is None else self.settings.pin_memory
         self._pins = wants_pinning and torch.accelerator.is_available()
 
@@ -159,7 +207,7 @@ class DataLoader:
         self.close()
         partitioner = replace(self._planner.partitioner, max_tokens=self.max_tokens)
         self._planner = replace(self._planner, partitioner=partitioner)
-        self._source = _StepSource(self.order, self._planner, self._source.rank, self._seed, self.settings)
+        self._source = _StepSource(self.row_order, self._planner, self._source.rank, self._seed, self.settings)
 
     def samples(self, ranks: int = 1) -> Iterator[Batch]:
         """Microbatches from the start of the data, the same on every rank, and no larger than one of `ranks` runs."""
@@ -167,7 +215,7 @@ class DataLoader:
         planner = MicrobatchPlanner(
             BatchPartitioner(ranks, self.settings.batch_size or 1, max_tokens=self.max_tokens), self.reader
         )
-        for instances in self.order.samples(self.sample_size(ranks)):
+        for instances in self.row_order.samples(self.sample_size(ranks)):
             with seeded(self._seed):
                 rows = [self.reader.randomize(row, (self._seed, number)) for number, row in enumerate(instances)]
             for run in planner.within_limit(rows):
@@ -183,11 +231,11 @@ class DataLoader:
         if batch_size >= step_size:
             # Nobody has said how many rows fit. The first sample is padded to the longest example, so it gets as
             # many rows as then make up a rank's usual tokens.
-            rows = int(rows * self.order.mean_share_of_longest())
+            rows = int(rows * self.row_order.mean_share_of_longest())
         rows = max(rows, 2)  # batch norm refuses one row
         if self.max_tokens:
             rows = min(rows, max(self.max_tokens // self.longest_length(), 1))
-        return min(rows, batch_size, step_size, self.order.size or rows)
+        return min(rows, batch_size, step_size, self.row_order.size or rows)
 
     def longest_length(self) -> int:
         """The tokens of the longest example; for a stream, of those in its first step."""
@@ -206,6 +254,15 @@ class DataLoader:
 
     def steps(self, start: Position = Position(), done_in_epoch: int = 0) -> Iterator[Step]:  # noqa: B008
         """The rest of an epoch."""
+        done_in_epoch, first = divmod(done_in_epoch, self.iterations)
+        for step in self._read_steps(start, done_in_epoch):
+            step = replace(step, loader=self) if step.groups else step
+            for iteration in range(first, self.iterations - 1):
+                yield replace(step, iteration=iteration, following=step.position, ends_epoch=False)
+            yield replace(step, iteration=self.iterations - 1)
+            first = 0
+
+    def _read_steps(self, start: Position, done_in_epoch: int) -> Iterator[Step]:
         source = None
         while source is not self._source:
             source = self._source
@@ -221,7 +278,24 @@ class DataLoader:
 
     def planned_again(self, step: Step) -> Step:
         """The same examples, in the microbatches that they get now."""
-        return self._source.step(next(self.order.rows_from(step.position)), step.ends_epoch)
+        if not step.examples:
+            return self._source.step(next(self.row_order.rows_from(step.position)), step.ends_epoch)
+        keys, instances = zip(*step.examples, strict=True)
+        rows = Rows(step.position, list(map(self.reader.length, instances)), instances.__getitem__, ends_cycle=False)
+        made = self._source.step(rows, step.ends_epoch)
+        # It has numbered the rows without the gaps of those that are left out.
+        own = {self._source.key(rows, row): key for row, key in enumerate(keys)}
+        return replace(
+            step,
+            batches=(made.pin_memory() if self._pins else made).batches,
+            spare=made.spare,
+            rows=len(step.groups),
+            tokens=made.tokens,
+            padded_tokens=made.padded_tokens,
+            work=made.work,
+            keys=[tuple(own[key] for key in batch) for batch in made.keys],
+            spare_keys=tuple(own[key] for key in made.spare_keys),
+        )
 
     def tokens_of(self, instances: Sequence[Instance]) -> int:
         """What a microbatch of these rows counts towards `max_tokens`."""
@@ -229,6 +303,8 @@ class DataLoader:
 
     def place_of(self, key: ExampleKey | None) -> str:
         """The file and line of an example, as far as they can be found. Without a key, of the longest."""
+        if isinstance(self.row_order, RolloutOrder):
+            return self.row_order.place_of(key)
         if key is None:
             return locate(self.reader, self.files, self.longest_rows[0]) or f"{self.path}: the longest example"
         step, row = divmod(key.place, self.settings.global_batch_size or 1)
@@ -237,7 +313,7 @@ class DataLoader:
 
     def examples_at(self, position: Position, seed: int = 0) -> list[Example]:
         """All of a step's, whichever ranks they go to. `seed` is for what the reader draws though it shouldn't."""
-        rows = next(self.order.rows_from(position))
+        rows = next(self.row_order.rows_from(position))
         with seeded(seed):
             places = range(len(rows.lengths))
             return [Example(self._source.key(rows, row), self._source.instance(rows, row)) for row in places]
@@ -250,11 +326,16 @@ class DataLoader:
         """Another loader of the same steps, for which the data need not be read again."""
         other = copy.copy(self)
         other._workers = None
-        other.settings = replace(self.settings, batch_size=batch_size, max_tokens=max_tokens).resolved(1)
-        other.goes_by_memory = batch_size is None and max_tokens is None
-        other.max_tokens = max_tokens
+        other.resize(batch_size, max_tokens)
         other.distribute(rank=0, ranks=1)
         return other
+
+    def resize(self, batch_size: int | None, max_tokens: int | None) -> None:
+        """Set the limits of a microbatch, from the next `distribute` on."""
+        self.settings = replace(self.settings, batch_size=batch_size, max_tokens=max_tokens).resolved(1)
+        self._has_batch_size = batch_size is not None
+        self.goes_by_memory = batch_size is None and max_tokens is None
+        self.max_tokens = max_tokens
 
     def close(self) -> None:
         """End the workers."""
@@ -266,8 +347,8 @@ class DataLoader:
     def longest_rows(self) -> list[Instance]:
         """A list of the longest known example, which is empty for an empty stream."""
         with seeded(self._seed):
-            longest = self.order.longest()
-            known = [longest] if longest else next(self.order.samples(self.settings.global_batch_size or 1), [])
+            longest = self.row_order.longest()
+            known = [longest] if longest else next(self.row_order.samples(self.settings.global_batch_size or 1), [])
         return [max(known, key=self.reader.length)] if known else []
 
     def _from_workers(self, position: Position, done_in_epoch: int) -> Iterator[Step]:
@@ -394,6 +475,7 @@ class _StepSource(torch.utils.data.IterableDataset):
             work=work,
             spare_keys=(self.key(rows, shortest),) * fitting,
             position=position,
+            groups=rows.groups if isinstance(rows, StandIns) else (),
         )
 
     def _row_to_round_by(self, rows: Rows) -> Instance | None:

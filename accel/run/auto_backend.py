@@ -168,8 +168,7 @@ class _BackendChooser:
 
 def _resize(loader: DataLoader, choice: Candidate) -> None:
     """Set the microbatch size. A step's examples don't depend on it, so the data need not be read again."""
-    loader.settings = replace(loader.settings, batch_size=choice.batch_size, max_tokens=choice.max_tokens).resolved(1)
-    loader.max_tokens = choice.max_tokens
+    loader.resize(choice.batch_size, choice.max_tokens)
     loader.goes_by_memory = False
 
 

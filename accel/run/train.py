@@ -131,8 +131,10 @@ def _train(request: _Request, job: Job, held: ExitStack) -> dict[str, Any]:
             world_size=job.world_size,
             global_batch_size=record.global_batch_size,
             ranks=ranks,
-            has_step_loss=model.has_step_loss,
+            has_step_loss=model.has_step_loss or model.rollout is not None,
         )
+        if model.rollout:  # before the folder is touched, and before the free memory is measured
+            ranks.together(partial(model.rollout.load, job.device))
         validation = evaluation_loaders(chosen.validation_data_path)
         test = evaluation_loaders(chosen.test_data_path, whole=True) if chosen.evaluate_on_test else {}
         if not has_begun:

@@ -164,7 +164,7 @@ def _suspect(
     runner: StepRunner, loader: DataLoader, step: Step, failed: tuple[ExampleKey, ...]
 ) -> tuple[tuple[ExampleKey, ...], list[Instance]]:
     """Return the microbatch to blame: the one that failed, or if that is in doubt, this rank's largest."""
-    instances = dict(loader.examples_at(step.position))
+    instances = dict(step.examples or loader.examples_at(step.position))
     # A filler has no keys. In a pipeline, one row may have found the memory full of other microbatches.
     is_certain = len(failed) > 1 or (failed and not runner.overlaps_microbatches)
     candidates = [failed] if is_certain else [failed, *step.keys, step.spare_keys]

@@ -133,8 +133,8 @@ class TrainerSettings(Configurable):
     """Validate after every so many optimizer steps, in place of after each epoch, into `validations.jsonl`."""
     patience: PositiveInt | None = None
     """Stop after this many validations without a better score."""
-    validation_metric: SignedMetric | Annotated[list[SignedMetric], Field(min_length=1)] = "-loss"
-    """The score: a metric's name after + (higher is better) or -. A list is summed."""
+    validation_metric: SignedMetric | Annotated[list[SignedMetric], Field(min_length=1)] | None = None
+    """The score: a metric's name after + (higher is better) or -. A list is summed. Unset: -loss, or GRPO's +reward."""
     validation_generation: bool | GenerationSettings | None = None
     """Also score generated answers: `exact_match`, `bleu` and `chrf`. Unset: if `validation_metric` names one."""
     grad_norm: bool | PositiveFloat | None = False
@@ -190,7 +190,8 @@ class TrainerSettings(Configurable):
 
     @property
     def signed_metrics(self) -> list[str]:
-        return [self.validation_metric] if isinstance(self.validation_metric, str) else self.validation_metric
+        named = self.validation_metric or "-loss"
+        return [named] if isinstance(named, str) else named
 
     def with_defaults(self, defaults: Defaults) -> "TrainerSettings":
         """Fill in the keys that are unset."""

@@ -23,6 +23,7 @@ from accel.data.loader import DataLoader, Step
 from accel.data.microbatches import Microbatch, add_counts, running_passes
 from accel.model import Model
 from accel.parallel.wrapped_model import DdpWrappedModel
+from accel.training.rollouts import Rollouts
 from accel.training.settings import TrainerSettings
 from accel.training.step_loss.plan import StepPlan, WholeSteps
 from accel.training.throughput import Stopwatch
@@ -94,6 +95,7 @@ class Outcome:
 
 def find_example(model: Model, loader: DataLoader, ranks: int = 1) -> dict[str, Any]:
     """Return the first batch that has targets. It is the same on every rank, and sized for one of `ranks` ranks."""
+    loader.roll_out(model.rollout, model.longest_input, is_training=True)
     for batch in loader.samples(ranks):
         check_fields(model, loader, batch)
         if model.loss_weight(batch) > 0:
@@ -132,6 +134,7 @@ class StepRunner:
         self._clock = clock
         self._ranks = Ranks()
         self._whole = WholeSteps(plan, wrapped, seed)
+        self.rollouts = Rollouts(model, wrapped, clock, seed)
         self.overlaps_microbatches = wrapped.arrange_ranks().stages > 1
         """Whether a rank holds the activations of several microbatches at once."""
         is_cheap = sum(buffer.numel() * buffer.element_size() for buffer in model.buffers()) <= _MOST_BUFFER_BYTES
@@ -144,6 +147,7 @@ class StepRunner:
         is_on_device = not devices.is_host(wrapped.device)
         overhead = overhead_on(wrapped.device, wrapped.microbatch_overhead, flops_per_token, wrapped.options.amp_dtype)
         stays_together = self._whole.wants_one_microbatch
+        loader.roll_out(self._model.rollout, self._model.longest_input, is_training=False)
         if loader.alone_above is None:
             loader.alone_above = self._model.alone_above
         loader.distribute(
@@ -160,6 +164,7 @@ class StepRunner:
 
     def train(self, step: Step, updater: Updater) -> Outcome:
         """Compute the step's gradient, and update the weights. After an overflow of float16, it is computed again."""
+        step = self.rollouts.roll_out(step, is_training=True)
         weights = [self._weight_of(batch) for batch in step.batches]
         needs_all_rows = self._whole.needs_all_rows
         targetless_count = 0 if needs_all_rows else weights.count(0.0)
@@ -196,14 +201,17 @@ class StepRunner:
             if rewind and not is_updated:
                 rewind()
         add_counts(counts, result.counts)
+        add_counts(counts, step.counts)
         return Outcome(loss, total, counts, result.outputs, norm, work)
 
     def evaluate(self, step: Step) -> Outcome:
+        step = self.rollouts.roll_out(step)
         weights = [self._weight_of(batch) for batch in step.batches]
         (total,), (most,) = self._reduce([sum(weights)], [len(weights)])
         with running_passes():
             result = self._whole.evaluate(self._with_fillers(_with_shares(step, weights, total), most, step), most)
         (loss,) = self._ranks.sum([float(result.loss)])
+        add_counts(result.counts, step.counts)
         return Outcome(loss if total else None, total, result.counts, result.outputs)
 
     def reason_for_one_microbatch(self) -> str | None:

@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 PARTS = ("data", "compute", "communication", "optimizer", "checkpoint", "validation", "other")
+"""Those of every run. One that samples also has `generation` and `reward`."""
 
 
 # Timing and profiling.
@@ -89,12 +90,12 @@ class Stopwatch:
 
     def report(self, padding_share: float) -> str:
         total = sum(self.seconds.values()) or 1.0
-        shares = ", ".join(f"{part} {self.seconds[part] / total:.0%}" for part in PARTS)
+        shares = ", ".join(f"{part} {seconds / total:.0%}" for part, seconds in self.seconds.items())
         return f"Time: {shares}. Padding: {padding_share:.0%} of tokens."
 
     def _switch(self, part: str) -> None:
         now = time.perf_counter()
-        self.seconds[self._part] += now - self._since
+        self.seconds[self._part] = self.seconds.get(self._part, 0.0) + now - self._since
         self._part = part
         self._since = now
 

@@ -14,10 +14,11 @@ import torch
 from accel.backends.accelerator import DdpAccelerator
 from accel.cluster.signals import StopRequest, stop_requests
 from accel.common.config.blueprint import SectionError
-from accel.common.errors import ConfigurationError, PassTooLarge, Preempted, TrainingError
+from accel.common.errors import AccelError, ConfigurationError, PassTooLarge, Preempted, TrainingError
 from accel.common.randomness import preserved_randomness, random_state, set_random_state
 from accel.common.ranks import Ranks
 from accel.data.loader import DataLoader, Step
+from accel.data.rollouts import TrainerState
 from accel.model import Model
 from accel.parallel.expert.load import ExpertLoad
 from accel.training.best_weights import BestScore
@@ -66,7 +67,10 @@ class GradientDescentTrainer:
         decisions: dict[str, Any] | None = None,
     ) -> None:
         self.accelerator = ddp_accelerator or DdpAccelerator.from_config({})
-        self.settings = settings = resolve_settings(settings or TrainerSettings(), self.accelerator)
+        settings = resolve_settings(settings or TrainerSettings(), self.accelerator)
+        self.settings = settings = replace(
+            settings, validation_metric=settings.validation_metric or model.validation_metric
+        )
         if settings.validate_every_num_batches and not validation_data_loader:
             raise SectionError(("trainer", "validate_every_num_batches"), "needs a validation_data_path.")
         self.data_loader = data_loader
@@ -107,6 +111,7 @@ class GradientDescentTrainer:
         """A callback may turn this off, on every rank, to skip the coming epoch's validation."""
 
         self._runner = StepRunner(self.model, self.wrapped, prepared.example, self.clock, prepared.step_plan, seed)
+        self.rollouts = self._runner.rollouts
         self._validator = Validator(self.model, self.wrapped, as_sets(validation_data_loader), settings)
         if self._runner.reason_for_one_microbatch():
             data_loader.memory_limit = None  # it was for the trial passes alone
@@ -260,6 +265,7 @@ class GradientDescentTrainer:
 
     def _train_step(self, step: Step) -> None:
         self._profiler.before_step()
+        step = self._rolled_out(step, is_training=True)
         self._expert_load.before_step()
         if not self.wrapped.model.training:  # it has been evaluated since the last step
             self._modes.train(self.wrapped.model)
@@ -281,7 +287,17 @@ class GradientDescentTrainer:
 
     def _evaluated_steps(self, loader: DataLoader) -> Iterator[tuple[Step, Outcome]]:
         for step in loader.steps():
+            step = self._rolled_out(step, is_training=False)
             yield self._within_memory(self._runner.evaluate, loader, step, "validation", self.progress.step)
+
+    def _rolled_out(self, step: Step, is_training: bool) -> Step:
+        """Sample first, if the model trains on its own samples: a step that is repeated for memory then keeps them."""
+        epoch = self.progress.epoch + self.progress.step_in_epoch / (self.data_loader.steps_per_epoch or math.inf)
+        try:
+            return self.rollouts.roll_out(step, TrainerState(self.progress.step, self.total_steps, epoch), is_training)
+        except AccelError:
+            self.checkpointer.wait()  # the run goes on from it, once the reward is corrected
+            raise
 
     def _within_memory(
         self, passes: Callable[[Step], Outcome], loader: DataLoader, step: Step, phase: Phase, number: int
@@ -294,6 +310,8 @@ class GradientDescentTrainer:
 
     def _record_step(self, step: Step, outcome: Outcome) -> None:
         self.metric_sums.add(outcome.loss, outcome.weight, outcome.counts)
+        # The loss of samples says little, so their metrics are shown for each step.
+        of_samples = MetricSums(counts=outcome.counts).metrics(self.model) if step.groups else {}
         line = {
             "step": self.progress.step,
             "epoch": self.progress.epoch,
@@ -301,6 +319,7 @@ class GradientDescentTrainer:
             "grad_norm": outcome.grad_norm,
             "lr": self.optimizer.param_groups[-1]["lr"],
             "tokens": step.tokens,
+            **{name: value for name, value in of_samples.items() if name != "loss"},
             **self._expert_load.after_step(),
             "seconds": self.clock.lap(),
         }

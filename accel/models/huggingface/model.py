@@ -58,7 +58,7 @@ else:
 class HuggingfaceModel(Model):
     """A transformers model, by its name on the hub or its folder, with the head for `task`.
 
-    `dropout` replaces every dropout rate; unset, it is 0 for the task `preference`, and else `'own'`: the model's.
+    `dropout` replaces every dropout rate; unset, it is 0 in DPO and on samples, and else `'own'`: the model's.
     `config` replaces any other entries of the model's config. Without `pretrained`, weights start at random.
     `revision` and `trust_remote_code` are as in transformers. For `causal_lm`, each of `labels` is the token after the
     one at its place. `lora` freezes the model and trains adapters. Frozen weights are held in `frozen_dtype`; unset,
@@ -88,7 +88,10 @@ class HuggingfaceModel(Model):
         super().__init__()
         self.task = task
         self.objective = build_task(task, **task_options)
-        if dropout is None and self.objective.needs_reference:  # or the policy would differ from it at the start
+        self.rollout = self.objective.rollout
+        self.validation_metric = self.objective.validation_metric
+        # With dropout, the policy would differ from its reference at the start, and from what has drawn its samples.
+        if dropout is None and (self.objective.needs_reference or self.rollout):
             dropout = 0.0
         rate = None if dropout == "own" else dropout
         accelerator = ddp_accelerator or DdpAccelerator()

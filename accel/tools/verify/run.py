@@ -23,12 +23,12 @@ from accel.common.errors import ConfigurationError, DataError, TrainingError
 from accel.common.logs import configure_logging
 from accel.common.ranks import Ranks
 from accel.common.streams import open_closed_streams, tolerant_streams
-from accel.data.loader import DataLoader, Step
+from accel.data.loader import DataLoader, Example, Step
 from accel.data.order import Position
 from accel.run.auto_backend import set_up_as_chosen
 from accel.run.config import Config, ConfigSource, Experiment
 from accel.run.trained import leave_if_signalled
-from accel.tools.verify.causes import OPTIMIZER, find_causes
+from accel.tools.verify.causes import OPTIMIZER, ReadStep, find_causes
 from accel.tools.verify.comparing import (
     Comparison,
     Pass,
@@ -205,9 +205,14 @@ class _Verifier:
         layout = self._layout
         reference = self._reference
         reference.take_weights()
+        # Rounding would soon make two sides draw other samples, so the reference is given the layout's.
+        step = replace(layout.trainer.rollouts.roll_out(step, is_training=True, keeps_all=True), counts={})
         layout_passes = round(Ranks().sum([len(step.batches)])[0] / layout.wrapped.mesh.ranks_with_same_rows)
-        examples = self._loader.examples_at
-        passes = reference.do(lambda side: reference.passes(side, examples(position), layout_passes)) or []
+
+        def read(seed: int = 0) -> Sequence[Example]:
+            return step.examples or self._loader.examples_at(position, seed)
+
+        passes = reference.do(lambda side: reference.passes(side, read(), layout_passes)) or []
         theirs = reference.do(lambda side: side.trial(passes, keep_gradient=True))
         if theirs and reference.is_layout_itself:  # a backend may use a gradient's memory again
             theirs = replace(theirs, pieces=[replace(piece, tensor=piece.tensor.clone()) for piece in theirs.pieces])
@@ -231,7 +236,7 @@ class _Verifier:
         if comparison and not comparison.is_equal:
             if reference.is_layout_itself:  # the trials reuse the same gradient tensors
                 layout.wrapped.model.zero_grad()
-            comparison = self._look_closer(comparison, theirs, passes, position)
+            comparison = self._look_closer(comparison, theirs, passes, read)
             if not comparison.is_equal:
                 return comparison
             if reference.is_layout_itself:
@@ -247,7 +252,7 @@ class _Verifier:
         return comparison
 
     def _look_closer(
-        self, comparison: Comparison, theirs: Reading | None, passes: Sequence[Pass], position: Position
+        self, comparison: Comparison, theirs: Reading | None, passes: Sequence[Pass], read: ReadStep
     ) -> Comparison:
         """Widen the tolerances by this model's rounding sensitivity, and find the causes of any difference left."""
 
@@ -258,7 +263,6 @@ class _Verifier:
         def causes(side: Side) -> list[dict[str, str]]:
             most_rows = max(len(each.keys) for each in passes)
             rows = min(max(most_rows, 2), side.trainer.data_loader.settings.batch_size or 1)
-            read = partial(self._loader.examples_at, position)
             return list(map(asdict, find_causes(side, read, rows, allowed, self._precision)))
 
         allowed = comparison.allowing(self._reference.ask(noise))

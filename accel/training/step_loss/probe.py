@@ -113,7 +113,7 @@ def _rows_with_targets(model: Model, loader: DataLoader) -> list[Instance]:
     reader = loader.reader
     with seeded(0):
         instances = itertools.islice(
-            itertools.chain.from_iterable(loader.order.samples(_ROWS_SEARCHED)), _ROWS_SEARCHED
+            itertools.chain.from_iterable(loader.row_order.samples(_ROWS_SEARCHED)), _ROWS_SEARCHED
         )
         rows = [reader.randomize(row, (0, number)) for number, row in enumerate(instances)]
         return sorted((row for row in rows if model.loss_weight(reader.collate([row])) > 0), key=reader.length)

@@ -13,6 +13,7 @@ from torch import nn
 from accel.common.errors import ConfigurationError, some_of
 from accel.data.microbatches import default_loss_weight
 from accel.data.reader import DatasetReader
+from accel.data.rollouts import Rollout
 from accel.models.huggingface import configuration
 from accel.models.huggingface.packing.passes import PackableTask, PackedPass, Text
 from accel.models.huggingface.sentence_modules import Find
@@ -49,6 +50,9 @@ class Objective(nn.Module, PackableTask):
     needs_reference = False
     """Whether the loss compares the model with itself as it was loaded."""
     generates = False
+    rollout: Rollout | None = None
+    """Set by a task that trains on the model's own samples."""
+    validation_metric = "-loss"
     own_auxiliary_loss = False
     """Whether the model adds a loss over its batch that is not known to be one of `step_loss`."""
     has_step_loss = False
