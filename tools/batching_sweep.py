@@ -94,7 +94,7 @@ class Rows(accel.DatasetReader):
                 yield row
 
 
-_STANDS_FOR = {"preference": "causal_lm", "embedding": "regression"}
+_STANDS_FOR = {"preference": "causal_lm", "embedding": "regression", "reranking": "regression"}
 
 
 def tiny(config_class):

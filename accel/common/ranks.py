@@ -66,6 +66,12 @@ class Ranks:
         rows = self._gather(torch.frombuffer(bytearray(data.ljust(max(lengths))), dtype=torch.uint8))
         return [json.loads(row.numpy().tobytes()) for row in rows]
 
+    def gather_flat(self, values: torch.Tensor) -> list[torch.Tensor]:
+        """All-gather every rank's tensor of one dimension. They have one dtype, and any lengths."""
+        lengths = [int(length) for length in self.table([len(values)])[:, 0]]
+        rows = self._gather(torch.cat([values, values.new_zeros(max(1, *lengths) - len(values))]))
+        return [row[:length] for row, length in zip(rows, lengths, strict=True)]
+
     def broadcast(self, value: Any) -> Any:
         """Return the first rank's JSON value on every rank."""
         data = json.dumps(value if self.rank == 0 else None).encode()

@@ -24,6 +24,10 @@ _OTHER_WORDS = {
 _DOUBTFUL_WORDS = {"tag", "tags", "target", "targets"}
 
 
+class Sequences(list[list[int]]):
+    """A field of any number of token sequences. In a batch it is (rows, the most sequences, the longest)."""
+
+
 def collate(instances: Sequence[Instance]) -> Batch:
     """Stack each field, padding with 0, and fields named like `labels` with -100. Other objects become lists.
 

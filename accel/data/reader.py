@@ -180,6 +180,7 @@ class DatasetReader(Registrable):
         "accel.data.readers.text",
         "accel.data.readers.labelled_text",
         "accel.data.readers.huggingface",
+        "accel.data.readers.text_pairs",
         "accel.data.readers.chat",
     )
     refused_keys = {

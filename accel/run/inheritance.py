@@ -145,6 +145,9 @@ def _model_pins(source: WeightsSource, model: Blueprint[Any], reader: Blueprint[
     lasting = {key: value for key, value in (changes or {}).items() if not _ONLY_FOR_TRAINING.search(key)}
     given = model.arguments.get("config") or {}
     pins = {"model.config": lasting | given} if lasting.keys() - given.keys() else {}
+    if model.arguments["task"] == "reranking" and source.file("modules.json"):
+        prefix = SentenceModules.read_cross_encoder(source.file).source_prefix
+        return pins | _unset("dataset_reader", reader, {"source_prefix": prefix or None})
     if model.arguments["task"] != "embedding" or not source.file("modules.json"):
         return pins
 

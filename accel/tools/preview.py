@@ -109,7 +109,10 @@ def _readable(reader: DatasetReader, fields: dict[str, Any]) -> dict[str, list[S
     readable = {}
     marked = set()
     for key, tokens in fields.items():
-        if key.endswith("tokens") and _decode(reader, tokens) is not None:
+        if key == "negative_tokens" and isinstance(tokens, list):
+            readable[key] = [Span("\n".join(_decode(reader, ids) or _short(ids) for ids in tokens))]
+            marked.add("negative_mask")
+        elif key.endswith("tokens") and _decode(reader, tokens) is not None:
             labels_key = key.removesuffix("tokens") + "labels"
             spans = _with_targets(reader, tokens, fields.get(labels_key))
             readable[key] = spans or [Span(_decode(reader, tokens) or "")]

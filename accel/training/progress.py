@@ -12,6 +12,7 @@ from accel.data.loader import Step
 from accel.data.microbatches import add_counts
 from accel.data.order import Position
 from accel.model import Model
+from accel.models.ranking import Rankings
 
 
 @dataclass
@@ -21,6 +22,8 @@ class MetricSums:
     loss: float = 0.0
     weight: float = 0.0
     counts: dict[str, torch.Tensor] = field(default_factory=dict)
+    rankings: Rankings | None = None
+    """Only in an evaluation, and so in no checkpoint."""
 
     @property
     def mean_loss(self) -> float | None:
@@ -34,13 +37,17 @@ class MetricSums:
     def add_outcome(self, outcome: Any) -> None:
         """Add the `steps.Outcome` of a step of an evaluation."""
         self.add(outcome.loss, outcome.weight, outcome.counts)
+        self.rankings = self.rankings or Rankings()
+        for output in outcome.outputs:
+            if isinstance(ranking := output.get("ranking"), dict) and "query_keys" in ranking:
+                self.rankings.add(ranking)
 
     def metrics(self, model: Model) -> dict[str, Any]:
-        """Collective."""
+        """Collective. A ranking measure of the whole set replaces the model's own of that name."""
         counts = self.state_dict()["counts"]
         summary = model.summarize(counts) if counts else {}
         plain = {name: value.tolist() if hasattr(value, "tolist") else value for name, value in summary.items()}
-        return {"loss": self.mean_loss, **plain}
+        return {"loss": self.mean_loss, **plain, **(self.rankings.metrics() if self.rankings else {})}
 
     def state_dict(self) -> dict[str, Any]:
         """Collective."""

@@ -13,7 +13,7 @@ from accel.data.batching.costs import Packing, rounded_length, rounded_total
 from accel.data.batching.packed import PackedPartitioner
 from accel.data.batching.padded import BatchPartitioner
 from accel.data.batching.prefix_tree import PrefixTree, Text, joined_tokens, texts_of
-from accel.data.collation import Batch, Instance, is_sequence
+from accel.data.collation import Batch, Instance, Sequences, is_sequence
 from accel.data.reader import DatasetReader
 
 ROWS_IN_GROUP = 1024
@@ -37,6 +37,10 @@ def _cut_to_fit(value: Any, others: Sequence[Any]) -> Any:
     """Cut each sequence in `value` to the rounded length of the longest in its place among `others`."""
     if isinstance(value, Mapping) and all(isinstance(other, Mapping) for other in others):
         return {key: _cut_to_fit(inner, [other.get(key) for other in others]) for key, inner in value.items()}
+    if isinstance(value, Sequences):
+        lengths = [list(map(len, other or [])) for other in others]
+        longest = rounded_length(max(max(own, default=0) for own in lengths))
+        return Sequences(sequence[:longest] for sequence in value[: max(map(len, lengths))])
     if all(map(is_sequence, [value, *others])):
         return value[: rounded_length(max(map(len, others)))]
     return value

@@ -1,7 +1,8 @@
 """The prefix tree of a step's rows: the cost of each row when packed, and the prefix that any two rows share.
 
 A row has one token sequence (a `Text`) for each field whose name ends in `tokens`: usually one, and two in a pair. A
-row's prefix is the common prefix of its sequences. Rows are sorted by prefix, and then indexed in that order.
+field of hard negatives has several. A row's prefix is the common prefix of its sequences. Rows are sorted by prefix,
+and then indexed in that order.
 """
 
 import itertools
@@ -14,7 +15,7 @@ import numpy as np
 import torch
 
 from accel.data.batching.costs import SHORTEST_SHARED_PREFIX, Packing, packed_cost
-from accel.data.collation import IGNORED_LABEL, Batch, Instance
+from accel.data.collation import IGNORED_LABEL, Batch, Instance, Sequences
 
 # Longest common prefixes (LCPs).
 #
@@ -78,9 +79,15 @@ def texts_of(row: Mapping[str, Any]) -> list[Text]:
     """Return the token sequences of an instance or of a padded batch's row. Empty if no field is named `*tokens`."""
     texts = []
     for key, value in row.items():
-        if not isinstance(key, str) or not key.endswith("tokens") or (tokens := _flat_integers(value)) is None:
+        if not isinstance(key, str) or not key.endswith("tokens"):
             continue
         side = key.removesuffix("tokens")
+        if (masks := row.get(f"{side}mask")) is not None and (isinstance(masks, Sequences) or _has_rows(masks)):
+            several = [texts_of({"tokens": own, "mask": mask}) for own, mask in zip(value, masks, strict=False)]
+            texts += [text for text in itertools.chain.from_iterable(several) if len(text.tokens)]
+            continue
+        if (tokens := _flat_integers(value)) is None:
+            continue
         mask = _flat_integers(row.get(f"{side}mask"), len(tokens))
         labels = _flat_integers(row.get(f"{side}labels"), len(tokens))
         places = np.empty(0, dtype=int) if labels is None else np.flatnonzero(labels != IGNORED_LABEL)
@@ -181,6 +188,10 @@ class PrefixTree:
 
 def _lcps_among(texts: Sequence[Text]) -> list[int]:
     return worthwhile_lcps(sorted_lcps([text.tokens for text in texts])[1]) if len(texts) > 1 else []
+
+
+def _has_rows(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.dim() == 2
 
 
 def _flat_integers(value: Any, length: int | None = None) -> np.ndarray | None:

@@ -9,6 +9,8 @@ import logging
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from accel.common.errors import ConfigurationError, DataError, did_you_mean, some_of
@@ -56,21 +58,37 @@ class FieldNames:
         return column
 
     def records(
-        self, path: str, columns: Sequence[str], encoding: str | None, content: str = "", marks: Collection[str] = ()
+        self,
+        path: str,
+        columns: Sequence[str],
+        encoding: str | None,
+        content: str = "",
+        marks: Collection[str] = (),
+        optional: Sequence[str] = (),
+        numbered: str = "",
     ) -> Iterator[Record]:
         """Read `columns`, and refuse a record that would lose something with its other fields.
 
         `content` is a pattern for the names of fields that bear content, and `marks` are those of `VERDICTS` and
-        `WEIGHTS` that this reader would have to obey.
+        `WEIGHTS` that this reader would have to obey. The values of the `optional` columns follow the others, and then
+        those of all fields whose names match the pattern `numbered`, which `content` must match too.
         """
 
         def matters(name: str) -> bool:
             name = fold_name(name)
             return name not in self.ignored and (name in marks or bool(content and re.fullmatch(content, name)))
 
+        @cache
+        def is_numbered(name: str) -> bool:
+            return bool(numbered and matters(name) and re.fullmatch(numbered, fold_name(name)))
+
         checked: dict[str, bool] = {}
-        for record in read_records(path, columns, encoding, also=matters):
+        for record in read_records(path, columns, encoding, optional, also=matters):
+            if further := [value for name, value in record.others.items() if is_numbered(name)]:
+                record = replace(record, values=(*record.values, *further))
             for name, value in record.others.items():
+                if is_numbered(name):
+                    continue
                 if name not in checked:
                     checked[name] = matters(name)
                     self.unread[path][name] = None

@@ -17,6 +17,7 @@ from accel.models.huggingface.sentence_modules import SentenceModules
 from accel.models.huggingface.tasks import TASKS, Objective
 from accel.models.huggingface.tasks.classifiers import trained_labels
 from accel.models.huggingface.tasks.embedding import Embedding
+from accel.models.huggingface.tasks.reranking import Reranking
 
 _ROWS_FOR_A_USUAL_NORM = 256
 _MIN_SHARE_OF_USUAL_NORM = 0.05
@@ -31,8 +32,9 @@ def describe_inputs(options: Mapping[str, Any]) -> ModelInputs:
             origin = find_origin(options["model_name"], options.get("revision"), bool(options.get("trust_remote_code")))
             config = configuration.changed(origin.read_config(), None, options.get("config") or {})
             positions = _positions(origin, config, objective) or NO_LIMIT
-            if issubclass(objective, Embedding):
-                own = SentenceModules.read(origin.settings_file)
+            if issubclass(objective, Embedding | Reranking):
+                read = SentenceModules.read if issubclass(objective, Embedding) else SentenceModules.read_cross_encoder
+                own = read(origin.settings_file)
                 positions = min(positions, own.longest or positions)
                 return ModelInputs(positions, positions, own.source_prefix, own.target_prefix, own.lowercases)
     except ConfigurationError:

@@ -31,6 +31,7 @@ _LAYERS = ("Dense", "LayerNorm", "Normalize")
 _MODULES = "modules.json"
 _TRANSFORMER_SETTINGS = "sentence_bert_config.json"
 _MODEL_SETTINGS = "config_sentence_transformers.json"
+_TOKENIZER_SETTINGS = "tokenizer_config.json"
 _POOLING_FOLDER = "1_Pooling"
 
 
@@ -52,6 +53,8 @@ class SentenceModules:
     default_prompt: str | None = None
     longest: int | None = None
     lowercases: bool = False
+    activation: str | None = None
+    """The dotted name of the class that a cross-encoder applies to its score."""
     unknown: str | None = None
     """The first module that can't be computed here."""
     files: tuple[str, ...] = ()
@@ -65,6 +68,29 @@ class SentenceModules:
             return _read(find)
         except (AttributeError, LookupError, TypeError) as error:
             raise ConfigurationError(f"{listing}: it or a module's config is malformed ({error!r}).") from None
+
+    @staticmethod
+    def read_cross_encoder(find: Find) -> "SentenceModules":
+        """Read what a `CrossEncoder` goes by. Of any other model, that is only its tokenizer's length."""
+        files = (_MODULES, _MODEL_SETTINGS, _TRANSFORMER_SETTINGS, _TOKENIZER_SETTINGS)
+        paths = list(map(find, files))
+        modules, settings, transformer, tokenizer = (read_json(Path(path)) if path else {} for path in paths)
+        try:
+            plain = SentenceModules(longest=tokenizer.get("model_max_length"), files=files)
+            if not modules or settings.get("model_type") != "CrossEncoder":
+                return plain
+            default = settings.get("default_prompt_name")
+            return replace(
+                plain,
+                prompts={default: settings["prompts"][default]} if default else {},
+                default_prompt=default,
+                longest=transformer.get("max_seq_length") or plain.longest,
+                lowercases=bool(transformer.get("do_lower_case")),
+                activation=settings.get("activation_fn"),
+                unknown=next(iter([*(module["type"] for module in modules[1:]), *_templated(transformer)]), None),
+            )
+        except (AttributeError, LookupError, TypeError) as error:
+            raise ConfigurationError(f"its sentence-transformers settings are malformed ({error!r}).") from None
 
     @property
     def source_prefix(self) -> str:
@@ -105,14 +131,7 @@ class SentenceModules:
         layers = self._exported_layers()
         kinds = {"": "Transformer", _POOLING_FOLDER: "Pooling"} | {name: layer.kind for name, layer in layers.items()}
         kinds[f"{len(kinds)}_Normalize"] = "Normalize"
-        modules = [
-            {"idx": number, "name": str(number), "path": path, "type": f"sentence_transformers.models.{kind}"}
-            for number, (path, kind) in enumerate(kinds.items())
-        ]
-        write_json(folder / _MODULES, modules)
-        write_json(folder / _TRANSFORMER_SETTINGS, {"max_seq_length": self.longest, "do_lower_case": self.lowercases})
-        prompts = {"prompts": self.prompts, "default_prompt_name": self.default_prompt} if self.prompts else {}
-        write_json(folder / _MODEL_SETTINGS, {"similarity_fn_name": "cosine", **prompts})
+        self._save_settings(folder, kinds, {}, {"similarity_fn_name": "cosine"})
 
         pooling: dict[str, Any] = {flag: mode in self.pooling for mode, flag in _FLAGS.items()}
         if self.pooling != tuple(mode for mode in _FLAGS if mode in self.pooling):
@@ -123,8 +142,42 @@ class SentenceModules:
             (folder / name).mkdir(exist_ok=True)
             write_json(folder / name / "config.json", config)
 
+    def save_cross_encoder(self, folder: Path) -> None:
+        """Write all that `CrossEncoder` needs to compute the same scores."""
+        settings = {"model_type": "CrossEncoder", "activation_fn": self.activation}
+        self._save_settings(folder, {"": "Transformer"}, {"transformer_task": "sequence-classification"}, settings)
+
+    def _save_settings(
+        self, folder: Path, kinds: dict[str, str], of_transformer: dict[str, Any], of_model: dict[str, Any]
+    ) -> None:
+        """`kinds` has the class of each module, by its folder."""
+        modules = [
+            {"idx": number, "name": str(number), "path": path, "type": f"sentence_transformers.models.{kind}"}
+            for number, (path, kind) in enumerate(kinds.items())
+        ]
+        write_json(folder / _MODULES, modules)
+        reading = {"max_seq_length": self.longest, "do_lower_case": self.lowercases}
+        write_json(folder / _TRANSFORMER_SETTINGS, reading | of_transformer)
+        prompts = {"prompts": self.prompts, "default_prompt_name": self.default_prompt} if self.prompts else {}
+        write_json(folder / _MODEL_SETTINGS, of_model | prompts)
+
     def _exported_layers(self) -> dict[str, Layer]:
         return {f"{number}_{layer.kind}": layer for number, layer in enumerate(self.layers, 2)}
+
+
+def pad_on_the_right(tokenizer: Any) -> None:
+    """Let whoever uses the export pad, and on the side on which the model was trained."""
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    tokenizer.padding_side = "right"
+    tokenizer.init_kwargs["padding_side"] = "right"
+
+
+def activation_class(dotted_name: str, owner: str) -> Any:
+    """Find one of torch's activations by its name. Nothing is imported, since the name comes from a model's files."""
+    package, _, name = str(dotted_name).rpartition(".")
+    if not package.startswith("torch.nn") or name not in ("Identity", *nn.modules.activation.__all__):
+        raise ConfigurationError(f"{owner} has the activation {dotted_name}, which is none of torch's.")
+    return getattr(nn, name)
 
 
 def _read(find: Find) -> SentenceModules:
@@ -155,8 +208,7 @@ def _read(find: Find) -> SentenceModules:
     named = pooling.get("pooling_mode") or flagged or "mean"
     modes = (named,) if isinstance(named, str) else tuple(named)
     transformer = load(_TRANSFORMER_SETTINGS)
-    if "message" in (transformer.get("modality_config") or {}):
-        unknown.append("a Transformer that wraps each text in its chat template")
+    unknown += _templated(transformer)
     settings = load(_MODEL_SETTINGS)
     return SentenceModules(
         pooling=modes,
@@ -164,11 +216,16 @@ def _read(find: Find) -> SentenceModules:
         layers=tuple(layers),
         prompts=settings.get("prompts") or {},
         default_prompt=settings.get("default_prompt_name"),
-        longest=transformer.get("max_seq_length") or load("tokenizer_config.json").get("model_max_length"),
+        longest=transformer.get("max_seq_length") or load(_TOKENIZER_SETTINGS).get("model_max_length"),
         lowercases=bool(transformer.get("do_lower_case")),
         unknown=next(iter([*unknown, *(mode for mode in modes if mode not in _FLAGS)]), None),
         files=tuple(files),
     )
+
+
+def _templated(transformer: dict[str, Any]) -> list[str]:
+    is_templated = "message" in (transformer.get("modality_config") or {})
+    return ["a Transformer that wraps each text in its chat template"] if is_templated else []
 
 
 def _takes_sentences(config: dict[str, Any]) -> bool:
@@ -202,10 +259,8 @@ class _Dense(nn.Module):
         super().__init__()
         sizes = config["in_features"], config["out_features"]
         self.linear = nn.Linear(*sizes, bias=config.get("bias", True))
-        package, _, name = config.get("activation_function", "torch.nn.Tanh").rpartition(".")
-        if not package.startswith("torch.nn") or name not in ("Identity", *nn.modules.activation.__all__):
-            raise ConfigurationError(f"its dense layer has the activation {package}.{name}, which is none of torch's.")
-        self.activation_function = getattr(nn, name)()
+        activation = config.get("activation_function", "torch.nn.Tanh")
+        self.activation_function = activation_class(activation, "its dense layer")()
         self.residual: nn.Module | None = None
         if config.get("use_residual"):
             self.residual = nn.Identity() if sizes[0] == sizes[1] else nn.Linear(*sizes, bias=False)

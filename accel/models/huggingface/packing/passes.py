@@ -217,6 +217,8 @@ class Text:
     """The number of examples, if there are fewer than rows: row `n` then belongs to example `n % examples`."""
     needs_all_tokens: bool = False
     """Whether unmasked tokens that no label depends on must be computed too."""
+    has_empty_rows: bool = False
+    """Whether a row that is all padding is an empty slot, whose result is not used."""
 
 
 @dataclass(frozen=True)
@@ -278,7 +280,7 @@ def _needed_lengths(text: Text) -> list[int] | None:
         if not torch.equal(text.mask != 0, ends <= lengths[:, None]):
             return None
     if text.labels is None or text.needs_all_tokens:
-        return lengths.tolist() if lengths.all() else None
+        return lengths.tolist() if text.has_empty_rows or lengths.all() else None
     if text.labels.shape != text.tokens.shape or not width:
         return None
 

@@ -10,6 +10,7 @@ from accel.models.huggingface.tasks.embedding import Embedding
 from accel.models.huggingface.tasks.language_models import CausalLm, MaskedLm, Seq2Seq
 from accel.models.huggingface.tasks.objective import Objective
 from accel.models.huggingface.tasks.preference import Preference
+from accel.models.huggingface.tasks.reranking import Reranking
 
 _CLASSES = (
     CausalLm,
@@ -20,6 +21,7 @@ _CLASSES = (
     Regression,
     Preference,
     Embedding,
+    Reranking,
 )
 TASKS: dict[str, type[Objective]] = {task.name: task for task in _CLASSES}
 TASK_KEYS = Variants("task", TASKS)
