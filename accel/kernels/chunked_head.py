@@ -72,13 +72,13 @@ def score(
     upcast_dtype = torch.promote_types(options.dtype, torch.float32)
     hiddens = [hidden.to(options.dtype) for hidden in hiddens]
     weights = [weight.to(options.dtype) for weight in weights]
-    gradients = _Gradients(hiddens, weights, wanted, upcast_dtype)
+    gradients = Gradients(hiddens, weights, wanted, upcast_dtype)
 
     is_target = labels != IGNORED_LABEL
     importance = (
         is_target.to(upcast_dtype) if importance is None else torch.where(is_target, importance.to(upcast_dtype), 0.0)
     )
-    columns, is_here = _columns(torch.where(is_target, labels, 0), len(weights[0]), options)
+    columns, is_here = label_columns(torch.where(is_target, labels, 0), len(weights[0]), options)
     nll = labels.new_empty(tokens, dtype=upcast_dtype)
     likeliest = labels.new_empty(tokens if with_argmax else 0)
 
@@ -102,7 +102,7 @@ def score(
     return torch.where(is_target, nll, 0.0), likeliest, gradients.finish(options.group)
 
 
-def _columns(labels: Tensor, words_here: int, options: HeadOptions) -> tuple[Tensor, Tensor]:
+def label_columns(labels: Tensor, words_here: int, options: HeadOptions) -> tuple[Tensor, Tensor]:
     """Return each label's column in this rank's logits, and whether this rank has it at all. Both are (tokens, 1)."""
     columns = (labels - options.first_word)[:, None]
     is_word = ((labels >= 0) & (labels < options.words))[:, None]
@@ -166,7 +166,7 @@ class _CompiledLogits:
     def reduce(self, with_argmax: bool, with_gradient: bool) -> _Reduced:
         shaping = (self.options.scale, self.options.cap)
         self._peak, total, best = _reduce_logits(self.products, *shaping, with_argmax)
-        own, _ = _logits_and_slope(self.products.gather(1, self.columns), *shaping)
+        own, _ = logits_and_slope(self.products.gather(1, self.columns), *shaping)
         return _Reduced(own, self._peak, total, best)
 
     def write_gradient(self, normalizer: Tensor, factor: Tensor) -> None:
@@ -176,7 +176,8 @@ class _CompiledLogits:
         )
 
 
-def _logits_and_slope(products: Tensor, scale: float, cap: float | None) -> tuple[Tensor, Tensor | float]:
+def logits_and_slope(products: Tensor, scale: float, cap: float | None) -> tuple[Tensor, Tensor | float]:
+    """Return the logits, in a new tensor of at least float32, and the derivative of their cap."""
     scaled = products.to(torch.promote_types(products.dtype, torch.float32)) * scale
     if cap is None:
         return scaled, 1.0
@@ -189,7 +190,7 @@ def _reduce_logits(
     products: Tensor, scale: float, cap: float | None, with_argmax: bool
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     torch._dynamo.mark_static(products, 1)  # for a known vocabulary, Inductor finds the peak and the sum in one pass
-    logits, _ = _logits_and_slope(products, scale, cap)
+    logits, _ = logits_and_slope(products, scale, cap)
     peak = logits.amax(1, keepdim=True)
     return peak, (logits - peak).exp().sum(1, keepdim=True), logits.argmax(1, keepdim=True) if with_argmax else None
 
@@ -199,7 +200,7 @@ def _overwrite_with_gradient(
     products: Tensor, labels: Tensor, peak: Tensor, normalizer: Tensor, factor: Tensor, scale: float, cap: float | None
 ) -> None:
     torch._dynamo.mark_static(products, 1)
-    logits, slope = _logits_and_slope(products, scale, cap)
+    logits, slope = logits_and_slope(products, scale, cap)
     is_label = torch.arange(products.shape[1], device=products.device) == labels
     products.copy_(((logits - peak).exp() * normalizer - is_label.to(logits.dtype)) * factor * slope)
 
@@ -222,7 +223,7 @@ def _over_ranks(reduced: _Reduced, is_here: Tensor, options: HeadOptions) -> tup
     return (highest - owns.sum(0) + total.log())[:, 0], likeliest, (peak - highest).exp() / total
 
 
-class _Gradients:
+class Gradients:
     """The gradients of the hidden states and the weights, accumulated over the chunks."""
 
     def __init__(

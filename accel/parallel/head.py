@@ -5,9 +5,11 @@ pass: three matrix products in all, as the plain head has. Where each token's NL
 backward pass recomputes the logits.
 
 `accel::head` is what a compiled graph holds. Each time it runs it reads the grad mode, autocast and `requires_grad`,
-and passes the outcome to `accel::head_forward` as arguments. `score_targets` is the entry point.
+and passes the outcome to `accel::head_forward` as arguments. `score_targets` is the entry point, and for distillation
+`sum_divergences`, whose gradient is always computed in the forward pass.
 """
 
+from dataclasses import astuple
 from typing import Any, NamedTuple, TypeGuard
 
 import torch
@@ -19,6 +21,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from accel.common import devices
 from accel.common.arithmetic import ceil_div
+from accel.kernels.chunked_divergence import Divergence, diverge
 from accel.kernels.chunked_head import HeadOptions, score
 
 # Every op takes the factors of the logits, and then the fields of `HeadOptions`, with the group's name for the group.
@@ -135,7 +138,41 @@ def _flops(hiddens: list[torch.Size], weights: list[torch.Size], *settings: Any,
     return sum(products) + sum(product for product, is_wanted in zip(products * 2, wanted, strict=True) if is_wanted)
 
 
-# The entry point.
+_TEACHER = "Tensor[] teacher_hiddens, Tensor[] teacher_weights, float teacher_scale, float? teacher_cap"
+_DIVERGENCE = "float temperature, bool is_reverse, int shared_words"
+
+
+@custom_op("accel::divergence", mutates_args=(), schema=f"({_SHARED}, {_TEACHER}, {_DIVERGENCE}) -> Tensor[]")
+def _divergence(hiddens: list[Tensor], weights: list[Tensor], labels: Tensor, *settings: Any) -> list[Tensor]:
+    """Return the sum of the divergences, the two other sums of `diverge`, and the `wanted` gradients."""
+    *options, wanted, teacher_hiddens, teacher_weights, scale, cap = settings[:-3]
+    models = (hiddens, weights), (teacher_hiddens, teacher_weights)
+    divergence = Divergence(*settings[-3:])
+    with torch.autocast(labels.device.type, enabled=False):
+        sums, gradients = diverge(*models, labels, _head_options(options), (scale, cap), divergence, wanted)
+    return [sums[0].clone(), sums[1:].clone(), *gradients]
+
+
+@_divergence.register_fake
+def _fake_divergence(
+    hiddens: list[Tensor], weights: list[Tensor], labels: Tensor, dtype: torch.dtype, *settings: Any
+) -> list[Tensor]:
+    wanted = next(setting for setting in settings if isinstance(setting, list))
+    sums = [labels.new_empty(shape, dtype=torch.promote_types(dtype, torch.float32)) for shape in ((), (2,))]
+    return [*sums, *_fake_gradients([*hiddens, *weights], wanted, dtype)]
+
+
+def _keep_gradients(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    ctx.is_early = True
+    ctx.set_materialize_grads(False)
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.save_for_backward(*output[2:])
+
+
+_divergence.register_autograd(_differentiate, setup_context=_keep_gradients)
+
+
+# The entry points.
 
 
 class Scores(NamedTuple):
@@ -164,23 +201,55 @@ def score_targets(
     and weight, whose product adds to the first. A weight that is a DTensor, sharded over the vocabulary, makes this
     collective: the ranks give the same hidden states and labels, and get the same scores.
     """
-    terms = [(hidden, weight)]
-    if update is not None:
-        terms.append(update)
-    if bias is not None:
-        terms.append((hidden.new_ones(hidden.shape[0], 1), bias[:, None]))
+    hiddens, weights, options = Logits(hidden, weight, bias, update, scale, cap).arguments()
+    return Scores(*head(hiddens, weights, labels, *options, summed, with_argmax))
 
-    words = weight.shape[0]
-    first_word = 0
-    group = None
-    if is_split_by_words(weight):
-        ranks = weight.device_mesh
-        first_word = ranks.get_local_rank() * ceil_div(words, ranks.size())
-        group = ranks.get_group().group_name
 
-    hiddens = [states for states, _ in terms]
-    weights = [matrix.to_local() if isinstance(matrix, DTensor) else matrix for _, matrix in terms]
-    return Scores(*head(hiddens, weights, labels, scale, cap, words, first_word, group, summed, with_argmax))
+class Logits(NamedTuple):
+    """Logits that are not computed yet. The fields are as in `score_targets`."""
+
+    hidden: Tensor
+    weight: Tensor
+    bias: Tensor | None = None
+    update: tuple[Tensor, Tensor] | None = None
+    scale: float = 1.0
+    cap: float | None = None
+
+    def arguments(self) -> tuple[list[Tensor], list[Tensor], tuple[Any, ...]]:
+        """Return an op's hidden states, this rank's weights, and its `_OPTIONS`."""
+        terms = [(self.hidden, self.weight)]
+        if self.update is not None:
+            terms.append(self.update)
+        if self.bias is not None:
+            terms.append((self.hidden.new_ones(self.hidden.shape[0], 1), self.bias[:, None]))
+
+        words = self.weight.shape[0]
+        first_word = 0
+        group = None
+        if is_split_by_words(self.weight):
+            ranks = self.weight.device_mesh
+            first_word = ranks.get_local_rank() * ceil_div(words, ranks.size())
+            group = ranks.get_group().group_name
+
+        weights = [matrix.to_local() if isinstance(matrix, DTensor) else matrix for _, matrix in terms]
+        return [states for states, _ in terms], weights, (self.scale, self.cap, words, first_word, group)
+
+
+def sum_divergences(student: Logits, teacher: Logits, labels: Tensor, divergence: Divergence) -> tuple[Tensor, Tensor]:
+    """Return the sum of the targets' divergences; and (2,), those of the student's NLL and of agreeing argmaxes.
+
+    The two weights have the same number of rows, and are split alike. The teacher gets no gradient.
+    """
+    hiddens, weights, options = student.arguments()
+    *factors, _ = teacher.arguments()
+    taught = [[factor.detach() for factor in each] for each in factors]
+    dtype = devices.autocast_dtype(labels.device) or hiddens[0].dtype
+    if dtype == torch.float16:  # a gradient would underflow without the loss's scale, which is not known yet
+        dtype = torch.float32
+    wanted = [torch.is_grad_enabled() and factor.requires_grad for factor in (*hiddens, *weights)]
+    settings = (teacher.scale, teacher.cap, *astuple(divergence))
+    total, others, *_ = _divergence(hiddens, weights, labels, dtype, *options, wanted, *taught, *settings)
+    return total, others
 
 
 def is_split_by_words(weight: Tensor) -> TypeGuard[DTensor]:

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from accel.common import devices
 from accel.models.huggingface.lora import reduced_inputs
-from accel.parallel.head import is_split_by_words, score_targets
+from accel.parallel.head import Logits, is_split_by_words, score_targets
 from accel.transforms.patching import Patch, patched
 
 # The smallest shows the scale, the largest the cap, and those between that there is nothing else.
@@ -33,7 +33,7 @@ class UnknownHead(Exception):
 
 @dataclass
 class Scored:
-    """Filled in when the model has run."""
+    """Filled in when the context of `scoring` ends."""
 
     nll: Tensor
     """The NLL of each target, (targets,), or their sum; 0 where the label is -100."""
@@ -77,40 +77,48 @@ class Head:
         `places` (targets,) says where each of `labels` is predicted, counting through all rows; a place may repeat.
         Without it, `labels` has an entry for each token. `summed` is faster, where all targets count alike.
         """
-        layer = model.get_submodule(self.layer)
         scored = Scored(labels.new_empty(0), labels.new_empty(0))
+
+        def score(hidden: Tensor) -> tuple[Tensor, ...]:
+            factors = self.logits(model, hidden)._asdict()
+            return tuple(score_targets(**factors, labels=labels.flatten(), summed=summed, with_argmax=with_argmax))
+
+        with self.replaced(model, places, score) as results:
+            yield scored
+        nll, scored.likeliest = results
+        scored.nll = nll.reshape(()) if summed else nll.flatten()
+
+    @contextmanager
+    def replaced(
+        self, model: Any, places: Tensor | None, function: Callable[[Tensor], tuple[Tensor, ...]]
+    ) -> Iterator[list[Tensor]]:
+        """Call the model once in this context, and `function` runs in the place of its output layer.
+
+        It gets the hidden states at `places`, (targets, width). The list that is yielded gets its results.
+        """
+        layer = model.get_submodule(self.layer)
+        results: list[Tensor] = []
 
         def keep_targets(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
             hidden = args[0].flatten(0, -2)  # (tokens, width)
             return (hidden if places is None else hidden.index_select(0, places))[None], *args[1:]
 
-        def score(hidden: Tensor) -> tuple[Tensor, Tensor]:
-            hidden = hidden.flatten(0, -2)  # (targets, width)
-            base = getattr(layer, "base_layer", layer)
-            nll, likeliest = score_targets(
-                hidden,
-                base.weight,
-                base.bias,
-                labels.flatten(),
-                scale=self.scale,
-                cap=self.cap,
-                summed=summed,
-                with_argmax=with_argmax,
-                update=_low_rank_update(layer, hidden),
-            )
-            return nll, likeliest
-
-        # Both leave the layer as its output, which FSDP hooks for the backward pass, and a later stage is sent.
-        def take_scores(module: nn.Module, args: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> Tensor:
-            nll, scored.likeliest = output
-            scored.nll = nll.reshape(()) if summed else nll.flatten()
-            return nll.reshape(1, -1, 1)
+        # They leave the layer as its output, which FSDP hooks for the backward pass, and a later stage is sent.
+        def take_results(module: nn.Module, args: tuple[Any, ...], output: tuple[Tensor, ...]) -> Tensor:
+            results.extend(output)
+            return output[0].reshape(1, -1, 1)
 
         with ExitStack() as contexts:
             contexts.enter_context(model.get_submodule(self.entry).register_forward_pre_hook(keep_targets))
-            contexts.enter_context(layer.register_forward_hook(take_scores))
-            contexts.enter_context(_running(layer, score))
-            yield scored
+            contexts.enter_context(layer.register_forward_hook(take_results))
+            contexts.enter_context(_running(layer, lambda hidden: function(hidden.flatten(0, -2))))
+            yield results
+
+    def logits(self, model: Any, hidden: Tensor) -> Logits:
+        """During a pass: return the factors of the model's logits for hidden states of (targets, width)."""
+        layer = model.get_submodule(self.layer)
+        base = getattr(layer, "base_layer", layer)
+        return Logits(hidden, base.weight, base.bias, _low_rank_update(layer, hidden), self.scale, self.cap)
 
 
 def _low_rank_update(layer: Any, hidden: Tensor) -> tuple[Tensor, Tensor] | None:
