@@ -186,24 +186,28 @@ def shortened(batch: dict[str, Any]) -> dict[str, Any]:
         rows = (labels == IGNORED_LABEL).all(1).long().argsort(stable=True)[:_ROWS]
     short = {name: value[rows] for name, value in batch.items()}
 
-    # The two sides of a pair are texts of their own.
+    # The two sides of a pair are texts of their own. Cut to their prompt, they would have no gradient to compare.
+    parting = None
+    if all(key in short and short[key].dim() == 2 for key in ("chosen_tokens", "rejected_tokens")):
+        chosen, rejected = short["chosen_tokens"], short["rejected_tokens"]
+        parting = chosen[:, : rejected.shape[1]] != rejected[:, : chosen.shape[1]]
     for side in ("", "chosen_", "rejected_"):
         if (tokens := short.get(f"{side}tokens")) is not None and tokens.dim() == 2:
             fields = [f"{side}{name}" for name in ("tokens", "labels", "mask", "token_types")]
             alike = {name: short[name] for name in fields if name in short and short[name].shape == tokens.shape}
-            places = _window(tokens, alike.get(f"{side}labels"))
+            own_labels = alike.get(f"{side}labels")
+            places = _window(tokens, parting if own_labels is None else own_labels != IGNORED_LABEL)
             short |= {name: value.gather(1, places) for name, value in alike.items()}
     return short
 
 
-def _window(tokens: torch.Tensor, labels: torch.Tensor | None) -> torch.Tensor:
-    """Return the indices around each row's first target: (rows, at most _LENGTH)."""
+def _window(tokens: torch.Tensor, matters: torch.Tensor | None) -> torch.Tensor:
+    """Return the indices around each row's first token that `matters`: (rows, at most _LENGTH)."""
     rows, length = tokens.shape
     width = min(length, _LENGTH)
     starts = tokens.new_zeros(rows, dtype=torch.long)
-    if labels is not None:
-        first_targets = (labels != IGNORED_LABEL).long().argmax(1)
-        starts = (first_targets - width // 2).clamp(0, length - width)
+    if matters is not None:
+        starts = (matters.long().argmax(1) - width // 2).clamp(0, length - width)
     return starts[:, None] + torch.arange(width, device=tokens.device)
 
 

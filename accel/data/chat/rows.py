@@ -120,6 +120,17 @@ class RowMaker:
             ids = self._encoder.encode(self.ending.close_whole(text) if ends_with_answer else text)
         return Row(ids, [range(1, len(ids))])
 
+    def whole_conversation(self, chat: Conversation) -> list[int]:
+        """Return the tokens of all that the template writes, also after the last end-of-turn token."""
+        with self._naming_special_tokens(chat):
+            if (rendered := self._markup.rendered_prompt(chat)) is not None:
+                self._row_after(rendered, chat)  # which refuses what can't follow such a prompt
+                alone = replace(chat, messages=[QUESTION, chat.messages[-1]], tools=None)
+                return self._encoder.encode(rendered + self._turns.turn(alone, 1).answer)
+            chat = self._as_text(chat)
+            checks.check_whole(self.template, chat)
+            return self._encoder.encode(self.template.render(chat))
+
     def prompt(self, chat: Conversation) -> Prompt:
         """Return the prompt for answering the last question, or all the messages that the record calls its prompt."""
         roles = [message["role"] for message in chat.messages]

@@ -25,7 +25,7 @@ from accel.data.chat.messages import says_nothing
 from accel.data.chat.rows import Row, RowMaker, TrainOn, trained_answers
 from accel.data.chat.template import ANSWER, QUESTION, sample
 from accel.data.collation import IGNORED_LABEL, Instance
-from accel.data.reader import NO_LIMIT, CutOff, DatasetReader, ModelInputs, Prompt
+from accel.data.reader import NO_LIMIT, CutOff, DatasetReader, ModelInputs, Prompt, Query
 from accel.data.readers.record_reader import Length, RecordReader
 from accel.data.sources.field_names import FieldNames, Fields
 from accel.data.sources.fields import fold_name
@@ -222,13 +222,24 @@ class PreferencesReader(ConversationReader):
 
     Without a `prompt`, it is the messages that both sides begin with. A pair is one row: `chosen_tokens`,
     `chosen_labels`, `rejected_tokens` and `rejected_labels`. Each side has the prompt, and `sequence_length` to itself.
+    For the task `reward` a side is the whole conversation, with a mask for its labels, and a longer pair is left out.
     """
+
+    _is_for_scores = False
+
+    def set_task(self, task: str | None) -> None:
+        self._is_for_scores = task == "reward"
+
+    def cache_key(self) -> object:
+        return super().cache_key(), self._is_for_scores
 
     def examples(self, record: Record, cuts: CutOff) -> Iterable[Instance]:
         if not is_to_be_trained(record.values[0], record.place):
             cuts.note(record.place, NOT_WANTED)
             return []
         better, worse = self._maker.prepared(*read_pair(record.values[0], record.place, self.field_names.ignored))
+        if self._is_for_scores:
+            return self._whole_sides(better, worse, cuts)
         chosen = self._row(better, cuts, may_be_empty=False)
         rejected = self._row(worse, cuts, may_be_empty=True)
         if chosen is None or rejected is None:
@@ -253,6 +264,16 @@ class PreferencesReader(ConversationReader):
             }
         ]
 
+    def instance(self, example: Instance) -> Instance:
+        sides = ("chosen", "rejected") if self._is_for_scores else ()
+        return example | {f"{side}_mask": np.ones_like(example[f"{side}_tokens"]) for side in sides}
+
+    def queries(self, path: str) -> Iterator[Any]:
+        """For a reward model, ask for a conversation's score, or for those of a pair's two sides."""
+        return (
+            map(self._to_score, self._records(path, every_row=True)) if self._is_for_scores else super().queries(path)
+        )
+
     def holds_pairs(self, path: str) -> bool:
         """Whether the file begins with a pair, and not with a chat that has one answer."""
         return all(is_pair(record.values[0]) for record in islice(self._records(path, every_row=False), 1))
@@ -263,6 +284,32 @@ class PreferencesReader(ConversationReader):
     def padded_length(self, instances: Sequence[Instance]) -> int:
         """Both sides go through the model as one batch."""
         return 2 * max(len(instance[key]) for instance in instances for key in ("chosen_tokens", "rejected_tokens"))
+
+    def _whole_sides(self, better: Conversation, worse: Conversation, cuts: CutOff) -> list[Instance]:
+        answers = trained_answers(better)
+        if not self.train_on_empty_answers and all(says_nothing(better.messages[index]) for index in answers):
+            cuts.note(better.place, NO_ANSWER)
+            return []
+        chosen, rejected = map(self._maker.whole_conversation, (better, worse))
+        # The score is read at the last token, so a side that was cut would be scored for something else.
+        if max(len(chosen), len(rejected)) > self.sequence_length:
+            cuts.note(better.place, "left out {} with a side that is longer than `sequence_length`")
+            return []
+        if chosen == rejected:
+            cuts.note(better.place, "left out {} whose two sides are the same")
+            return []
+        return [{"chosen_tokens": chosen, "rejected_tokens": rejected}]
+
+    def _to_score(self, record: Record) -> Query:
+        arguments = record.values[0], record.place, self.field_names.ignored
+        chats = read_pair(*arguments) if is_pair(record.values[0]) else [read_conversation(*arguments)]
+        texts = [self._maker.whole_conversation(chat) for chat in self._maker.prepared(*chats)]
+        if (longest := max(map(len, texts))) > (self.model_inputs.positions or NO_LIMIT):
+            raise DataError(
+                f"{record.place}: has {longest:,} tokens, and the model has positions for "
+                f"{self.model_inputs.positions:,}. A score is for a whole conversation, so shorten it."
+            )
+        return Query(record.place, [{"tokens": ids, "mask": [1] * len(ids)} for ids in texts], id=record.id)
 
     def _row(self, chat: Conversation, cuts: CutOff, may_be_empty: bool) -> Row | None:
         rows = self._rows(chat, cuts, may_be_empty)

@@ -252,7 +252,7 @@ def _sample(model: Any, task: PackableTask, tokens: Tensor | None, with_types: b
     kinds = getattr(model.config, "type_vocab_size", None) or 2
     types = (positions >= _PREFIX + 1).long().clamp(max=kinds - 1) * mask if with_types else None
     if not task.predicts_tokens:
-        return Text(padded, mask.long(), types)
+        return Text(padded, mask.long(), types, is_causal=task.is_causal)
     # Rows that share a token give it different labels.
     labels = torch.tensor(words)[torch.arange(padded.numel()).view_as(padded) % len(words)]
     labels = labels.masked_fill(~mask | (positions == 0) & task.is_causal, IGNORED_LABEL)

@@ -27,6 +27,9 @@ class StepModels:
     """The one that trains."""
     reference: Callable[[], AbstractContextManager[Any]]
     """Yields the model as it was loaded, if the task `needs_reference`. It may be the policy with its adapters off."""
+    teacher: Any = None
+    teacher_pass: PackedPass | None = None
+    """The step's packed pass, with the teacher's head and way of counting positions."""
 
 
 class Objective(nn.Module, PackableTask):
@@ -49,6 +52,8 @@ class Objective(nn.Module, PackableTask):
     """Whether a pretrained model is expected to come without this task's head."""
     needs_reference = False
     """Whether the loss compares the model with itself as it was loaded."""
+    keeps_own_dropout = True
+    """Whether the model has its config's rates of dropout unless `dropout` is set."""
     generates = False
     rollout: Rollout | None = None
     """Set by a task that trains on the model's own samples."""

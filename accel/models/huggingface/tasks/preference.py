@@ -1,6 +1,10 @@
-"""Direct preference optimisation: Rafailov et al., 2023, https://arxiv.org/abs/2305.18290."""
+"""The tasks that learn from pairs of answers: reward models, and direct preference optimisation (DPO).
+
+For DPO, see Rafailov et al., 2023, https://arxiv.org/abs/2305.18290.
+"""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -10,8 +14,10 @@ from pydantic import PositiveFloat
 from accel.common.errors import ConfigurationError
 from accel.data.collation import IGNORED_LABEL
 from accel.data.reader import DatasetReader
+from accel.models.huggingface import configuration
 from accel.models.huggingface.packing.interface import one_text_a_row
 from accel.models.huggingface.packing.passes import PackedPass, Text
+from accel.models.huggingface.tasks.classifiers import Regression
 from accel.models.huggingface.tasks.language_models import CausalLm
 from accel.models.huggingface.tasks.objective import StepModels
 from accel.parallel.dropout.places import TokenPlaces, placed
@@ -68,19 +74,10 @@ class Preference(CausalLm):
 
         # Taking the difference token by token spares float32 the difference of two long sums.
         rewards = self.beta * (policy_scores - reference_scores).sum(-1)  # (2 * pairs,)
-        margins = rewards[:pairs] - rewards[pairs:]  # (pairs,)
-        # Between sides that are the same the margin is only rounding, whose sign depends on the layout.
-        is_won = (margins > 0) & _sides_differ(text, pairs)
-        counts = {
-            "pairs": torch.ones_like(margins).sum(),
-            "won_pairs": is_won.sum(),
-            "margins": margins.detach().sum(),
-        }
-        return {"loss": -F.logsigmoid(margins).mean(), "counts": counts}
+        return _pair_loss(rewards, _sides_differ(text, pairs))
 
     def summarize(self, counts: dict[str, Any]) -> dict[str, float]:
-        pairs = max(counts["pairs"], 1)
-        return {"reward_accuracy": counts["won_pairs"] / pairs, "reward_margin": counts["margins"] / pairs}
+        return _pair_metrics(counts)
 
     def _log_probabilities(self, model: Any, text: Text, packed: PackedPass | None) -> torch.Tensor:
         """Return the log-probability of each target, and 0 elsewhere: (rows, length)."""
@@ -90,6 +87,65 @@ class Preference(CausalLm):
         if packed.targets is not None:
             nll = nll.new_zeros(text.labels.numel()).index_copy(0, packed.targets, nll)
         return -nll.view(text.labels.shape)
+
+
+class Reward(Regression):
+    """A reward model. A row is a pair of whole conversations, and the model's sequence classifier scores each."""
+
+    name = "reward"
+    reader_names = ("preferences",)
+    fields = ("chosen_tokens", "chosen_mask", "rejected_tokens", "rejected_mask")
+    has_texts_that_begin_alike = True
+    keeps_own_dropout = False
+
+    def prepare(self, model: Any, reader: DatasetReader | None) -> None:
+        super().prepare(model, reader)
+        # Only a decoder's sides can share their prompt. The check of packing confirms that it attends causally.
+        text = configuration.text_part(model.config)
+        is_bidirectional = getattr(text, "use_bidirectional_attention", None) in (True, "all")
+        vars(self)["is_causal"] = hasattr(model, "score") and not is_bidirectional
+        # The head skips only the config's padding, so the export's tokenizer must pad with that token.
+        tokenizer = getattr(getattr(reader, "tokenizer", None), "inner", None)
+        if tokenizer is not None and tokenizer.pad_token_id != self._pad_id and self._pad_id < len(tokenizer):
+            tokenizer.pad_token = tokenizer.convert_ids_to_tokens(self._pad_id)
+
+    def loss_weight(self, batch: dict[str, Any]) -> float:
+        return len(batch["chosen_tokens"])
+
+    def texts(self, batch: Mapping[str, Any]) -> dict[str, Text]:
+        tokens, mask = (_stacked(batch[f"chosen_{key}"], batch[f"rejected_{key}"], 0) for key in ("tokens", "mask"))
+        return {"tokens": Text(tokens, mask, is_causal=self.is_causal, examples=batch["chosen_tokens"].shape[0])}
+
+    def step(self, models: StepModels, batch: dict[str, torch.Tensor], packed: PackedPass | None) -> dict[str, Any]:
+        """Return the `loss` and `counts` of pairs; or for plain `tokens`, their scores as `logits` of (rows, 1)."""
+        if "tokens" in batch:
+            return super().step(models, batch, packed)
+        text = self.texts(batch)["tokens"]
+        inputs = self.inputs(text.tokens, text.mask, None)
+        examples = torch.arange(batch["chosen_tokens"].shape[0], device=text.tokens.device).repeat(2)
+        joining = packed.joining_in_body(models.policy, ["tokens"]) if packed else nullcontext()
+        with placed(TokenPlaces(examples[:, None])), joining:
+            scores = models.policy(**inputs).logits.float().squeeze(-1)  # (2 * pairs,)
+        chosen, rejected = inputs["input_ids"].chunk(2)
+        return _pair_loss(scores, (chosen != rejected).any(-1))
+
+    def summarize(self, counts: dict[str, Any]) -> dict[str, float]:
+        return _pair_metrics(counts)
+
+
+def _pair_loss(rewards: torch.Tensor, sides_differ: torch.Tensor) -> dict[str, Any]:
+    """Return the mean of -log sigmoid(chosen - rejected), and the counts. `rewards` has the chosen sides first."""
+    chosen, rejected = rewards.chunk(2)
+    margins = chosen - rejected  # (pairs,)
+    # Between sides that are the same the margin is only rounding, whose sign depends on the layout.
+    is_won = (margins > 0) & sides_differ
+    counts = {"pairs": torch.ones_like(margins).sum(), "won_pairs": is_won.sum(), "margins": margins.detach().sum()}
+    return {"loss": -F.logsigmoid(margins).mean(), "counts": counts}
+
+
+def _pair_metrics(counts: dict[str, Any]) -> dict[str, float]:
+    pairs = max(counts["pairs"], 1)
+    return {"reward_accuracy": counts["won_pairs"] / pairs, "reward_margin": counts["margins"] / pairs}
 
 
 def _sides_differ(text: Text, pairs: int) -> torch.Tensor:
