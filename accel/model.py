@@ -89,6 +89,8 @@ class Model(torch.nn.Module, Registrable):
     """For a model that trains on its own samples of the reader's prompts: how they are drawn, and made into rows."""
     validation_metric = "-loss"
     """The trainer's `validation_metric`, unless that is set."""
+    unsaved_prefixes: tuple[str, ...] = ()
+    """Checkpoints leave out the frozen tensors whose names start so. The constructor must load and check those."""
     packs_by_default = True
     """False in the plain model that `accel verify` compares a layout with."""
 

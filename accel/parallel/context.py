@@ -89,12 +89,10 @@ class ContextSplit:
 
 def _check_heads(model: Any, size: int, tensor_parallel: int) -> None:
     counts = model.tensor_parallel_counts() if hasattr(model, "tensor_parallel_counts") else {}
-    heads = counts.get("attention heads")
-    if heads is None or heads % tensor_parallel or heads // tensor_parallel % size == 0:
-        return
-    own_heads = heads // tensor_parallel
-    sizes = ", ".join(str(fitting) for fitting in range(1, own_heads + 1) if own_heads % fitting == 0)
-    left = f" that tensor_parallel ({tensor_parallel}) leaves each rank" if tensor_parallel > 1 else ""
-    raise ConfigurationError(
-        f"{_PLACE}: {size} doesn't divide the {own_heads} attention heads{left}. These do: {sizes}."
-    )
+    for noun, heads in counts.items():
+        own_heads = heads // tensor_parallel
+        if not noun.startswith("attention heads") or heads % tensor_parallel or own_heads % size == 0:
+            continue
+        sizes = ", ".join(str(fitting) for fitting in range(1, own_heads + 1) if own_heads % fitting == 0)
+        left = f" that tensor_parallel ({tensor_parallel}) leaves each rank" if tensor_parallel > 1 else ""
+        raise ConfigurationError(f"{_PLACE}: {size} doesn't divide the {own_heads} {noun}{left}. These do: {sizes}.")

@@ -50,6 +50,8 @@ class WeightSorter:
         self._ranks = Ranks()
         # A buffer that is made later may be known to some ranks only, and goes into a rank's file.
         self._names: list[str] = self._ranks.broadcast(sorted(wrapped.catalog().tensors))
+        self._unsaved = {MODEL + name for name in wrapped.catalog().names() if name.startswith(model.unsaved_prefixes)}
+        self._names = [name for name in self._names if MODEL + name not in self._unsaved]
         self._adapter = model.describe_adapter()
         self._nf4_names = [MODEL + name for name in packed_names(model, wrapped.catalog())]
         self._base_matches: dict[tuple[str, Region, bool], tuple[int, bool]] = {}
@@ -67,6 +69,7 @@ class WeightSorter:
         """
         names = self._names
         state = replace(state, catalog=marked_as_nf4(state.catalog, self._nf4_names, "The model"))
+        state = state.without(self._unsaved)
         own_storage = self._own_storage(state)
         table = self._ranks.table([own_storage.get(name, _Storage.BASE) for name in names])  # (ranks, tensors)
         storage = dict(zip(names, table.amax(0).tolist(), strict=True))

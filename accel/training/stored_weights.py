@@ -75,7 +75,7 @@ def load_initial_weights(model: Model, wrapped: DdpWrappedModel, location: str) 
     )
 
     missing, unexpected = wrapped.load_weights(weights, strict=False)
-    if len(missing) == len(wrapped.catalog().names()):
+    if len(missing) == sum(not name.startswith(model.unsaved_prefixes) for name in wrapped.catalog().names()):
         raise ConfigurationError(
             f"trainer.initial_weights: {location} has none of the model's tensors. "
             f"It has {some_of(unexpected, 3)}, and the model has {some_of(missing, 3)}."

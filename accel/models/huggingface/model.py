@@ -4,6 +4,7 @@ import inspect
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
@@ -17,6 +18,7 @@ from accel.checkpoint.base import Base
 from accel.checkpoint.pretrained_layout import SENTENCE_PREFIX
 from accel.checkpoint.sources import HUGGINGFACE_FILES, HUGGINGFACE_PREFIX
 from accel.checkpoint.tensors import TensorSource, plain_name
+from accel.common.config.blueprint import located
 from accel.common.devices import HOST
 from accel.common.errors import ConfigurationError, some_of
 from accel.common.storage.kept_files import next_copy, run_has_all_weights, run_has_begun
@@ -30,7 +32,9 @@ from accel.models.huggingface.loading import add_embeddings, build, check_quanti
 from accel.models.huggingface.lora import Adapters, LoraSettings
 from accel.models.huggingface.packing.packer import Packer
 from accel.models.huggingface.tasks import TASK_KEYS, TASKS, build_task, check_ability
+from accel.models.huggingface.tasks.distillation import Distillation
 from accel.models.huggingface.tasks.objective import StepModels
+from accel.models.huggingface.teacher import Teacher, load_teacher
 from accel.models.huggingface.weights import (
     FrozenStorage,
     adopt,
@@ -58,7 +62,7 @@ else:
 class HuggingfaceModel(Model):
     """A transformers model, by its name on the hub or its folder, with the head for `task`.
 
-    `dropout` replaces every dropout rate; unset, it is 0 in DPO and on samples, and else `'own'`: the model's.
+    `dropout` replaces every dropout rate; unset, it is 0 on preferences and on samples, and else `'own'`: the model's.
     `config` replaces any other entries of the model's config. Without `pretrained`, weights start at random.
     `revision` and `trust_remote_code` are as in transformers. For `causal_lm`, each of `labels` is the token after the
     one at its place. `lora` freezes the model and trains adapters. Frozen weights are held in `frozen_dtype`; unset,
@@ -91,7 +95,7 @@ class HuggingfaceModel(Model):
         self.rollout = self.objective.rollout
         self.validation_metric = self.objective.validation_metric
         # With dropout, the policy would differ from its reference at the start, and from what has drawn its samples.
-        if dropout is None and (self.objective.needs_reference or self.rollout):
+        if dropout is None and (self.objective.needs_reference or self.rollout or not self.objective.keeps_own_dropout):
             dropout = 0.0
         rate = None if dropout == "own" else dropout
         accelerator = ddp_accelerator or DdpAccelerator()
@@ -152,9 +156,16 @@ class HuggingfaceModel(Model):
 
         self.pretrained = adopt(model, accelerator, self._frozen, unread, is_mapped=reads_weights).train()
         self.reference = adopt(copy, accelerator, self._frozen, unread, is_mapped=reads_weights) if needs_copy else None
+        self._teacher: Teacher | None = None
+        if isinstance(self.objective, Distillation) and self.objective.teacher_name:
+            name, commit = self.objective.teacher_name, self.objective.teacher_revision
+            with located("teacher"):
+                teacher = load_teacher(name, commit, model, origin, dataset_reader, frozen_type)
+            self.objective.words = teacher.words
+            self._adopt_teacher(teacher, accelerator)
         self.hold_frozen()
         if frozen_type == "nf4":
-            warn_of_unquantized(self.pretrained if self.reference is None else self.reference)
+            warn_of_unquantized(list(self._models().values())[-1])
 
         self._reads_weights = reads_weights
         self._describe()
@@ -164,7 +175,14 @@ class HuggingfaceModel(Model):
     @staticmethod
     def describe_inputs(options: Mapping[str, Any]) -> ModelInputs:
         # A subclass may have other options.
-        return reader_checks.describe_inputs(options) if {"model_name", "task"} <= options.keys() else ModelInputs()
+        if not {"model_name", "task"} <= options.keys():
+            return ModelInputs()
+        inputs = reader_checks.describe_inputs(options)
+        if options["task"] == Distillation.name and options.get("teacher") and inputs.positions:
+            theirs = {"model_name": options["teacher"], "revision": options.get("teacher_revision"), "config": None}
+            limit = reader_checks.describe_inputs({**options, **theirs}).positions
+            return replace(inputs, positions=min(inputs.positions, limit or inputs.positions))
+        return inputs
 
     def forward(
         self,
@@ -181,12 +199,15 @@ class HuggingfaceModel(Model):
         batch = {name: value for name, value in given.items() if value is not None}
         self.objective.refuse_unknown_fields(batch)
         models = StepModels(self.pretrained, self._as_reference)
+        if self._teacher:
+            its_pass = self._packer.read(packed, self.teacher, of_teacher=True)
+            models = replace(models, teacher=self.teacher, teacher_pass=its_pass)
         return self.objective.step(models, batch, self._packer.read(packed, self.pretrained))
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
-        if self.reference is not None:
-            self.reference.eval()
+        for frozen in list(self._models().values())[1:]:
+            frozen.eval()
         return self
 
     def loss_weight(self, batch: dict[str, Any]) -> float:
@@ -258,7 +279,8 @@ class HuggingfaceModel(Model):
         return {f"{prefix}.{name}": style for prefix, plan in plans.items() for name, style in plan.items()}
 
     def tensor_parallel_counts(self) -> dict[str, int]:
-        return configuration.counts_of(self.pretrained)
+        theirs = configuration.counts_of(self.teacher) if self._teacher else {}
+        return configuration.counts_of(self.pretrained) | {f"{noun} of the teacher": theirs[noun] for noun in theirs}
 
     def trial_batch(self, batch: dict[str, Any]) -> dict[str, Any]:
         return shortened(batch)
@@ -272,9 +294,9 @@ class HuggingfaceModel(Model):
             self._describe()
 
     def hold_frozen(self) -> None:
-        if self._frozen is not None:
-            for model in self._models().values():
-                hold_frozen(model, self._frozen)
+        for name, model in self._models().items():
+            if storage := self._teacher.storage if self._teacher and name == "teacher" else self._frozen:
+                hold_frozen(model, storage)
 
     def describe_base(self) -> Base | None:
         return self._base
@@ -298,8 +320,16 @@ class HuggingfaceModel(Model):
 
     def _models(self) -> dict[str, Any]:
         """Return the transformers models by their attributes' names, the one that trains first."""
-        models = {"pretrained": self.pretrained, "reference": self.reference}
+        models = {"pretrained": self.pretrained, "reference": self.reference, "teacher": self._teacher and self.teacher}
         return {name: model for name, model in models.items() if model is not None}
+
+    def _adopt_teacher(self, teacher: Teacher, accelerator: DdpAccelerator) -> None:
+        self._teacher = teacher
+        self._packer.add_teacher(teacher.model, teacher.task)
+        self.teacher = adopt(teacher.model, accelerator, teacher.storage, teacher.unread, teacher.is_mapped)
+        self.unsaved_prefixes = ("teacher.",)
+        limits = (self.longest_input, configuration.longest_input(teacher.model))
+        self.longest_input = min(filter(None, limits), default=None)
 
     def _note_limits(self, model: Any, reader: DatasetReader | None) -> None:
         self.longest_input = configuration.longest_input(model)
@@ -309,7 +339,7 @@ class HuggingfaceModel(Model):
 
     def _describe(self) -> None:
         """Record the base and the adapter now, since a backend changes the names in the state dict."""
-        names = [name for name in self.state_dict() if not name.startswith(SENTENCE_PREFIX)]
+        names = [name for name in self.state_dict() if not name.startswith((SENTENCE_PREFIX, *self.unsaved_prefixes))]
         # Without adapters the policy trains, and only its copy stays as it was loaded.
         kept = names if self._adapters else list(filter(is_of_reference, names))
         self._base: Base | None = None
