@@ -78,7 +78,7 @@ class RowSample:
     def of(loader: DataLoader, packing: Packing, is_on_host: bool) -> "RowSample":
         step_rows = loader.settings.global_batch_size or 1
         count = max(min(_MOST_SAMPLED_STEPS, _MOST_SAMPLED_ROWS // step_rows), 1)
-        steps = list(itertools.islice(loader.order.cycle(Position()), count))
+        steps = list(itertools.islice(loader.row_order.cycle(Position()), count))
         # An epoch's last step may be short.
         lengths = [list(step.lengths) for step in steps if len(step.lengths) == len(steps[0].lengths)]
         return RowSample(
@@ -296,7 +296,7 @@ def _longest_with_targets(model: nn.Module, loader: DataLoader) -> Instance:
 
     def candidates() -> Iterator[Instance]:
         yield from loader.longest_rows
-        yield from sorted(next(loader.order.samples(_ROWS_SEARCHED_FOR_TARGETS)), key=reader.length, reverse=True)
+        yield from sorted(next(loader.row_order.samples(_ROWS_SEARCHED_FOR_TARGETS)), key=reader.length, reverse=True)
 
     with seeded(0):
         rows = (reader.randomize(row, (0,)) for row in candidates())

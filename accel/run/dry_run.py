@@ -16,6 +16,7 @@ from accel.common.errors import AccelError
 from accel.common.logs import silenced
 from accel.costs.memory import describe_bytes
 from accel.costs.pricing import CostContext, Hardware
+from accel.data.sources.corpus import sets_of
 from accel.planning.search import Ranking, Search
 from accel.planning.survey import Pins, Sizing, Survey
 from accel.run.auto_backend import predict_ranking
@@ -212,9 +213,10 @@ def _describe_data(plan: PlannedRun, step_rows: int) -> str:
         "test": experiment.test_data_path if experiment.evaluate_on_test else None,
     }
     for purpose, path in paths.items():
-        if path:
-            size = experiment.evaluation_loader(plan.loader.reader, path, plan.world_size, step_rows).order.size
-            parts.append(f"{size:,} for {purpose}" if size else f"a stream for {purpose}")
+        for name, of_set in sets_of(path).items():
+            size = experiment.evaluation_loader(plan.loader.reader, of_set, plan.world_size, step_rows).order.size
+            use = f"{purpose} ({name})" if name else purpose
+            parts.append(f"{size:,} for {use}" if size else f"a stream for {use}")
     return ", ".join(parts)
 
 
