@@ -1,11 +1,10 @@
 """The base class of models."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 from accel.checkpoint.adapter import Adapter
 from accel.checkpoint.base import Base
@@ -16,42 +15,8 @@ from accel.data.batching.costs import Packing
 from accel.data.microbatches import default_loss_weight
 from accel.data.reader import ModelInputs
 from accel.data.rollouts import Rollout
-
-
-def generation_budget(prompt: Sequence[int], max_new_tokens: int, longest_input: int | None) -> int:
-    """Return how many tokens can be generated. The last is never fed to the model, so it needs no position."""
-    if longest_input is None:
-        return max_new_tokens
-    return max(0, min(max_new_tokens, longest_input - len(prompt) + 1))
-
-
-@torch.no_grad()
-def _generate_greedily(
-    model: nn.Module,
-    prompts: Sequence[Sequence[int]],
-    max_new_tokens: int,
-    stop_tokens: Collection[int],
-    longest_input: int | None,
-) -> list[list[int]]:
-    """Generate without a KV cache, rerunning the sequence for each token. A causal model ignores right padding."""
-    device = next(model.parameters()).device
-    answers: list[list[int]] = [[] for _ in prompts]
-    budgets = [generation_budget(prompt, max_new_tokens, longest_input) for prompt in prompts]
-    going = [row for row, budget in enumerate(budgets) if budget]
-
-    while going:
-        texts = [torch.tensor([*prompts[row], *answers[row]], device=device) for row in going]
-        tokens = nn.utils.rnn.pad_sequence(texts, batch_first=True)  # (rows, length)
-        # Not through its hooks: the caller of a sharded model is inside them already.
-        logits = model.forward(tokens=tokens)["logits"]  # (rows, length, vocabulary)
-        ends = [len(text) - 1 for text in texts]
-        choices = logits[list(range(len(texts))), ends].argmax(-1).tolist()
-
-        continued = [(row, token) for row, token in zip(going, choices, strict=True) if token not in stop_tokens]
-        for row, token in continued:
-            answers[row].append(token)
-        going = [row for row, _ in continued if len(answers[row]) < budgets[row]]
-    return answers
+from accel.decoding.decoder import Decoder, RerunningDecoder
+from accel.decoding.sampling import GREEDY, Request
 
 
 class Model(torch.nn.Module, Registrable):
@@ -132,11 +97,14 @@ class Model(torch.nn.Module, Registrable):
 
         `stop_tokens` add to its own. By default, `forward(tokens=...)` must give the `logits` of the token after each.
         """
-        ends = [*self.stop_tokens, *stop_tokens]
-        batches = [prompts] if self.alone_above is None else [[prompt] for prompt in prompts]
-        return [
-            row for each in batches for row in _generate_greedily(self, each, max_new_tokens, ends, self.longest_input)
-        ]
+        device = next((parameter.device for parameter in self.parameters()), HOST)
+        decoder = self.decoder(device, max(map(len, prompts), default=0) + max_new_tokens)
+        requests = [Request(prompt, stop_tokens=stop_tokens) for prompt in prompts]
+        return [samples[0].answer for samples in decoder.generate(requests, max_new_tokens, GREEDY)]
+
+    def decoder(self, device: torch.device, longest: int) -> Decoder:
+        """Return what runs the model's passes in generation, for texts that grow to at most `longest` tokens."""
+        return RerunningDecoder(self, device)
 
     def find_batch_dependence(self, example: dict[str, Any]) -> tuple[int, str] | None:
         """Return `alone_above` and its reason, if the model knows of one that the trainer's probe may not see."""

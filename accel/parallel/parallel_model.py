@@ -31,7 +31,7 @@ from accel.parallel.pipeline.replay import absent_weight
 from accel.parallel.pipeline.stage import Step, Work
 from accel.parallel.pipeline.whole_model import Borrowing, StageModule, needs_example, with_backward
 from accel.parallel.rank_mesh import Group, RankMesh
-from accel.parallel.sharded_model import ShardedWrappedModel
+from accel.parallel.sharded_model import ShardedWrappedModel, in_place_of_forward
 from accel.parallel.split_check import check_plan
 from accel.parallel.state import gradients
 from accel.parallel.state.optimizers import (
@@ -212,9 +212,8 @@ class ParallelModel(ShardedWrappedModel):
         return finer
 
     def call_module(self, function: Callable[[nn.Module], T]) -> T:
-        context = self.parts.splits.context
         if self.parts.stage is None:
-            with self._checking_order(), nullcontext() if context is None else context.suspended():
+            with self._checking_order(), self._whole_rows():
                 return super().call_module(function)
 
         # Every rank runs the whole model, and is lent each weight for as long as an operation uses it.
@@ -225,6 +224,35 @@ class ParallelModel(ShardedWrappedModel):
         restored = self.outline.snapshot.restored(absent)
         with restored as model, self.parts.splits.suspended(), torch.compiler.set_stance("force_eager"), borrowing:
             return function(model)
+
+    @property
+    def has_stages(self) -> bool:
+        return self.parts.stage is not None
+
+    def runs_in_stages(self, caching: Sequence[nn.Module] | None) -> bool:
+        """Only one stage runs a closed module. What any other keeps, later stages would be sent with each token."""
+        if self.parts.stage is None or caching is None:
+            return False
+        closed = map(self.module.get_submodule, self.parts.stage.placement.closed)
+        return {part for module in closed for part in module.modules()}.issuperset(caching)
+
+    def pass_through_stages(
+        self, forward: Callable[[], torch.Tensor], finish: Callable[[torch.Tensor], torch.Tensor], like: torch.Tensor
+    ) -> torch.Tensor:
+        stage, model = self.parts.stage, self.module
+        assert stage is not None
+        # Past the model's hooks, which expect a batch. `forward` is looked up once it has been patched.
+        call = partial(in_place_of_forward, lambda **unused: model.forward(), model, lambda model: forward())
+        with self._checking_order(), self._whole_rows():
+            output = stage.infer(call)
+        result = like if output is None else finish(output)
+        if stage.pipeline:
+            dist.broadcast(result, group=stage.pipeline.device, group_src=self.parts.mesh.stages - 1)
+        return result
+
+    def _whole_rows(self) -> AbstractContextManager[None]:
+        context = self.parts.splits.context
+        return nullcontext() if context is None else context.suspended()
 
     def _lend(self, name: str, info: TensorInfo) -> torch.Tensor:
         """Collective. Return a whole weight."""

@@ -24,7 +24,7 @@ from accel.parallel.wrapped_model import DdpWrappedModel, LoadStateDictReturnTyp
 from accel.transforms.patching import Forward, Patch, patched
 
 
-def in_place_of_forward(wrapper: nn.Module, module: nn.Module, function: Callable[[nn.Module], T]) -> T:
+def in_place_of_forward(wrapper: Callable[..., Any], module: nn.Module, function: Callable[[nn.Module], T]) -> T:
     """Call `wrapper`, and have `function(module)` run where the wrapper would run the module's `forward`.
 
     The backend sees one long forward pass: it gathers the module's own weights once, and a block's for each call.

@@ -280,6 +280,24 @@ class DdpWrappedModel:
         """
         return function(self.module)
 
+    @property
+    def has_stages(self) -> bool:
+        """Whether `call_module` must lend each rank the weights of other stages."""
+        return False
+
+    def runs_in_stages(self, caching: Sequence[nn.Module] | None) -> bool:
+        """Return whether `pass_through_stages` can run passes in which these modules keep something for the next."""
+        return False
+
+    def pass_through_stages(
+        self, forward: Callable[[], torch.Tensor], finish: Callable[[torch.Tensor], torch.Tensor], like: torch.Tensor
+    ) -> torch.Tensor:
+        """Collective, without gradients. Return `finish(forward())` on all stages, each having run its own layers.
+
+        `forward` is one pass of the model, and the last stage calls `finish`, whose result has the form of `like`.
+        """
+        raise NotImplementedError
+
     def autocast(self) -> AbstractContextManager[Any]:
         dtype = self.options.amp_dtype
         # The cache would hold every weight's copy to the end of the pass, which only a backward pass needs.
@@ -294,12 +312,18 @@ class DdpWrappedModel:
     @contextmanager
     def leaving_no_trace(self) -> Iterator[None]:
         """Undo the passes run in this context: restore weights, buffers and RNG state, and clear the gradients."""
+        with self.keeping_state():
+            yield
+        self.model.zero_grad()
+
+    @contextmanager
+    def keeping_state(self) -> Iterator[None]:
+        """Restore what the forward passes in this context change: weights, buffers and RNG state."""
         weights = [parameter.detach().clone() for parameter in self._written]
         with preserved_randomness(self.device), self._buffers_kept(True):
             yield
         for parameter, values in zip(self._written, weights, strict=True):
             parameter.data.copy_(values)
-        self.model.zero_grad()
 
     # Gradients.
 

@@ -2,7 +2,7 @@
 
 import inspect
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -25,11 +25,13 @@ from accel.common.storage.kept_files import next_copy, run_has_all_weights, run_
 from accel.data.microbatches import shortened
 from accel.data.reader import DatasetReader, ModelInputs
 from accel.data.tokenizers import HuggingfaceTokenizer, loading
+from accel.decoding.decoder import Decoder
 from accel.model import Model
 from accel.models.huggingface import configuration, export, generation, reader_checks
 from accel.models.huggingface.deferred import read_now, seed_of_start
 from accel.models.huggingface.loading import add_embeddings, build, check_quantization, find_origin, keep_settings
 from accel.models.huggingface.lora import Adapters, LoraSettings
+from accel.models.huggingface.packing import traits
 from accel.models.huggingface.packing.packer import Packer
 from accel.models.huggingface.tasks import TASK_KEYS, TASKS, build_task, check_ability
 from accel.models.huggingface.tasks.distillation import Distillation
@@ -235,13 +237,17 @@ class HuggingfaceModel(Model):
     def summarize(self, counts: dict[str, Any]) -> dict[str, float]:
         return self.objective.summarize(counts)
 
-    def generate(
-        self, prompts: Sequence[Sequence[int]], max_new_tokens: int, stop_tokens: Sequence[int] = ()
-    ) -> list[list[int]]:
+    def decoder(self, device: torch.device, longest: int) -> Decoder:
         if not self.objective.generates or not self.pretrained.can_generate():
             raise ConfigurationError(f"model: this one, for the task '{self.task}', does not generate text.")
-        ends = [*self.stop_tokens, *stop_tokens]
-        return generation.generate(self.pretrained, prompts, max_new_tokens, ends, self.alone_above)
+        model = self.pretrained
+        # Above these lengths, a row's result depends on the others of its batch.
+        limits = [each for each in (self.alone_above, traits.width_of_first_frequencies(model)) if each is not None]
+        alone_above = min(limits, default=None)
+        longest = min(longest, self.longest_input or longest)
+        if (alone_above is None or longest <= alone_above) and self._packer.can_cache(model):
+            return generation.CachingDecoder(model, self._packer.head, device, self.stop_tokens)
+        return generation.OwnLoopDecoder(model, alone_above, device, self.stop_tokens)
 
     def find_batch_dependence(self, example: dict[str, Any]) -> tuple[int, str] | None:
         if self.objective.own_auxiliary_loss:

@@ -249,10 +249,7 @@ class Stage:
 
     def run_chunk(self, chunk: int, work: Work, received: Handover, autocast: Callable[[], Any]) -> Replay:
         is_last = chunk == self.chunks - 1
-        buffers = {name: table[key] for name, (table, key) in self._buffers.items()}
-        if self._known_buffers is None or any(map(operator.is_not, buffers.values(), self._known_buffers)):
-            self._known_buffers = list(buffers.values())
-            self._holdings = _holdings(state_of(self._model), self.placement, self.number, self.device)
+        buffers = self._note_buffers()
         replay = Replay(received, self._holdings, is_last)
         inputs = work.inputs
         if self.chunks > self.layout.stages:  # the model may change its batch in place, and this rank runs it again
@@ -274,6 +271,39 @@ class Stage:
                 self.root(call)
         return replay
 
+    def infer(self, forward: Callable[[], Tensor]) -> Tensor | None:
+        """Run this stage's chunks of one pass without gradients. Only the last stage has its result."""
+        outputs: list[Tensor] = []
+
+        def call(replay: Replay) -> None:
+            with replaying(replay):
+                outputs.append(forward())
+
+        self._note_buffers()
+        stages = self.layout.stages
+        handover = Handover()
+        for chunk in range(self.number, self.chunks, stages):
+            if chunk and self.messenger:
+                info, tensors = self.messenger.receive((chunk - 1) % stages).wait()
+                handover = Handover(tensors, **info)  # type: ignore[arg-type]
+            replay = Replay(handover, self._holdings, is_last=chunk == self.chunks - 1)
+            with partial_pass(chunk < self.chunks - 1):
+                self.root(partial(call, replay))
+            handover = replay.handover or handover
+            if replay.handover and self.messenger:
+                self.messenger.send(_as_message(handover), (chunk + 1) % stages, lane=chunk)
+        if self.messenger:
+            self.messenger.finish()
+        return outputs[0] if outputs else None
+
+    def _note_buffers(self) -> dict[str, Any]:
+        """Return the buffers, and take note of any that a module has replaced."""
+        buffers = {name: table[key] for name, (table, key) in self._buffers.items()}
+        if self._known_buffers is None or any(map(operator.is_not, buffers.values(), self._known_buffers)):
+            self._known_buffers = list(buffers.values())
+            self._holdings = _holdings(state_of(self._model), self.placement, self.number, self.device)
+        return buffers
+
     @contextmanager
     def _drawing_as_before(self, chunk: int, microbatch: Microbatch) -> Iterator[None]:
         key = (chunk, microbatch.keys)
@@ -284,6 +314,10 @@ class Stage:
             if is_repeat:
                 set_random_state(self.device, self.first_draws.pop(key))
             yield
+
+
+def _as_message(handover: Handover) -> Message:
+    return Message({key: value for key, value in vars(handover).items() if key != "tensors"}, handover.tensors)
 
 
 def _hidden(is_before: bool, hook: Callable[..., Any], *args: Any) -> Any:
@@ -357,9 +391,7 @@ class Step:
             outputs = {0: loss_of(work.output)}
         else:
             outputs = handover.tensors
-            self._send(
-                task, Message({key: value for key, value in vars(handover).items() if key != "tensors"}, outputs)
-            )
+            self._send(task, _as_message(handover))
         if torch.is_grad_enabled():
             roots = {number: tensor for number, tensor in outputs.items() if tensor.requires_grad}
             self._in_flight[task.chunk, task.microbatch] = roots, replay.gradients

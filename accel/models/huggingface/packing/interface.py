@@ -2,8 +2,9 @@
 
 A model asks its implementation for a mask once for each kind of layer, and hands that to each layer's attention. For
 packed rows the mask is not a tensor, but a record of the segments and of the layer's attention window. So it is
-available again when a block is recomputed, and a model that would do arithmetic on it fails at once. Any other pass,
-such as generation, gets the mask and the attention of the model's own implementation.
+available again when a block is recomputed, and a model that would do arithmetic on it fails at once. A step of
+generation gets such a record too, for its KV cache. Any other pass gets the mask and the attention of the model's own
+implementation.
 """
 
 import sys
@@ -17,11 +18,12 @@ import torch
 from torch import Tensor, nn
 
 from accel.common import devices
+from accel.decoding.cache import KeyValueCache
 from accel.kernels.spans import AttentionWindow, Spans
 from accel.models.huggingface import configuration
 from accel.parallel.spans.split import TokenSplit
 
-_PREFIX = "accel_spans_"
+PREFIX = "accel_spans_"
 _OWN_IMPLEMENTATIONS = ("sdpa", "eager")
 _OPTIONS = {"scaling": "scale", "softcap": "cap", "s_aux": "sinks", "dropout": "dropout"}
 # The model's own implementations take the window from the mask, and leave the first two to the flash kernels.
@@ -43,6 +45,12 @@ class SpanMask:
     split: TokenSplit
 
 
+@dataclass(frozen=True)
+class CacheMask:
+    cache: KeyValueCache
+    window: AttentionWindow
+
+
 @dataclass
 class Audit:
     """Records whether a packed pass went through the attention interface."""
@@ -57,6 +65,7 @@ class _Running:
         self.spans: Spans | None = None
         self.split = TokenSplit()
         self.audit: Audit | None = None
+        self.cache: KeyValueCache | None = None
 
 
 _running = _Running()
@@ -74,6 +83,16 @@ def joined(spans: Spans, split: TokenSplit) -> Iterator[None]:
 
 
 @contextmanager
+def caching(cache: KeyValueCache) -> Iterator[None]:
+    """Put this around a pass of generation, of a model that has been through `install`."""
+    _running.cache = cache
+    try:
+        yield
+    finally:
+        _running.cache = None
+
+
+@contextmanager
 def audited() -> Iterator[Audit]:
     """Raise `NotJoinable` for any mask or option that packed attention would ignore, even if these rows hide it."""
     _running.audit = Audit()
@@ -87,18 +106,30 @@ def install(model: Any) -> None:
     from transformers import AttentionInterface, AttentionMaskInterface
 
     for config in _text_configs(model):
-        own = (config._attn_implementation or "eager").removeprefix(_PREFIX)
+        own = (config._attn_implementation or "eager").removeprefix(PREFIX)
         if own not in _OWN_IMPLEMENTATIONS:
             raise NotJoinable(f"its config asks for the attention '{own}'")
-        AttentionInterface.register(_PREFIX + own, partial(_attention, own))
-        AttentionMaskInterface.register(_PREFIX + own, partial(_mask, own))
-        config._attn_implementation = {"": _PREFIX + own}
+        AttentionInterface.register(PREFIX + own, partial(_attention, own))
+        AttentionMaskInterface.register(PREFIX + own, partial(_mask, own))
+        config._attn_implementation = {"": PREFIX + own}
 
 
 def uninstall(model: Any) -> None:
     for config in _text_configs(model):
         if config._attn_implementation:
-            config._attn_implementation = {"": config._attn_implementation.removeprefix(_PREFIX)}
+            config._attn_implementation = {"": config._attn_implementation.removeprefix(PREFIX)}
+
+
+@contextmanager
+def installed(model: Any) -> Iterator[None]:
+    """Install the attention for the block, unless packing has."""
+    was_installed = str(configuration.text_part(model.config)._attn_implementation).startswith(PREFIX)
+    install(model)
+    try:
+        yield
+    finally:
+        if not was_installed:
+            uninstall(model)
 
 
 def _text_configs(model: Any) -> list[Any]:
@@ -111,6 +142,8 @@ def _text_configs(model: Any) -> list[Any]:
 def _mask(own: str, /, *args: Any, **options: Any) -> Any:
     from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
+    if _running.cache is not None and not _running.cache.is_prefilling:
+        return CacheMask(_running.cache, _infer_window(options))
     if _running.spans is None:
         return ALL_MASK_ATTENTION_FUNCTIONS[own](*args, **options)
     window = _infer_window(options)
@@ -150,13 +183,18 @@ def _attention(
     own: str, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, /, *args: Any, **options: Any
 ) -> Any:
     mask = args[0] if args else options.get("attention_mask")
-    if not isinstance(mask, SpanMask):
-        if _running.spans is not None:
+    if not isinstance(mask, SpanMask | CacheMask):
+        if _running.spans is not None or (_running.cache is not None and not _running.cache.is_prefilling):
             raise NotJoinable("it makes an attention mask of its own")
+        if _running.cache is not None:
+            _running.cache.store(module, key, value)
         return _own_attention(own, module)(module, query, key, value, *args, **options)
 
     options.pop("attention_mask", None)
     settings = {ours: options.pop(theirs) for theirs, ours in _OPTIONS.items() if theirs in options}
+    if isinstance(mask, CacheMask):
+        settings.pop("dropout", None)
+        return mask.cache.attend(module, query, key, value, mask.window, **settings), None
     if _running.audit is not None:
         _audit_options(args[1:], options)
         _running.audit.has_attended = True

@@ -1,5 +1,6 @@
 """Deciding which parts of packing a model can use, and packing its batches accordingly."""
 
+import copy
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -10,8 +11,11 @@ import torch
 
 from accel.common import devices
 from accel.common.errors import ConfigurationError
+from accel.common.randomness import preserved_randomness
 from accel.data.batching.costs import Packing
+from accel.models.huggingface import configuration
 from accel.models.huggingface.head import Head, UnknownHead
+from accel.models.huggingface.loading import quietly
 from accel.models.huggingface.packing import interface, traits
 from accel.models.huggingface.packing.check import check, reads_padding
 from accel.models.huggingface.packing.passes import PackableTask, PackedPass, Rules, make_tables
@@ -39,7 +43,9 @@ class Packer:
         self._dropout: traits.DropoutRates | None = None
         self._has_portable_dropout = False
         self._takes_types = False
+        self._class = type(model)
         self._name = type(model).__name__
+        self._can_cache: bool | None = None
         self._position_padding = traits.position_padding(model)
         self._depends_on_width = traits.width_of_first_frequencies(model) is not None
         traits.forget_earlier_passes(model)
@@ -111,6 +117,34 @@ class Packer:
         if (width := traits.width_of_first_frequencies(model)) is not None:
             return width, "its rotary frequencies follow the longest row of a batch"
         return None
+
+    def can_cache(self, model: Any) -> bool:
+        """Return whether tokens meet only in the attention interface, by the positions that the model is given.
+
+        Generation can then keep the keys and values there. It is what sharing prefixes needs too.
+        """
+        if self._can_cache is None:
+            is_plain = self._position_padding is None and not traits.why_not_joined(model)
+            self._can_cache = is_plain and (self._exact.shares_prefixes or self._shares_prefixes_if_new(model.config))
+        return self._can_cache
+
+    def _shares_prefixes_if_new(self, config: Any) -> bool:
+        """Check a new model without weights, since the real one may have been divided among ranks by now."""
+        config = copy.deepcopy(config)
+        for _, part in configuration.parts(config):
+            if str(part._attn_implementation).startswith(interface.PREFIX):
+                part._attn_implementation = {"": part._attn_implementation.removeprefix(interface.PREFIX)}
+        try:
+            with devices.META, preserved_randomness(devices.HOST), quietly():
+                model = self._class(config)
+        except Exception:  # a model's own code may need values
+            logger.debug("The model can't be built without weights.", exc_info=True)
+            return False
+        with configuration.without_router_logits(config):
+            reasons = check(model, self._task, self.head, ["joins_rows", "shares_prefixes"], None, False)
+        for reason in dict.fromkeys(reasons.values()):
+            logger.info("%s generates with transformers' own cache, which is slower, since %s.", self._name, reason)
+        return not reasons
 
     def limit(self, part: str, reason: str) -> None:
         if getattr(self._exact, part):
