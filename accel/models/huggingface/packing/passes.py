@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -44,6 +44,8 @@ class PackedPass:
     split: TokenSplit = field(default_factory=TokenSplit)
     own_targets: Tensor | None = None
     """Which of the `targets` are in this rank's slice."""
+    temperature: float = 1.0
+    """It divides the logits in `score`."""
 
     @staticmethod
     def of(
@@ -58,26 +60,47 @@ class PackedPass:
         self, model: Any, inputs: dict[str, Any], labels: Tensor, summed: bool = False, with_correct: bool = False
     ) -> Scores:
         """Run a model that predicts tokens. `inputs` and `labels` (rows, length) are the padded batch's."""
-        wanted = labels.flatten() if self.targets is None else labels.flatten().index_select(0, self.targets)
-        spans = next(iter(self.texts.values()), None)
         outputs: list[Any] = []
 
         def run(places: Tensor | None, own_labels: Tensor) -> tuple[Tensor, ...]:
-            with self._placing_targets(model, labels if spans is None else inputs["input_ids"], places):
-                output, *values = self._run(model, inputs, places, own_labels, summed, with_correct)
+            with self.calling(model, inputs, places, labels) as given:
+                output, *values = self._run(model, given, places, own_labels, summed, with_correct)
             outputs.append(output)
             return tuple(values)
 
-        if spans is None:
-            nll, *likeliest = run(self.targets, wanted)
-        else:
-            assert self.targets is not None
-            inputs = inputs | self._joined_inputs(inputs, spans)
-            places = spans.grid.flatten().index_select(0, self.targets)
-            with self._joining(spans):
-                nll, *likeliest = self.split.score(run, places, wanted, spans.places.shape[0], self.own_targets)
-        correct = (likeliest[0] == wanted).sum() if with_correct else None
+        nll, *likeliest = self.at_targets(labels, run)
+        correct = (likeliest[0] == self._wanted(labels)).sum() if with_correct else None
         return Scores(nll, correct, outputs[0])
+
+    def at_targets(
+        self, labels: Tensor, function: Callable[[Tensor | None, Tensor], tuple[Tensor, ...]]
+    ) -> tuple[Tensor, ...]:
+        """Call `function` with the places of this rank's targets among the computed tokens, and their labels.
+
+        It runs its models under `calling`, and gives sums or values for each target. Return those of all targets.
+        """
+        spans = next(iter(self.texts.values()), None)
+        if spans is None:
+            return function(self.targets, self._wanted(labels))
+        assert self.targets is not None
+        places = spans.grid.flatten().index_select(0, self.targets)
+        with self._joining(spans):
+            return self.split.score(function, places, self._wanted(labels), spans.places.shape[0], self.own_targets)
+
+    @contextmanager
+    def calling(
+        self, model: Any, inputs: dict[str, Any], places: Tensor | None, labels: Tensor | None = None
+    ) -> Iterator[dict[str, Any]]:
+        """Within `at_targets`: yield the arguments for one call of the model. An encoder-decoder needs `labels`."""
+        spans = next(iter(self.texts.values()), None)
+        given = inputs if spans is None else inputs | self._joined_inputs(inputs, spans)
+        with self._placing_targets(
+            model, labels if spans is None and labels is not None else given["input_ids"], places
+        ):
+            yield given
+
+    def _wanted(self, labels: Tensor) -> Tensor:
+        return labels.flatten() if self.targets is None else labels.flatten().index_select(0, self.targets)
 
     def padded(self, values: Tensor) -> Tensor:
         """Unpack the values of the computed tokens, (tokens, ...), to (rows * length, ...) of the padded batch."""
@@ -131,10 +154,13 @@ class PackedPass:
             output = model(**inputs)
             logits = output.logits.flatten(0, 1)
             logits = (logits if places is None else logits.index_select(0, places)).float()  # (targets, vocabulary)
+            logits = logits if self.temperature == 1 else logits / self.temperature
             nll = F.cross_entropy(logits, labels, reduction="sum" if summed else "none")
             return (output, nll, logits.argmax(-1)) if with_argmax else (output, nll)
 
-        with self.head.scoring(model, labels, places, summed, with_argmax) as scored:
+        cap = self.head.cap and self.head.cap / self.temperature
+        head = replace(self.head, scale=self.head.scale / self.temperature, cap=cap)
+        with head.scoring(model, labels, places, summed, with_argmax) as scored:
             output = model(**inputs)
         return (output, scored.nll, scored.likeliest) if with_argmax else (output, scored.nll)
 
@@ -307,7 +333,7 @@ class PackableTask:
     fields: ClassVar[tuple[str, ...]] = ("tokens", "labels")
     """The fields that a batch must have for a loss."""
     predicts_tokens: ClassVar[bool] = False
-    is_causal: ClassVar[bool] = False
+    is_causal: bool = False
     has_texts_that_begin_alike: ClassVar[bool] = False
     """Whether the sequences of one example share a prefix."""
 

@@ -6,10 +6,11 @@ from accel.common.config.blueprint import Variants
 from accel.common.errors import ConfigurationError
 from accel.models.huggingface.loading import Origin
 from accel.models.huggingface.tasks.classifiers import Regression, SequenceClassification, TokenClassification
+from accel.models.huggingface.tasks.distillation import Distillation
 from accel.models.huggingface.tasks.embedding import Embedding
 from accel.models.huggingface.tasks.language_models import CausalLm, MaskedLm, Seq2Seq
 from accel.models.huggingface.tasks.objective import Objective
-from accel.models.huggingface.tasks.preference import Preference
+from accel.models.huggingface.tasks.preference import Preference, Reward
 from accel.models.huggingface.tasks.reranking import Reranking
 
 _CLASSES = (
@@ -20,6 +21,8 @@ _CLASSES = (
     TokenClassification,
     Regression,
     Preference,
+    Reward,
+    Distillation,
     Embedding,
     Reranking,
 )

@@ -103,7 +103,7 @@ class Reward(Regression):
         # Only a decoder's sides can share their prompt. The check of packing confirms that it attends causally.
         text = configuration.text_part(model.config)
         is_bidirectional = getattr(text, "use_bidirectional_attention", None) in (True, "all")
-        vars(self)["is_causal"] = hasattr(model, "score") and not is_bidirectional
+        self.is_causal = hasattr(model, "score") and not is_bidirectional
         # The head skips only the config's padding, so the export's tokenizer must pad with that token.
         tokenizer = getattr(getattr(reader, "tokenizer", None), "inner", None)
         if tokenizer is not None and tokenizer.pad_token_id != self._pad_id and self._pad_id < len(tokenizer):
