@@ -408,7 +408,8 @@ class DdpWrappedModel:
         source = as_held(source.renamed(self.match_names(source.catalog.names()).__getitem__), catalog)
         # From the first of a tensor's names in the model, to the name that the source has it under.
         found = {catalog.ties.get(name, name): name for name in catalog.names() if name in source.catalog}
-        missing = [name for name in catalog.names() if catalog.ties.get(name, name) not in found]
+        saved = [name for name in catalog.names() if not name.startswith(getattr(self.module, "unsaved_prefixes", ()))]
+        missing = [name for name in saved if catalog.ties.get(name, name) not in found]
         unexpected = [name for name in source.catalog.names() if name not in catalog]
         for name, stored in found.items():
             if source.catalog[stored].shape != catalog[name].shape:

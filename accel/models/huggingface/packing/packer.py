@@ -44,6 +44,7 @@ class Packer:
         self._has_portable_dropout = False
         self._takes_types = False
         self._class = type(model)
+        self._teacher: Packer | None = None
         self._name = type(model).__name__
         self._can_cache: bool | None = None
         self._position_padding = traits.position_padding(model)
@@ -57,6 +58,11 @@ class Packer:
                 self.head = Head.find(model)
             except UnknownHead as error:
                 self._head_unsupported_reason = str(error)
+
+    def add_teacher(self, model: Any, task: PackableTask) -> None:
+        """Pack only as far as this model allows too, which runs on the same tables. It comes last in `settle`."""
+        self._teacher = Packer(self._requested, model, task)
+        self._depends_on_width |= self._teacher._depends_on_width
 
     def parts(self, is_training: bool) -> Packing:
         """Return the enabled parts. With dropout, different examples have different masks and can't share prefixes."""
@@ -89,6 +95,10 @@ class Packer:
         # Context parallelism splits packed rows, so that part stays on.
         parts = ["joins_rows"] if is_off else self._task.packable_parts()
         reasons = self._find_unsupported(models[0], parts, example, unsupported)
+        if self._teacher is not None:
+            open_parts = [part for part in parts if part not in reasons]
+            theirs = self._teacher._find_unsupported(models[-1], open_parts, example, None)
+            reasons |= {part: f"its teacher can't: {reason}" for part, reason in theirs.items()}
         self._dropout = traits.DropoutRates(models[0]) if "shares_prefixes" in parts else None
         self._exact = Packing(**dict.fromkeys(parts, True), repeats_shapes=not devices.is_host(device))
         self._turn_off(reasons)
@@ -107,12 +117,17 @@ class Packer:
 
     def find_batch_dependence(self, example: Mapping[str, Any]) -> tuple[int, str] | None:
         """After `settle`. Return the length above which a row's result depends on its batch, and why."""
-        model = self._models[0]
+        found = [self._batch_dependence(self._models[0], self._task, example)]
+        if self._teacher and (theirs := self._batch_dependence(self._models[-1], self._teacher._task, example)):
+            found.append((theirs[0], f"so it is with its teacher: {theirs[1]}"))
+        return min(filter(None, found), default=None)
+
+    def _batch_dependence(self, model: Any, task: PackableTask, example: Mapping[str, Any]) -> tuple[int, str] | None:
         if reason := traits.limited_experts(model):
             return 0, reason
-        if not self._exact.joins_rows and (texts := self._task.texts_if_complete(example)):
+        if not self._exact.joins_rows and (texts := task.texts_if_complete(example)):
             text = next(iter(texts.values()))
-            if reads_padding(model, self._task, text.tokens, text.token_types is not None):
+            if reads_padding(model, task, text.tokens, text.token_types is not None):
                 return 0, "it reads the padding of a row"
         if (width := traits.width_of_first_frequencies(model)) is not None:
             return width, "its rotary frequencies follow the longest row of a batch"
@@ -180,14 +195,15 @@ class Packer:
         tables = make_tables(texts, Rules(parts, always_joins, self._split, self._depends_on_width))
         return {**batch, "packed": tables} if tables else batch
 
-    def read(self, tables: Mapping[str, Any] | None, model: Any) -> PackedPass | None:
+    def read(self, tables: Mapping[str, Any] | None, model: Any, of_teacher: bool = False) -> PackedPass | None:
         """Build the pass for a batch's field `packed`. Return `None` if the model's own pass will do."""
+        own = self._teacher if self._teacher and of_teacher else self
         # Where ranks split the vocabulary, none of them may make all logits, packed or not.
-        is_head_split = self.head is not None and self.head.is_split(model)
+        is_head_split = own.head is not None and own.head.is_split(model)
         if not tables:
-            return PackedPass(head=self.head) if is_head_split else None
-        head = self.head if self._exact.chunks_head or is_head_split else None
-        return PackedPass.of(tables, head, self._position_padding, self._split)
+            return PackedPass(head=own.head) if is_head_split else None
+        head = own.head if self._exact.chunks_head or is_head_split else None
+        return PackedPass.of(tables, head, own._position_padding, self._split)
 
     def _find_unsupported(
         self, model: Any, parts: list[str], example: Mapping[str, Any] | None, unsupported: str | None
