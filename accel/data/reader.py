@@ -182,6 +182,7 @@ class DatasetReader(Registrable):
         "accel.data.readers.huggingface",
         "accel.data.readers.text_pairs",
         "accel.data.readers.chat",
+        "accel.data.readers.prompts",
     )
     refused_keys = {
         "token_indexers": "there is no vocabulary; a `tokenizer` gives token ids directly.",

@@ -15,8 +15,11 @@ import torch
 
 from accel.common.randomness import preserved_randomness
 from accel.common.ranks import Ranks
-from accel.data.loader import Step
+from accel.costs.generation import wave_tokens
+from accel.data.loader import DataLoader, Step
 from accel.data.rollouts import Group, Sample, TrainerState
+from accel.decoding.sampling import Completion, Request, Sampling
+from accel.generation import generate
 from accel.model import Model
 from accel.parallel.wrapped_model import DdpWrappedModel
 from accel.training.throughput import Stopwatch
@@ -49,7 +52,7 @@ class Rollouts:
         is_reused = drawn is not None and drawn["prompts"] == prompts
         if drawn is None or not is_reused:
             with self._clock("generation"):
-                samples = self._sample(step.groups, loader.reader)
+                samples = self._sample(step.groups, loader)
             with self._clock("reward"):
                 scores = self._score(_filled(step.groups, samples), loader.reader, state or TrainerState())
             drawn = {"prompts": prompts, "samples": samples, "scores": scores}
@@ -76,12 +79,10 @@ class Rollouts:
     def load_state(self, state: torch.Tensor | None) -> None:
         self._kept = None if state is None else json.loads(state.numpy().tobytes())
 
-    def _sample(self, groups: Sequence[Group], reader: Any) -> list[Any]:
+    def _sample(self, groups: Sequence[Group], loader: DataLoader) -> list[Any]:
         """Return the fields of each group's `Sample`s, on every rank."""
-        from accel.decoding.sampling import Request, Sampling
-        from accel.generation import generate
-
         rollout, wrapped = self._model.rollout, self._wrapped
+        reader: Any = loader.reader
         assert rollout is not None
         by_length = sorted(range(len(groups)), key=lambda index: len(groups[index].prompt["tokens"]))
         own = by_length[wrapped.data_parallel_rank :: wrapped.data_parallel_size]
@@ -90,15 +91,16 @@ class Rollouts:
             Request(list(map(int, groups[index].prompt["tokens"])), groups[index].key, rollout.samples, stop_tokens)
             for index in own
         ]
-        sampling = Sampling(rollout.temperature, rollout.top_p, rollout.top_k or 0, self._seed)
-        completions = generate(wrapped, requests, rollout.max_new_tokens, sampling)
+        sampling = Sampling(rollout.temperature, rollout.top_p, rollout.top_k, self._seed)
+        cached = wave_tokens(loader.max_tokens)
+        completions = generate(wrapped, requests, rollout.max_new_tokens, sampling, max_cached_tokens=cached)
         if wrapped.mesh.index("stages", "context", "tensor"):  # another rank has the same to report
             return self._gathered([], len(groups))
 
-        def fields(completion: Any) -> tuple[Any, ...]:
-            log_probs = list(completion.log_probs) if rollout.iterations > 1 else []
+        def fields(completion: Completion) -> tuple[Any, ...]:
+            log_probs = completion.log_probs if rollout.iterations > 1 else []
             text = reader.tokenizer.decode(completion.answer) if hasattr(reader, "tokenizer") else ""
-            return list(completion.tokens), completion.finished, completion.entropy, log_probs, text
+            return completion.tokens, completion.finished, completion.entropy, log_probs, text
 
         return self._gathered(list(zip(own, ([*map(fields, each)] for each in completions), strict=True)), len(groups))
 

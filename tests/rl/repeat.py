@@ -100,7 +100,8 @@ def plain_loss(groups, policy, sampler, reference, options):
     lines = [line for group in groups for line in group]
     kept = [line for line in lines if line["completion_ids"][-1] == END or "mask_truncated_completions" not in options]
     loss = sum(0 * weight.sum() for weight in policy.parameters())
-    for group, line in ((group, line) for group in groups for line in group if line in kept):
+    for line in kept:
+        group = next(each for each in groups if line in each)
         known = [other["reward"] for other in group if other["reward"] is not None]
         pool = known if scaling == "group" else [other["reward"] for other in lines if other["reward"] is not None]
         spread = 1.0 if scaling == "none" or len(pool) < 2 else statistics.stdev(pool) + 1e-4

@@ -84,10 +84,22 @@ def test_every_step_equals_trl(base, tmp_path, name):
             return [line["completion_ids"] for line in lines], None, None
 
     options = trl.GRPOConfig(
-        **{"output_dir": str(tmp_path / "trl"), "save_strategy": "no", "report_to": [], "disable_tqdm": True},
-        **{"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "logging_steps": 1, "max_grad_norm": 0},
-        **{"optim": "sgd", "learning_rate": RATE, "lr_scheduler_type": "constant", "num_train_epochs": 1},
-        **{"per_device_train_batch_size": 12, "num_generations": 4, "max_completion_length": ROOM},
+        output_dir=str(tmp_path / "trl"),
+        save_strategy="no",
+        report_to=[],
+        disable_tqdm=True,
+        use_cpu=True,
+        bf16=False,
+        gradient_checkpointing=False,
+        logging_steps=1,
+        max_grad_norm=0,
+        optim="sgd",
+        learning_rate=RATE,
+        lr_scheduler_type="constant",
+        num_train_epochs=1,
+        per_device_train_batch_size=12,
+        num_generations=4,
+        max_completion_length=ROOM,
         **{"shuffle_dataset": False, **OPTIONS[name]},
     )
     peer = OnTheseSamples(str(base), repeat.repeats, options, datasets.Dataset.from_list(RECORDS))
