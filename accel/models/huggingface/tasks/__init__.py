@@ -8,6 +8,7 @@ from accel.models.huggingface.loading import Origin
 from accel.models.huggingface.tasks.classifiers import Regression, SequenceClassification, TokenClassification
 from accel.models.huggingface.tasks.distillation import Distillation
 from accel.models.huggingface.tasks.embedding import Embedding
+from accel.models.huggingface.tasks.grpo import Grpo
 from accel.models.huggingface.tasks.language_models import CausalLm, MaskedLm, Seq2Seq
 from accel.models.huggingface.tasks.objective import Objective
 from accel.models.huggingface.tasks.preference import Preference, Reward
@@ -21,6 +22,7 @@ _CLASSES = (
     TokenClassification,
     Regression,
     Preference,
+    Grpo,
     Reward,
     Distillation,
     Embedding,
