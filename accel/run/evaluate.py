@@ -1,32 +1,34 @@
-"""`accel evaluate`: a finished run's best weights on other data."""
+"""`accel evaluate`: the metrics of a run's best weights, of a checkpoint, or of a config's untrained model."""
 
 import logging
-import os
-from contextlib import closing
+from collections.abc import Mapping
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 from accel.backends.accelerator import DdpAccelerator
+from accel.common.config.blueprint import check_value
 from accel.common.config.loading import Overrides
 from accel.common.flops import FlopsPerToken
 from accel.common.ranks import Ranks
 from accel.data.loader import DataLoader
+from accel.data.sources.corpus import AnyDataPath, DataSets, sets_of
+from accel.run.config import ConfigSource
 from accel.run.predict import generation_metrics, import_sacrebleu
 from accel.run.trained import Backend, TrainedModel, TrainedRun, first_with_targets, leave_if_signalled
 from accel.training.generation import DEFAULT_NEW_TOKENS, check_new_tokens
 from accel.training.prepare import plan_steps
-from accel.training.progress import MetricSums
-from accel.training.run_folder import RunFolder
 from accel.training.settings import numerics
 from accel.training.steps import StepRunner
 from accel.training.throughput import Stopwatch
+from accel.training.validation import Loaders, SetSums
 
 logger = logging.getLogger(__name__)
 
 
 def evaluate(
-    serialization_dir: str | os.PathLike[str],
-    data_path: str,
+    serialization_dir: ConfigSource,
+    data_path: AnyDataPath | Mapping[str, AnyDataPath],
     overrides: Overrides = None,
     device: str = "auto",
     *,
@@ -37,46 +39,57 @@ def evaluate(
 ) -> dict[str, Any]:
     """Return the best weights' metrics on `data_path`. `generate` adds scores of generated text against references.
 
+    In place of a run's folder it takes a checkpoint's, or a config, whose model is scored before any training. A dict
+    of data paths names its sets.
     `accelerator` is a backend's name or section. Unset, the processes shard the model if a whole copy doesn't fit.
     """
     if generate:
         check_new_tokens(max_new_tokens)
         import_sacrebleu()
-    run = TrainedRun.open(serialization_dir, overrides, device, num_processes, accelerator).for_data(data_path)
-    return run.on_each_process(partial(_evaluate, run, data_path, max_new_tokens if generate else None))
+    sets = sets_of(check_value("data_path", data_path, DataSets))
+    run = TrainedRun.open(serialization_dir, overrides, device, num_processes, accelerator)
+    run = run.for_data(next(iter(sets.values())))
+    return run.on_each_process(partial(_evaluate, sets, max_new_tokens if generate else None))
 
 
-def _evaluate(run: TrainedRun, data_path: str, max_new_tokens: int | None, trained: TrainedModel) -> dict[str, Any]:
-    logger.info("Evaluating the weights in %s.", RunFolder(run.path).best)
-    with run.config.naming_errors():
+def _evaluate(sets: Mapping[str, AnyDataPath], max_new_tokens: int | None, trained: TrainedModel) -> dict[str, Any]:
+    logger.info("Evaluating %s.", trained.run.describe_weights())
+    with trained.run.config.naming_errors():
         # The steps are those of one process, however many share them.
-        step_size = run.record.global_batch_size
-        loader = trained.experiment.evaluation_loader(
-            trained.reader, data_path, 1, step_size, Ranks(), whole=True, has_step_loss=trained.model.has_step_loss
+        step_size = trained.run.record.global_batch_size
+        loaders = trained.experiment.evaluation_loaders(
+            trained.reader, sets, 1, step_size, Ranks(), whole=True, has_step_loss=trained.model.has_step_loss
         )
-    with closing(loader):
-        runner = _prepare(trained, loader)
-        scores = generation_metrics(trained, data_path, max_new_tokens) if max_new_tokens else {}
-        return _model_metrics(trained, runner, loader) | scores
+    with ExitStack() as held:
+        for loader in loaders.values():
+            held.callback(loader.close)
+        runner = _prepare(trained, list(loaders.values()))
+        scores = {
+            name: generation_metrics(trained, path, max_new_tokens) for name, path in sets.items() if max_new_tokens
+        }
+        return _run_steps(trained, runner, loaders).metrics(trained.model, scores)
 
 
-def _prepare(trained: TrainedModel, loader: DataLoader) -> StepRunner:
-    """Collective. Load the weights, and divide the loader's steps among the ranks."""
+def _prepare(trained: TrainedModel, loaders: list[DataLoader]) -> StepRunner:
+    """Collective. Load the weights, and divide the loaders' steps among the ranks."""
     experiment = trained.experiment
+    first = loaders[0]
     flops_per_token = FlopsPerToken.of(trained.model)
-    plan = plan_steps(trained.model, trained.backend or DdpAccelerator(), experiment.trainer, loader)
-    trained.load_weights(first_with_targets(trained.model, loader) or None, loader)
-    filler = first_with_targets(trained.model, loader)  # within the limit that the loader has by now
+    plan = plan_steps(trained.model, trained.backend or DdpAccelerator(), experiment.trainer, first)
+    trained.load_weights(first_with_targets(trained.model, first) or None, first)
+    filler = first_with_targets(trained.model, first)  # within the limit that the loader has by now
     runner = StepRunner(trained.model, trained.wrapped, filler, Stopwatch(), plan, experiment.random_seed)
-    runner.distribute(loader, flops_per_token)
+    for loader in loaders:
+        loader.follow_limit(first)
+        runner.distribute(loader, flops_per_token)
     return runner
 
 
-def _model_metrics(trained: TrainedModel, runner: StepRunner, loader: DataLoader) -> dict[str, Any]:
-    metric_sums = MetricSums()
+def _run_steps(trained: TrainedModel, runner: StepRunner, loaders: Loaders) -> SetSums:
+    sums = SetSums(loaders)
     with numerics(trained.experiment.trainer, trained.wrapped.device):
-        for step in loader.steps():
-            leave_if_signalled()
-            outcome = runner.evaluate(step)
-            metric_sums.add(outcome.loss, outcome.weight, outcome.counts)
-    return metric_sums.metrics(trained.model)
+        for name, loader in loaders.items():
+            for step in loader.steps():
+                leave_if_signalled()
+                sums.add(name, runner.evaluate(step))
+    return sums

@@ -1,4 +1,7 @@
-"""Loading a run's best model: whole, in this process or on each of several, or divided among them by a backend."""
+"""Loading a model to use it: a run's best, a checkpoint's, or a config's before any training.
+
+It is held whole, in this process or in each of several, or is divided among them by a backend.
+"""
 
 import logging
 import os
@@ -7,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -14,6 +18,8 @@ import torch
 from accel.backends.accelerator import DdpAccelerator
 from accel.backends.auto import AutoAccelerator
 from accel.backends.layouts import LayoutAccelerator, TorchDdpAccelerator, TorchFsdpAccelerator
+from accel.checkpoint.reader import list_checkpoints
+from accel.checkpoint.sources import open_saved
 from accel.cluster.job import Job
 from accel.cluster.layout import detect_layout
 from accel.cluster.placement import choose_device
@@ -23,30 +29,36 @@ from accel.common import devices
 from accel.common.config.blueprint import located
 from accel.common.config.loading import Overrides, load_config
 from accel.common.config.registrable import import_plugins
-from accel.common.errors import ConfigurationError, Preempted
+from accel.common.credentials import without_credentials
+from accel.common.errors import ConfigurationError, DataError, Preempted
 from accel.common.logs import silenced
 from accel.common.randomness import preserved_randomness
 from accel.common.ranks import Ranks
+from accel.common.storage import outputs
 from accel.common.storage.kept_files import KeptFiles
+from accel.common.storage.paths import local_path
 from accel.costs.memory import describe_bytes, least_free_memory
-from accel.data.cached_reader import files_for
+from accel.data.cached_reader import CachedReader, files_for
 from accel.data.collation import Batch
 from accel.data.loader import DataLoader
 from accel.data.reader import DatasetReader
+from accel.data.sources.corpus import AnyDataPath
 from accel.migrations.runs import read_run
 from accel.model import Model
 from accel.parallel.options import TrainingOptions
 from accel.parallel.wrapped_model import DdpWrappedModel
-from accel.run.config import Config, DistributedSettings, Experiment
+from accel.run.config import Config, ConfigSource, DistributedSettings, Experiment
 from accel.run.inheritance import pinned_revision
 from accel.run.planned_run import build_for_planning
 from accel.run.recovery import without_overruled
 from accel.training import token_limit
+from accel.training.best_weights import best_weights_at
 from accel.training.prepare import adapt, agree_on_packing, training_options
 from accel.training.run_folder import RunFolder, RunRecord
-from accel.training.settings import numerics
-from accel.training.steps import check_fields
-from accel.training.stored_weights import load_best_weights, recorded_base
+from accel.training.settings import Defaults, numerics
+from accel.training.step_loss.probe import probe_rows
+from accel.training.steps import check_fields, find_example
+from accel.training.stored_weights import load_initial_weights, load_run_weights, recorded_base
 
 logger = logging.getLogger(__name__)
 
@@ -56,13 +68,14 @@ Backend = str | Mapping[str, Any] | None
 
 _SHARE_FOR_WEIGHTS = 0.8
 """Of a rank's free memory. The rest is for activations and the KV cache."""
+_WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".th", ".pt", ".pth")
 
 
 @dataclass
 class TrainedModel:
-    """A run's model in evaluation mode. It can run once `load_weights` has given it those of `best.safetensors`."""
+    """A model in evaluation mode. It can run after `load_weights`."""
 
-    folder: RunFolder
+    run: "TrainedRun"
     experiment: Experiment
     reader: DatasetReader
     """The one that validation uses."""
@@ -94,7 +107,7 @@ class TrainedModel:
         if self.backend is None:
             self.wrapped = self._move_whole()
             self.wrapped.options = options
-            load_best_weights(self.folder, self.model, self.wrapped)
+            self._read_weights()
             if example and loader:
                 self.model.settle_packing(example, self.device)
                 if loader.goes_by_memory:
@@ -102,15 +115,21 @@ class TrainedModel:
         else:
             with numerics(settings, self.device), preserved_randomness(self.device):
                 self.wrapped = self._wrap(self.backend, options)
-            Ranks().together(lambda: load_best_weights(self.folder, self.model, self.wrapped))
+            Ranks().together(self._read_weights)
+
+    def _read_weights(self) -> None:
+        if self.run.folder:
+            load_run_weights(self.run.checkpoint or best_weights_at(self.run.folder), self.model, self.wrapped)
+        elif location := self.experiment.trainer.initial_weights:
+            load_initial_weights(self.model, self.wrapped, location)
 
     def _move_whole(self) -> DdpWrappedModel:
         try:
             return DdpWrappedModel(self.model.to(self.device))
         except torch.OutOfMemoryError:
             raise ConfigurationError(
-                f"{self.folder.path}: the whole model does not fit on {self.device}. `evaluate` and `predict` can "
-                "shard it: pass --num-processes N --accelerator torch_fsdp."
+                f"{self.run.folder or self.run.config.name}: the whole model does not fit on {self.device}. "
+                "`evaluate` and `predict` can shard it: pass --num-processes N --accelerator torch_fsdp."
             ) from None
 
     def _wrap(self, backend: DdpAccelerator, options: TrainingOptions) -> DdpWrappedModel:
@@ -159,11 +178,84 @@ def _freeze_matrices(model: Model) -> None:
                 parameter.requires_grad_(False)
 
 
+def _find_alone_above(experiment: Experiment, reader: DatasetReader, model: Model, device: torch.device) -> int | None:
+    """Collective. Return the `alone_above` that the trainer would find, reading only the start of the training data."""
+    start = replace(experiment.data_loader, streaming=isinstance(reader, CachedReader), cache_stream=False, quiet=True)
+    loader = replace(experiment, data_loader=start.for_evaluation()).training_loader(reader, 2)
+    example = find_example(model, loader)
+    model.settle_packing(example, device)
+    known = model.find_batch_dependence(example)
+    reads_padding = not model.packed_parts.joins_rows and probe_rows(model, loader, device, False).reads_padding
+    length: int | None = Ranks().broadcast(0 if reads_padding else known and known[0])
+    return length
+
+
+def _locate(source: ConfigSource) -> tuple[Path | None, Path | None]:
+    """Return the run's folder, and the checkpoint that `source` names in it, if any. A config has neither."""
+    if isinstance(source, Mapping):
+        return None, None
+    refusal = f"{without_credentials(os.fspath(source))}: is not the folder of an accel run"
+    try:
+        path = local_path(source)
+    except DataError as error:
+        raise ConfigurationError(f"{refusal}, a checkpoint or a config. {error}") from None
+    if path.is_file() and path.suffix not in _WEIGHTS_SUFFIXES:
+        return None, None
+    if RunFolder(path).record.is_file():
+        return path, None
+    # A run's `checkpoints` may be a link to another disk, and `path` itself a link into a run.
+    for place in (Path(os.path.abspath(path)), path.resolve()):
+        run = RunFolder(place.parent)
+        if run.record.is_file() and place == run.best:
+            return run.path, None
+        if run.record.is_file() and place == run.checkpoints and (found := list_checkpoints(place)):
+            return run.path, found[-1]
+        if outputs.checkpoint_files(place) and RunFolder(place.parent.parent).record.is_file():
+            return place.parent.parent, place
+    raise ConfigurationError(
+        f"{refusal}, or a checkpoint within one. For weights from elsewhere, give a config that builds their model, "
+        "and -o trainer.initial_weights=PATH."
+    )
+
+
+def _read_run(folder: RunFolder, overrides: Overrides) -> tuple[dict[str, Any], RunRecord]:
+    """Return a run's config with its pins and the overrides, and its record."""
+    folder.read_record()  # which refuses one of a later release
+    stored = load_config(folder.config)
+    stored.pop("distributed", None)  # the backend that trained it need not be installed here
+    with_overrides = {key: value for key, value in load_config(stored, overrides).items() if key != "distributed"}
+    model = Config(with_overrides, _name_of(folder.config, overrides)).parse().model
+    record = read_run(folder, with_overrides, devices.HOST)
+    pins = pinned_revision(folder, model) | without_overruled(record.pins, stored)
+    return load_config(load_config(stored, pins), overrides), record
+
+
+def _read_config(source: ConfigSource, overrides: Overrides) -> tuple[dict[str, Any], RunRecord]:
+    """Like `_read_run`, for the run that a config would start."""
+    given = load_config(source)
+    cluster = given.pop("distributed", None)
+    data = load_config(given, overrides)
+    if isinstance(cluster, dict):  # its number of processes may decide the size of a step
+        cluster.pop("ddp_accelerator", None)
+    config = Config(data | {"distributed": cluster}, _name_of(source, overrides)).as_first_started()
+    experiment = config.parse()
+    rows = experiment.global_batch_size(experiment.cluster.processes_per_node * experiment.cluster.num_nodes)
+    return load_config(data, config.pins), RunRecord(global_batch_size=rows)
+
+
+def _name_of(source: ConfigSource, overrides: Overrides) -> str:
+    name = "config" if isinstance(source, Mapping) else without_credentials(os.fspath(source))
+    return name + (" (with overrides)" if overrides else "")
+
+
 @dataclass(frozen=True)
 class TrainedRun:
-    """A run that has best weights, as plain data that can be sent to a worker."""
+    """A run, or the one that a config would start, as plain data that can be sent to a worker."""
 
-    path: str
+    folder: Path | None
+    """`None` for a config."""
+    checkpoint: Path | None
+    """The one whose weights are wanted, if not the best."""
     config: Config
     record: RunRecord
     cluster: DistributedSettings
@@ -171,26 +263,21 @@ class TrainedRun:
 
     @staticmethod
     def open(
-        serialization_dir: str | os.PathLike[str],
+        source: ConfigSource,
         overrides: Overrides = None,
         device: str = "auto",
         num_processes: int | None = None,
         accelerator: Backend = None,
     ) -> "TrainedRun":
-        folder = RunFolder(serialization_dir)
-        folder.read_record()  # which refuses a folder that holds no run
-        stored = load_config(folder.config)
-        folder.find_best()  # before any worker is started
-        # The backend that trained it need not be installed here. Only the overrides' `distributed` counts.
-        stored.pop("distributed", None)
-        name = f"{folder.config}{' (with overrides)' if overrides else ''}"
-        with_overrides = {key: value for key, value in load_config(stored, overrides).items() if key != "distributed"}
-        model = Config(with_overrides, name).parse().model
-        record = read_run(folder, with_overrides, devices.HOST)
-        pins = pinned_revision(folder, model) | without_overruled(record.pins, stored)
-        data = load_config(load_config(stored, pins), overrides)
-        section = data.pop("distributed", None) or {}
-        config = Config(data, name)
+        """`source` is a run's folder, the folder of one of its checkpoints, or a config."""
+        folder, checkpoint = _locate(source)
+        data, record = _read_run(RunFolder(folder), overrides) if folder else _read_config(source, overrides)
+        if checkpoint:  # missing weights are refused before any worker is started
+            open_saved([checkpoint])
+        elif folder:
+            RunFolder(folder).find_best()
+        section = data.pop("distributed", None) or {}  # which only the overrides can have given
+        config = Config(data, _name_of(RunFolder(folder).config if folder else source, overrides))
 
         if isinstance(section, dict):
             if isinstance(accelerator, str):  # a name, or a section in Jsonnet
@@ -203,16 +290,21 @@ class TrainedRun:
                 section["num_processes"] = num_processes
         with config.naming_errors(), located("distributed"):
             cluster = DistributedSettings.from_config(section)
-        return TrainedRun(os.fspath(serialization_dir), config, record, cluster)
+        return TrainedRun(folder, checkpoint, config, record, cluster)
 
-    def for_data(self, data_path: str) -> "TrainedRun":
+    def describe_weights(self) -> str:
+        if self.folder:
+            return f"the weights in {self.checkpoint or RunFolder(self.folder).best}"
+        return f"the model of {self.config.name}, before any training"
+
+    def for_data(self, data_path: AnyDataPath) -> "TrainedRun":
         """Return the run as a plain language model, if it learnt preferences and the data are chats."""
         experiment = self.config.parse()
         reader = experiment.validation_dataset_reader or experiment.dataset_reader
         if (reader.name, experiment.model.arguments.get("task")) != ("preferences", "preference"):
             return self
         with self.config.naming_errors():
-            built: Any = self._experiment(devices.HOST).build_reader(self.record.reader_state or {})
+            built: Any = self._reader(self._experiment(devices.HOST))
             if built.holds_pairs(files_for(built, data_path)[0]):
                 return self
         data = load_config(self.config.data, {"model.task": "causal_lm", "model.beta": None})
@@ -220,19 +312,24 @@ class TrainedRun:
             data[section]["type"] = "chat"
         return replace(self, config=replace(self.config, data=data))
 
-    def build(self, device: torch.device, backend: DdpAccelerator | None = None) -> TrainedModel:
-        """Build the model, and preserve the caller's RNG state. It is collective only with a backend."""
+    def build(self, device: torch.device, backend: DdpAccelerator | None = None, batches: bool = False) -> TrainedModel:
+        """Build the model, and preserve the caller's RNG state. With a backend or `batches` it is collective.
+
+        With `batches`, the model knows which rows may share one. A run has recorded that, and a config's is probed.
+        """
         experiment = self._experiment(device)
         with self.config.naming_errors(), preserved_randomness(device):
-            reader = experiment.build_reader(self.record.reader_state or {})
+            reader = self._reader(experiment)
             model = experiment.build_model(reader, backend or DdpAccelerator())
             model.alone_above = self.record.alone_above
             adapt(model, experiment.trainer)
+            if batches and not self.folder and experiment.trainer.whole_step_statistics:
+                model.alone_above = _find_alone_above(experiment, reader, model.eval(), device)
             reader = experiment.evaluation_reader(reader)
         loading = experiment.validation_data_loader or experiment.data_loader
         chosen = None if loading.batch_size else self.record.decisions.get(token_limit.DECISION)
         max_tokens = loading.max_tokens or chosen
-        return TrainedModel(RunFolder(self.path), experiment, reader, model.eval(), device, backend, max_tokens)
+        return TrainedModel(self, experiment, reader, model.eval(), device, backend, max_tokens)
 
     def on_each_process(self, function: Callable[[TrainedModel], T]) -> T:
         """Call `function` with the model on every rank, whoever starts them. All must return the same."""
@@ -241,18 +338,24 @@ class TrainedRun:
         if not is_launched and cluster.num_nodes > 1:
             raise ConfigurationError("To use several nodes, start this command with a launcher, such as srun.")
         if not is_launched and cluster.processes_per_node == 1 and cluster.ddp_accelerator is None:
-            return function(self.build(choose_device(cluster)))
+            return function(self.build(choose_device(cluster), batches=True))
         return run_job(partial(self._on_rank, function), cluster)[0]
 
     def _experiment(self, device: torch.device) -> Experiment:
+        if not self.folder:
+            return self.config.parse().with_defaults(Defaults.of(device).used_on(device))
         experiment = self.config.parse().with_defaults(self.record.defaults.used_on(device))
-        folder = RunFolder(self.path)
+        folder = RunFolder(self.folder)
         kept = KeptFiles(folder.path, has_begun=True, has_all_weights=recorded_base(folder) is None)
         return experiment.with_kept_files(kept)
 
+    def _reader(self, experiment: Experiment) -> DatasetReader:
+        """Build the training reader as the run left it. That of a config learns its labels from the training data."""
+        return experiment.build_reader(self.record.reader_state or {} if self.folder else None)
+
     def _on_rank(self, function: Callable[[TrainedModel], T], job: Job) -> T:
         with self.config.naming_errors():
-            return function(self.build(job.device, self._choose_backend(job)))
+            return function(self.build(job.device, self._choose_backend(job), batches=True))
 
     def _choose_backend(self, job: Job) -> DdpAccelerator | None:
         """Collective. Return the backend that divides the model, or `None` for a whole copy on each process."""
@@ -279,7 +382,7 @@ class TrainedRun:
     def _whole_bytes(self, experiment: Experiment, device: torch.device) -> int:
         """Return the bytes of a whole copy of the model, which is not allocated for that."""
         with self.config.naming_errors(), preserved_randomness(device), silenced():
-            model = build_for_planning(experiment, experiment.build_reader(self.record.reader_state or {}))
+            model = build_for_planning(experiment, self._reader(experiment))
             adapt(model, experiment.trainer)
         weights = list(model.parameters())
         # Autocast keeps a half-precision copy of each weight that trains.
@@ -288,13 +391,16 @@ class TrainedRun:
 
 
 def load(
-    serialization_dir: str | os.PathLike[str],
+    serialization_dir: ConfigSource,
     overrides: Overrides = None,
     *,
     device: str | torch.device | None = None,
     include_package: Sequence[str] = (),
 ) -> Model:
-    """A run's best model, whole and in evaluation mode, whatever trained it. Without a `device`, in main memory."""
+    """A run's best model, whole and in evaluation mode, whatever trained it. Without a `device`, in main memory.
+
+    Given a checkpoint's folder, it has those weights; given a config, those that training would start from.
+    """
     import_plugins(include_package)
     run = TrainedRun.open(serialization_dir, overrides)
     trained = run.build(devices.HOST if device is None else torch.device(device))

@@ -116,13 +116,13 @@ def test_meshes_give_the_whole_models_results(job, folder):
 def answer_on_shards(folder, data, job):
     """Return how much of the model a rank holds, without a backend named and with too little memory for all of it."""
     shares = []
-    load_best_weights = trained.load_best_weights
+    load_run_weights = trained.load_run_weights
 
     def note_share(run, model, wrapped):
         shares.append(sum(shard.view().nbytes for shard in wrapped.shards()) / wrapped.catalog().nbytes)
-        load_best_weights(run, model, wrapped)
+        load_run_weights(run, model, wrapped)
 
-    trained.load_best_weights = note_share
+    trained.load_run_weights = note_share
     options = {"max_new_tokens": NEW_TOKENS, "device": DEVICE, "batch_size": 1}
     accel.predict(folder / "run", data, folder / "whole.jsonl", **options)
     trained.least_free_memory = lambda device: 1000
