@@ -1,12 +1,9 @@
-"""The commands that use a trained run: `evaluate` and `predict`."""
+"""The commands that use a run, a checkpoint or an untrained model: `evaluate` and `predict`."""
 
 import argparse
 from pathlib import Path
 
-from accel.commands.arguments import (
-    add_config_arguments,
-    positive_int,
-)
+from accel.commands.arguments import add_config_arguments, natural_int, positive_int
 from accel.common.errors import ConfigurationError
 
 
@@ -17,7 +14,7 @@ def add_evaluate_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run_evaluate(arguments: argparse.Namespace) -> None:
-    """Print the metrics of a finished run's best weights on a data file, as JSON."""
+    """Print the metrics of a run's best weights, a checkpoint or a config's untrained model on a data file, as JSON."""
     if arguments.max_new_tokens and not arguments.generate:
         raise ConfigurationError("--max-new-tokens is for generated answers. Add --generate.")
     _warm_up_for_inference(arguments)
@@ -55,12 +52,23 @@ def add_predict_arguments(parser: argparse.ArgumentParser) -> None:
     _add_run_and_data(parser)
     parser.add_argument("--output", required=True, metavar="FILE", help="gets a line for each record, in their order")
     parser.add_argument(
-        "--batch-size", type=positive_int, metavar="N", help="rows in one pass (default: the run's, up to 16)"
+        "--batch-size",
+        type=positive_int,
+        metavar="N",
+        help="rows in one pass (default: the run's, up to 16; 32 generated answers)",
     )
+    sampling = parser.add_argument_group("sampling", "Without these flags, generated text is greedy.")
+    sampling.add_argument(
+        "--temperature", type=float, metavar="T", help="0 is greedy (default: 1 with --top-p, --top-k or --samples)"
+    )
+    sampling.add_argument("--top-p", type=float, metavar="P", help="keep the likeliest tokens that add up to P")
+    sampling.add_argument("--top-k", type=natural_int, metavar="K", help="keep the K likeliest tokens; 0 keeps all")
+    sampling.add_argument("--samples", type=positive_int, default=1, metavar="N", help="lines for each record")
+    sampling.add_argument("--seed", type=natural_int, metavar="S", help="default: the config's random_seed")
 
 
 def run_predict(arguments: argparse.Namespace) -> None:
-    """Write a finished run's prediction for each record of a data file, as JSON Lines. The records need no labels."""
+    """Write a model's prediction for each record of a data file, as JSON Lines. The records need no labels."""
     _warm_up_for_inference(arguments)
     from accel.run.predict import predict
     from accel.training.generation import DEFAULT_NEW_TOKENS
@@ -71,6 +79,11 @@ def run_predict(arguments: argparse.Namespace) -> None:
         arguments.output,
         arguments.overrides,
         max_new_tokens=arguments.max_new_tokens or DEFAULT_NEW_TOKENS,
+        temperature=arguments.temperature,
+        top_p=arguments.top_p,
+        top_k=arguments.top_k,
+        samples=arguments.samples,
+        seed=arguments.seed,
         batch_size=arguments.batch_size,
         num_processes=arguments.num_processes,
         device=arguments.device,
@@ -80,7 +93,11 @@ def run_predict(arguments: argparse.Namespace) -> None:
 
 
 def _add_run_and_data(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", metavar="DIR", help="the run's folder")
+    parser.add_argument(
+        "folder",
+        metavar="RUN",
+        help="a run's folder, for its best weights; a checkpoint's folder; or a config, untrained",
+    )
     parser.add_argument("data_path", metavar="DATA_PATH", help="a file, a folder, a glob or a URL")
     parser.add_argument(
         "--max-new-tokens", type=positive_int, metavar="N", help="cut a generated answer off after N tokens"

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -14,14 +14,19 @@ from accel.common.ranks import Ranks
 from accel.data.loader import DataLoader
 from accel.data.sources.corpus import AnyDataPath, DataSets, sets_of
 from accel.run.config import ConfigSource
-from accel.run.predict import generation_metrics, import_sacrebleu
 from accel.run.trained import Backend, TrainedModel, TrainedRun, first_with_targets, leave_if_signalled
-from accel.training.generation import DEFAULT_NEW_TOKENS, check_new_tokens
+from accel.training.generation import (
+    DEFAULT_NEW_TOKENS,
+    ReferenceSet,
+    check_new_tokens,
+    import_sacrebleu,
+    score_answers,
+)
 from accel.training.prepare import plan_steps
 from accel.training.settings import numerics
 from accel.training.steps import StepRunner
 from accel.training.throughput import Stopwatch
-from accel.training.validation import Loaders, SetSums
+from accel.training.validation import SetSums
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +50,7 @@ def evaluate(
     """
     if generate:
         check_new_tokens(max_new_tokens)
-        import_sacrebleu()
+        import_sacrebleu("--generate")
     sets = sets_of(check_value("data_path", data_path, DataSets))
     run = TrainedRun.open(serialization_dir, overrides, device, num_processes, accelerator)
     run = run.for_data(next(iter(sets.values())))
@@ -60,14 +65,21 @@ def _evaluate(sets: Mapping[str, AnyDataPath], max_new_tokens: int | None, train
         loaders = trained.experiment.evaluation_loaders(
             trained.reader, sets, 1, step_size, Ranks(), whole=True, has_step_loss=trained.model.has_step_loss
         )
-    with ExitStack() as held:
-        for loader in loaders.values():
-            held.callback(loader.close)
-        runner = _prepare(trained, list(loaders.values()))
-        scores = {
-            name: generation_metrics(trained, path, max_new_tokens) for name, path in sets.items() if max_new_tokens
-        }
-        return _run_steps(trained, runner, loaders).metrics(trained.model, scores)
+    references = {
+        name: ReferenceSet.read(trained.reader, loader.files, trained.model, "--generate", max_new_tokens)
+        for name, loader in loaders.items()
+        if max_new_tokens
+    }
+    runner = _prepare(trained, list(loaders.values()))
+    sums = SetSums(loaders)
+    with numerics(trained.experiment.trainer, trained.wrapped.device):
+        scores = score_answers(trained.wrapped, references, leave_if_signalled, keep_sharded=bool(trained.backend))
+        for name, loader in loaders.items():
+            with closing(loader):
+                for step in loader.steps():
+                    leave_if_signalled()
+                    sums.add(name, runner.evaluate(step))
+    return sums.metrics(trained.model, scores)
 
 
 def _prepare(trained: TrainedModel, loaders: list[DataLoader]) -> StepRunner:
@@ -83,13 +95,3 @@ def _prepare(trained: TrainedModel, loaders: list[DataLoader]) -> StepRunner:
         loader.follow_limit(first)
         runner.distribute(loader, flops_per_token)
     return runner
-
-
-def _run_steps(trained: TrainedModel, runner: StepRunner, loaders: Loaders) -> SetSums:
-    sums = SetSums(loaders)
-    with numerics(trained.experiment.trainer, trained.wrapped.device):
-        for name, loader in loaders.items():
-            for step in loader.steps():
-                leave_if_signalled()
-                sums.add(name, runner.evaluate(step))
-    return sums

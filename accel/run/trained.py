@@ -6,8 +6,7 @@ It is held whole, in this process or in each of several, or is divided among the
 import logging
 import os
 import signal
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -151,12 +150,6 @@ class TrainedModel:
             wrapped.prepare(example)
         wrapped.model.eval()
         return wrapped
-
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        """Run the block without gradients, in the precision that validation used."""
-        with torch.no_grad(), numerics(self.experiment.trainer, self.wrapped.device), self.wrapped.autocast():
-            yield
 
 
 def first_with_targets(model: Model, loader: DataLoader) -> Batch:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import accel
 from accel.run.evaluate import evaluate
-from accel.run.predict import text_scores
+from accel.training.generation import text_scores
 from tests.data import chat_styles
 from tests.experiment.tiny_runs import (
     CHATS,
@@ -206,8 +206,10 @@ class Averager(accel.Model):
 def test_a_users_model_gives_its_own_prediction(tmp_path, predict):
     accel.train(make_config(tmp_path, model={"type": "averager"}, max_steps=1), tmp_path / "run")
     table = weights(tmp_path / "run")["embed.weight"]
-    for row, line in zip(ROWS[:5], predict([ROWS[0], *({"tokens": row["tokens"]} for row in ROWS[1:5])]), strict=True):
+    lines = predict([ROWS[0], *({"tokens": row["tokens"]} for row in ROWS[1:5])])
+    for number, (row, line) in enumerate(zip(ROWS[:5], lines, strict=True)):
         assert line == {
+            "record": number,
             "prediction": pytest.approx(table[row["tokens"]].mean(0).tolist(), abs=1e-5),
             "length": len(row["tokens"]),
         }
@@ -263,7 +265,7 @@ def test_an_answer_is_generated_and_scored_whole_and_apart_from_its_reasoning(tm
     )
     config["dataset_reader"] = chat_styles.reader_config(tmp_path / "tokenizer", sequence_length=2000)
     accel.train(config, tmp_path / "run")
-    assert predict(records) == [{"prediction": answer, "reasoning": "hm"}]
+    assert predict(records) == [{"record": 0, "sample": 0, "prediction": answer, "reasoning": "hm", "finished": True}]
     assert evaluate(tmp_path / "run", str(tmp_path / "new.jsonl"), device=DEVICE, generate=True)["exact_match"] == 1
     (cut,) = predict(records, "--max-new-tokens", 100)
     assert cut["finished"] is False and 0 < len(cut["prediction"]) < len(answer)

@@ -65,7 +65,7 @@ UNNAMED = ""
 
 def sets_of(path: Any) -> dict[str, Any]:
     """Return the data path of each named set, or the one path under `UNNAMED`."""
-    return dict(path) if isinstance(path, Mapping) else {UNNAMED: path} if path else {}
+    return dict(path) if isinstance(path, Mapping) else {} if path is None else {UNNAMED: path}
 
 
 def _checked_sets(path: Any) -> Any:
