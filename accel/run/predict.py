@@ -25,7 +25,7 @@ from accel.data.cached_reader import files_for
 from accel.data.queries import Answerer, Queries, answer_all
 from accel.data.reader import Prompt
 from accel.data.sources.corpus import Corpus
-from accel.decoding.sampling import GREEDY, Sampling
+from accel.decoding.sampling import Sampling
 from accel.models.huggingface.model import HuggingfaceModel
 from accel.run.answers import ForwardAnswerer, as_json
 from accel.run.config import ConfigSource
@@ -95,7 +95,7 @@ def predict(
     import_plugins(include_package)
     data = os.fspath(data_path)
     target = outputs.claim(output, outputs.PREDICTIONS, Corpus.inputs_of(data))
-    run = TrainedRun.open(serialization_dir, overrides, device, num_processes, accelerator)
+    run = TrainedRun.open(serialization_dir, overrides, device, num_processes, accelerator).without_teacher()
     if seed is None:
         sampling = replace(sampling, seed=run.config.parse().random_seed)
     else:
@@ -139,7 +139,7 @@ def _generator(request: _Request, trained: TrainedModel) -> TextGenerator:
         trained.wrapped,
         trained.reader,
         new_token_limit(request.max_new_tokens, trained.reader),
-        request.sampling if request.sampling.temperature else GREEDY,
+        request.sampling,
         request.samples,
         request.batch_size or ANSWERS_AT_ONCE,
         keep_sharded=trained.backend is not None,

@@ -154,6 +154,7 @@ class TrainedModel:
 
 def first_with_targets(model: Model, loader: DataLoader) -> Batch:
     """Return the first batch that has targets, or else the very first. It is the same on every rank."""
+    loader.roll_out(model.rollout, model.longest_input, is_training=False)
     first = next(loader.samples(), {})
     if first:
         check_fields(model, loader, first)
@@ -305,6 +306,13 @@ class TrainedRun:
             data[section]["type"] = "chat"
         return replace(self, config=replace(self.config, data=data))
 
+    def without_teacher(self) -> "TrainedRun":
+        """Return the run for uses that compute no loss. A student's teacher is large, and may be gone."""
+        model = self.config.parse().model
+        if (model.name, model.arguments.get("task")) != ("huggingface", "distillation"):
+            return self
+        return replace(self, config=replace(self.config, data=load_config(self.config.data, {"model.teacher": False})))
+
     def build(self, device: torch.device, backend: DdpAccelerator | None = None, batches: bool = False) -> TrainedModel:
         """Build the model, and preserve the caller's RNG state. With a backend or `batches` it is collective.
 
@@ -395,7 +403,7 @@ def load(
     Given a checkpoint's folder, it has those weights; given a config, those that training would start from.
     """
     import_plugins(include_package)
-    run = TrainedRun.open(serialization_dir, overrides)
+    run = TrainedRun.open(serialization_dir, overrides).without_teacher()
     trained = run.build(devices.HOST if device is None else torch.device(device))
     trained.load_weights()
     return trained.model

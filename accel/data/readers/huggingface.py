@@ -77,11 +77,11 @@ class MaskedTextReader(TextReader):
         return self._inputs(tokens) | {"labels": labels}
 
     def file_queries(self, path: str) -> Iterator[Query | Prompt]:
-        for place, text in self.whole_texts(path):
+        for place, text, own_id in self.whole_texts(path):
             ids = np.asarray(self.tokenizer.encode([text])[0], dtype=np.int64)
             framed = [self.instance(row)["tokens"] for row in list(self.rows_of([(ids, True)])) or [ids]]
             positions = [np.flatnonzero(tokens == self._mask_id).tolist() for tokens in framed]
-            yield Blanks(place, list(map(self._inputs, framed)), text, self._mask_token, positions)
+            yield Blanks(place, list(map(self._inputs, framed)), text, self._mask_token, positions, id=own_id)
 
     def _inputs(self, tokens: np.ndarray) -> Instance:
         inputs = {"tokens": tokens, "mask": np.ones_like(tokens)}

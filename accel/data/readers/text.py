@@ -164,7 +164,7 @@ class TextReader(CachedReader):
         return self.instance
 
     def file_queries(self, path: str) -> Iterator[Query | Prompt]:
-        return (replace(self.prompt(text), place=place) for place, text in self.whole_texts(path))
+        return (replace(self.prompt(text), place=place, id=own_id) for place, text, own_id in self.whole_texts(path))
 
     def prompt(self, text: Any) -> Prompt:
         """Encode the text to start as a paragraph does in training."""
@@ -172,13 +172,14 @@ class TextReader(CachedReader):
         (ids,) = self.tokenizer.encode([field_text(text, "text", "the prompt")])
         return Prompt("the prompt", [end if self._start_id is None else self._start_id, *map(int, ids)], [end])
 
-    def whole_texts(self, path: str) -> Iterator[tuple[str, str]]:
-        """Yield the place and text of each record, or of each paragraph of a plain file."""
+    def whole_texts(self, path: str) -> Iterator[tuple[str, str, Any]]:
+        """Yield the place, text and id of each record, or of each paragraph of a plain file."""
         field = self._field_in(path)
         if field is None:
-            return plain_paragraphs(path, self.encoding, by_line=self.mode == "lines")
+            paragraphs = plain_paragraphs(path, self.encoding, by_line=self.mode == "lines")
+            return ((place, text, None) for place, text in paragraphs)
         records = read_records(path, [field], self.encoding, every_row=True)
-        return ((record.place, record_text(record, field)) for record in records)
+        return ((record.place, record_text(record, field), record.id) for record in records)
 
     def instance(self, row: np.ndarray) -> Instance:
         row = row.astype(np.int64)
