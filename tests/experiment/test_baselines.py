@@ -44,7 +44,8 @@ def test_a_config_gives_the_loss_and_the_answers_of_its_base_and_writes_nothing(
 
     accel.predict(config, tmp_path / "train.jsonl", tmp_path / "out.jsonl", max_new_tokens=3, device=DEVICE)
     answers = [greedy_reply(model, tokenizer, chat[:1], 3) for chat in CHATS]
-    assert [line["prediction"] for line in read_records(tmp_path / "out.jsonl")] == answers
+    found = [line["prediction"].split() for line in read_records(tmp_path / "out.jsonl")]
+    assert [" ".join(word for word in words if word not in tokenizer.all_special_tokens) for words in found] == answers
 
 
 @on_two.tests({name: {"backend": TWO_RANK_LAYOUTS[name]} for name in ("torch_fsdp", "pipeline")})

@@ -30,7 +30,7 @@ def lines_of(config, folder, data=None, **options):
 def test_samples_follow_the_probabilities_of_transformers(tmp_path, cli):
     config = write_records(tmp_path / "config.json", [chat_config(tmp_path)])
     data = write_records(tmp_path / "asked.jsonl", [{"id": "q", "messages": CHATS[0][:1]}])
-    flags = ["--temperature", 0.1, "--top-k", 12, "--top-p", 0.9, "--samples", 2000, "--seed", 3]
+    flags = ["--temperature", 1.5, "--top-k", 12, "--top-p", 0.9, "--samples", 2000, "--seed", 3]
     status, _, err = cli("predict", config, data, "--output", tmp_path / "out.jsonl", "--max-new-tokens", 1, *flags)
     assert status == 0, err
     lines = read_records(tmp_path / "out.jsonl")
@@ -39,7 +39,7 @@ def test_samples_follow_the_probabilities_of_transformers(tmp_path, cli):
     model = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "base").requires_grad_(False)
     tokenizer = hf.AutoTokenizer.from_pretrained(tmp_path / "base")
     tokens = torch.tensor([tokenizer.apply_chat_template(CHATS[0][:1], add_generation_prompt=True)["input_ids"]])
-    warpers = [hf.TemperatureLogitsWarper(0.1), hf.TopKLogitsWarper(12), hf.TopPLogitsWarper(0.9)]
+    warpers = [hf.TemperatureLogitsWarper(1.5), hf.TopKLogitsWarper(12), hf.TopPLogitsWarper(0.9)]
     shares = hf.LogitsProcessorList(warpers)(tokens, model(tokens).logits[:, -1]).softmax(-1)[0].tolist()
     expected = {("" if token == END else tokenizer.decode([token]), token == END): p for token, p in enumerate(shares)}
     found = Counter((line["prediction"], line["finished"]) for line in lines)
