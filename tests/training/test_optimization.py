@@ -127,6 +127,50 @@ def test_other_schedules(config, wanted):
     assert rates(config, 5, scores=[-3, -2, -2, -2, -2]) == pytest.approx(wanted)
 
 
+@pytest.mark.filterwarnings("ignore:Detected call")
+@pytest.mark.parametrize("warmup", [{"warmup_steps": 3}, {"num_warmup_steps": 3}, {"warmup_ratio": 0.2}])
+@pytest.mark.parametrize(
+    ("config", "theirs", "options"),
+    [
+        ({"type": "constant_with_warmup"}, "constant_with_warmup", {}),
+        ({"type": "linear_with_warmup"}, "linear", {}),
+        ({"type": "cosine_with_warmup"}, "cosine", {}),
+        ({"type": "cosine_hard_restarts_with_warmup"}, "cosine_with_restarts", {}),
+        ({"type": "polynomial_decay"}, "polynomial", {"lr_end": 0}),
+        (
+            {"type": "warmup_stable_decay", "decay_steps": 4},
+            "warmup_stable_decay",
+            {"num_decay_steps": 4, "decay_type": "linear"},
+        ),
+    ],
+)
+def test_both_keys_warm_up_as_transformers_does(config, theirs, options, warmup):
+    schedule = transformers.get_scheduler(theirs, sgd(), 3, 12, options)  # it rounds 12 * 0.2 up
+    assert rates(config | warmup) == pytest.approx([schedule.step() or schedule.get_last_lr()[0] for _ in range(12)])
+
+
+def test_noam_and_the_slanted_triangle_take_both_keys_too():
+    noam, triangle = {"type": "noam", "model_size": 4}, {"type": "slanted_triangular"}
+    assert rates(noam | {"warmup_ratio": 0.25}) == rates(noam | {"warmup_steps": 3})
+    wanted = rates(triangle | {"cut_frac": 0.25})
+    assert rates(triangle | {"warmup_ratio": 0.25}) == rates(triangle | {"warmup_steps": 3}) == wanted
+
+
+@pytest.mark.parametrize(
+    ("warmup", "message"),
+    [
+        ({}, "warmup_steps: is required, or else `warmup_ratio`"),
+        ({"num_warmup_steps": 2, "warmup_ratio": 0.1}, "warmup_ratio: .*Set one of them to null"),
+        ({"warmup_ratio": 10}, "warmup_ratio: should be less than or equal to 1"),
+    ],
+)
+def test_a_bad_warmup_is_refused_with_the_config(tmp_path, warmup, message):
+    config = make_config(tmp_path, learning_rate_scheduler={"type": "cosine_with_warmup", **warmup})
+    with pytest.raises(accel.ConfigurationError, match=rf"trainer\.learning_rate_scheduler\.{message}"):
+        accel.train(config, tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
 def test_a_changed_length_stretches_the_schedule_with_a_warning(tmp_path, caplog):
     schedule = {"type": "linear_with_warmup", "warmup_steps": 0}
     for last in (2, None):

@@ -2,13 +2,15 @@
 
 import math
 import warnings
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch.optim import lr_scheduler
 
+from accel.common.config.blueprint import SectionError
 from accel.common.config.registrable import Registrable
 from accel.common.errors import ConfigurationError
 
@@ -62,6 +64,41 @@ class LearningRateScheduler(Registrable):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         pass
 
+    @classmethod
+    def _choose(cls, section: Any) -> tuple[str, Callable[..., Any], dict[str, Any]]:
+        name, constructor, given = super()._choose(section)
+        if isinstance(constructor, type) and issubclass(constructor, _WithWarmup):
+            constructor.check_warmup(given)  # with the config, since a scheduler is built only after the model
+        return name, constructor, given
+
+
+@dataclass(kw_only=True)
+class _WithWarmup(LearningRateScheduler):
+    """A schedule that first rises, for `warmup_steps` or for the share `warmup_ratio` of its steps."""
+
+    key_aliases = {"num_warmup_steps": "warmup_steps"}
+    default_warmup: ClassVar[int | None] = None
+    """The steps of a config that gives neither key. `None` if it must give one."""
+
+    warmup_steps: NonNegativeInt | None = None
+    warmup_ratio: Annotated[float, Field(ge=0, le=1)] | None = None
+
+    @classmethod
+    def check_warmup(cls, given: Mapping[str, Any]) -> None:
+        spellings = ("warmup_steps", "num_warmup_steps", "cut_frac", "warmup_ratio")
+        keys = [key for key in spellings if given.get(key) is not None]
+        if len(keys) > 1:
+            raise SectionError((keys[1],), f"says how long to warm up, as `{keys[0]}` does. Set one of them to null.")
+        if not keys and cls.default_warmup is None:
+            raise SectionError(("warmup_steps",), "is required, or else `warmup_ratio`.")
+
+    def attach(self, optimizer: torch.optim.Optimizer, total_steps: int | None, higher_is_better: bool = True) -> None:
+        self.needs_total_steps |= bool(self.warmup_ratio)
+        super().attach(optimizer, total_steps, higher_is_better)
+        self.warmup = (self.default_warmup or 0) if self.warmup_steps is None else self.warmup_steps
+        if self.warmup_ratio is not None:
+            self.warmup = math.ceil(self.total_steps * self.warmup_ratio)  # as transformers rounds
+
 
 @LearningRateScheduler.register("constant")
 @dataclass(kw_only=True)
@@ -71,32 +108,30 @@ class Constant(LearningRateScheduler):
 
 @LearningRateScheduler.register("constant_with_warmup")
 @dataclass(kw_only=True)
-class ConstantWithWarmup(LearningRateScheduler):
-    """Rises linearly over the first steps, then stays."""
-
-    num_warmup_steps: NonNegativeInt
+class ConstantWithWarmup(_WithWarmup):
+    """Rises linearly for `warmup_steps`, or for the share `warmup_ratio` of the run, and then stays."""
 
     def rate(self, base: float, step: int) -> float:
-        return base * min(1.0, step / max(1, self.num_warmup_steps))
+        return base * min(1.0, step / max(1, self.warmup))
 
 
 @LearningRateScheduler.register("cosine_with_warmup")
 @dataclass(kw_only=True)
-class CosineWithWarmup(LearningRateScheduler):
+class CosineWithWarmup(_WithWarmup):
     """Rises linearly, then follows `num_cycles` of a cosine until `num_training_steps` (unset: the run's)."""
 
-    num_warmup_steps: NonNegativeInt
+    needs_total_steps = True
     num_training_steps: PositiveInt | None = None
     num_cycles: PositiveFloat = 0.5
 
-    def __post_init__(self) -> None:
+    def attach(self, optimizer: torch.optim.Optimizer, total_steps: int | None, higher_is_better: bool = True) -> None:
+        super().attach(optimizer, self.num_training_steps or total_steps, higher_is_better)
         self.needs_total_steps = self.num_training_steps is None
 
     def rate(self, base: float, step: int) -> float:
-        if step < self.num_warmup_steps:
-            return base * step / self.num_warmup_steps
-        span = max(1, (self.num_training_steps or self.total_steps) - self.num_warmup_steps)
-        return base * self._factor((step - self.num_warmup_steps) / span)
+        if step < self.warmup:
+            return base * step / self.warmup
+        return base * self._factor((step - self.warmup) / max(1, self.total_steps - self.warmup))
 
     def _factor(self, progress: float) -> float:
         return (1 + math.cos(2 * math.pi * self.num_cycles * progress)) / 2
@@ -115,16 +150,16 @@ class CosineHardRestartsWithWarmup(CosineWithWarmup):
 
 @LearningRateScheduler.register("linear_with_warmup")
 @dataclass(kw_only=True)
-class LinearWithWarmup(LearningRateScheduler):
-    """Rises linearly, then falls linearly to 0 at the run's last step."""
+class LinearWithWarmup(_WithWarmup):
+    """Rises linearly, by default for 100 steps, then falls linearly to 0 at the run's last step."""
 
     needs_total_steps = True
-    warmup_steps: NonNegativeInt = 100
+    default_warmup = 100
 
     def rate(self, base: float, step: int) -> float:
-        if step < self.warmup_steps:
-            return base * step / self.warmup_steps
-        return self._decayed(base, max(0, self.total_steps - step) / max(1, self.total_steps - self.warmup_steps))
+        if step < self.warmup:
+            return base * step / self.warmup
+        return self._decayed(base, max(0, self.total_steps - step) / max(1, self.total_steps - self.warmup))
 
     def _decayed(self, base: float, remaining: float) -> float:
         return base * remaining
@@ -132,27 +167,26 @@ class LinearWithWarmup(LearningRateScheduler):
 
 @LearningRateScheduler.register("warmup_stable_decay")
 @dataclass(kw_only=True)
-class WarmupStableDecay(LearningRateScheduler):
+class WarmupStableDecay(_WithWarmup):
     """Rises linearly, stays, and falls linearly to 0 over the run's last `decay_steps`.
 
-    Until the decay begins, the run can be made longer without changing any rate that it has used.
+    Until the decay begins, the run can be made longer without changing any rate, given `warmup_steps`.
     """
 
     needs_total_steps = True
-    warmup_steps: NonNegativeInt
     decay_steps: NonNegativeInt
 
     def attach(self, optimizer: torch.optim.Optimizer, total_steps: int | None, higher_is_better: bool = True) -> None:
         super().attach(optimizer, total_steps, higher_is_better)
-        if self.warmup_steps + self.decay_steps > self.total_steps:
+        if self.warmup + self.decay_steps > self.total_steps:
             raise ConfigurationError(
-                f"warmup_steps ({self.warmup_steps}) and decay_steps ({self.decay_steps}) are together more than "
+                f"warmup_steps ({self.warmup}) and decay_steps ({self.decay_steps}) are together more than "
                 f"the run's {self.total_steps} steps."
             )
 
     def rate(self, base: float, step: int) -> float:
-        if step < self.warmup_steps:
-            return base * step / self.warmup_steps
+        if step < self.warmup:
+            return base * step / self.warmup
         steps_left = max(self.total_steps - step, 0)
         return base * steps_left / self.decay_steps if steps_left < self.decay_steps else base
 
@@ -160,9 +194,9 @@ class WarmupStableDecay(LearningRateScheduler):
 @LearningRateScheduler.register("polynomial_decay")
 @dataclass(kw_only=True)
 class PolynomialDecay(LinearWithWarmup):
-    """Rises linearly, then falls to `end_learning_rate` at the run's last step."""
+    """Rises linearly, by default for no step, then falls to `end_learning_rate` at the run's last step."""
 
-    warmup_steps: NonNegativeInt = 0
+    default_warmup = 0
     power: PositiveFloat = 1.0
     end_learning_rate: NonNegativeFloat = 0.0
 
@@ -172,30 +206,35 @@ class PolynomialDecay(LinearWithWarmup):
 
 @LearningRateScheduler.register("slanted_triangular")
 @dataclass(kw_only=True)
-class SlantedTriangular(LearningRateScheduler):
-    """Rises linearly from 1 / `ratio` of the rate over the first `cut_frac` of the run, then falls back to that."""
+class SlantedTriangular(_WithWarmup):
+    """Rises linearly from 1 / `ratio` of the rate, then falls back to that.
+
+    `cut_frac` is like `warmup_ratio`, but rounds down. Without any of the three keys, it is 0.1.
+    """
 
     needs_total_steps = True
-    cut_frac: Annotated[float, Field(ge=0, lt=1)] = 0.1
+    default_warmup = 0
+    cut_frac: Annotated[float, Field(ge=0, lt=1)] | None = None
     ratio: Annotated[float, Field(ge=1)] = 32
 
     def rate(self, base: float, step: int) -> float:
-        peak = int(self.total_steps * self.cut_frac)
-        height = step / peak if step < peak else max(0, self.total_steps - step) / (self.total_steps - peak)
+        peak = self.warmup
+        if self.warmup_steps is None and self.warmup_ratio is None:
+            peak = int(self.total_steps * (0.1 if self.cut_frac is None else self.cut_frac))
+        height = step / peak if step < peak else max(0, self.total_steps - step) / max(1, self.total_steps - peak)
         return base * (1 + height * (self.ratio - 1)) / self.ratio
 
 
 @LearningRateScheduler.register("noam")
 @dataclass(kw_only=True)
-class Noam(LearningRateScheduler):
+class Noam(_WithWarmup):
     """Rises linearly, then falls with the square root of the step. It does not use the optimizer's rate."""
 
     model_size: PositiveInt
-    warmup_steps: PositiveInt
     factor: PositiveFloat = 1.0
 
     def rate(self, base: float, step: int) -> float:
-        return self.factor * min(1 / math.sqrt(step), step / self.warmup_steps**1.5) / math.sqrt(self.model_size)
+        return self.factor * min(1 / math.sqrt(step), step / max(1, self.warmup) ** 1.5) / math.sqrt(self.model_size)
 
 
 @LearningRateScheduler.register("cosine")
