@@ -26,7 +26,15 @@ def add_train_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-r", "--recover", action="store_true", help="go on from the folder's last checkpoint, if any")
     parser.add_argument("-f", "--force", action="store_true", help="delete the run that the folder holds")
     parser.add_argument(
-        "--allow-changed-data", action="store_true", help="with --recover, go on although a data file was corrected"
+        "--from",
+        dest="fork_from",
+        metavar="RUN",
+        help="fork: begin at RUN's newest checkpoint, or at one that you name, under this config. RUN stays as it is",
+    )
+    parser.add_argument(
+        "--allow-changed-data",
+        action="store_true",
+        help="with --recover or --from, go on from the same place although a data file was corrected",
     )
     parser.add_argument(
         "--max-restarts",
@@ -76,6 +84,7 @@ def run_train(arguments: argparse.Namespace) -> None:
             node_rank=arguments.node_rank,
             allow_changed_data=arguments.allow_changed_data,
             max_restarts=arguments.max_restarts,
+            fork_from=arguments.fork_from,
         )
 
 
@@ -117,6 +126,7 @@ def _warm_up_for_training(arguments: argparse.Namespace) -> bool:
 def _print_plan(arguments: argparse.Namespace) -> None:
     from accel.cluster.layout import detect_layout
     from accel.run.dry_run import describe_plan
+    from accel.run.forks import plan_fork
 
     config = config_from(arguments)
     cluster = config.parse().cluster
@@ -133,5 +143,8 @@ def _print_plan(arguments: argparse.Namespace) -> None:
     nodes = arguments.nodes or nodes
     if nodes > world_size:
         raise ConfigurationError(f"--nodes: {nodes} nodes need as many processes, and there are {world_size}.")
+    fork = ""
+    if arguments.fork_from is not None:
+        config, fork = plan_fork(config, arguments.fork_from, arguments.serialization_dir, world_size)
     if not layout or layout.rank == 0:
-        print(describe_plan(config, world_size, nodes, arguments.bandwidth, arguments.latency))
+        print(fork + describe_plan(config, world_size, nodes, arguments.bandwidth, arguments.latency))

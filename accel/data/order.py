@@ -92,6 +92,71 @@ class Position:
     step: int = 0
 
 
+@dataclass(frozen=True)
+class Offsets:
+    """How a fork's order is displaced, so that it goes on where its parent stood, under another step size or mix."""
+
+    shift: int = 0
+    """The examples by which each step begins later: in a mix from now on, and else in `cycle` alone."""
+    cycle: int = 0
+    shuffle_keys: tuple[tuple[int, ...], ...] = ()
+    """For each source, what it adds to the seed. It keeps that, and so its order, wherever it stands in a mix."""
+    taken: tuple[int, ...] = ()
+    """For each source of a mix, how many more examples it has supplied than its weight accounts for."""
+
+    def shift_in(self, cycle: int) -> int:
+        return self.shift if cycle == self.cycle else 0
+
+    def shuffle_key(self, source: int | None = None) -> tuple[int, ...]:
+        """`source` is `None` outside a mix."""
+        if self.shuffle_keys:
+            return self.shuffle_keys[source or 0]
+        return () if source is None else (source,)
+
+    def taken_before(self, shares: "Shares", place: int) -> list[int]:
+        counts = shares.taken_before(place)
+        return [max(count + more, 0) for count, more in itertools.zip_longest(counts, self.taken, fillvalue=0)]
+
+
+class SourcePlace(NamedTuple):
+    """A source has supplied `passes` times all its examples, and `examples` more."""
+
+    shuffle_key: tuple[int, ...]
+    passes: int
+    examples: int
+
+
+@dataclass(frozen=True)
+class Bookmark:
+    """A place in the data, in terms that hold under another step size or mix."""
+
+    cycle: int
+    examples: int
+    """Those of this cycle that have been read."""
+    sources: Sequence[SourcePlace | None]
+    """`None` for a source that begins here."""
+    place_in_mix: int | None = None
+
+    @staticmethod
+    def of(
+        position: Position,
+        offsets: Offsets,
+        weights: Sequence[float],
+        size: int | None,
+        step_size: int,
+        drop_last: bool,
+    ) -> "Bookmark":
+        """Describe a position in an order of `size` examples, whose data need not exist any more."""
+        examples = position.step * step_size
+        if not weights or size is None:
+            examples += offsets.shift_in(position.cycle)
+            return Bookmark(position.cycle, examples, [SourcePlace(offsets.shuffle_key(), position.cycle, examples)])
+        place = position.cycle * (size - size % step_size if drop_last else size) + examples + offsets.shift
+        taken = offsets.taken_before(Shares(weights), place)
+        sources = [SourcePlace(offsets.shuffle_key(source), 0, count) for source, count in enumerate(taken)]
+        return Bookmark(position.cycle, examples, sources, place)
+
+
 class ExampleKey(NamedTuple):
     """Identifies one use of an example, whatever the process count, the load balancing or the padding."""
 
@@ -123,6 +188,7 @@ class Order(ABC):
     steps: int | None = None
     is_slow_to_restart = False
     """Whether resuming from a position means reading all the data before it."""
+    offsets = Offsets()
 
     def __init__(self, reader: DatasetReader, corpus: Corpus, settings: LoaderSettings, seed: int) -> None:
         self._reader = reader
@@ -147,6 +213,22 @@ class Order(ABC):
         yield from self.cycle(start)
         for cycle in itertools.count(start.cycle + 1):
             yield from self.cycle(Position(cycle, 0))
+
+    def go_on_from(self, bookmark: Bookmark) -> Position:
+        """Set `offsets` so that each source goes on with its next example, and return the position of that step."""
+        (source,) = bookmark.sources
+        if source is None:
+            return Position(bookmark.cycle, 0)
+        passes, examples = 0, source.examples
+        if bookmark.place_in_mix is not None:  # which counts straight through its passes
+            passes, examples = divmod(examples, self.size or sum(1 for _ in _stream(self._reader, self._corpus.files)))
+        step, shift = divmod(examples, self._step_size)
+        self.offsets = Offsets(shift, source.passes + passes, (source.shuffle_key,))
+        return Position(self.offsets.cycle, step)
+
+    def steps_in(self, cycle: int) -> int | None:
+        """Return `steps`, or fewer in the cycle in which a fork has changed the step size."""
+        return self.size and self._steps_of(self.size - self.offsets.shift_in(cycle))
 
     def longest(self) -> Instance | None:
         """Return the longest example, or None for a stream."""
@@ -179,10 +261,13 @@ class Order(ABC):
             raise DataError(
                 f"{name}: its {examples} examples are fewer than one step of {size}, and `drop_last` drops them."
             )
-        return examples // size if self._settings.drop_last else ceil_div(examples, size)
+        return self._steps_of(examples)
+
+    def _steps_of(self, examples: int) -> int:
+        return examples // self._step_size if self._settings.drop_last else ceil_div(examples, self._step_size)
 
     def _shuffle_seed(self, cycle: int) -> int | None:
-        return derive_seed(self._seed, cycle) if self._settings.shuffle else None
+        return derive_seed(self._seed, *self.offsets.shuffle_key(), cycle) if self._settings.shuffle else None
 
     def _ended_early(self, steps: int, start: Position) -> DataError:
         return DataError(f"{self._corpus.name}: ends after {steps} steps, but the run had read {start.step}.")
@@ -206,10 +291,11 @@ class IndexedOrder(Order):
             self._measure([dataset], [1])
 
     def cycle(self, start: Position) -> Iterator[Rows]:
-        steps = self._count_steps(self._count)
+        shift = self.offsets.shift_in(start.cycle)
+        steps = self._count_steps(self._count - shift)
         if self._settings.streaming and start.step >= steps:
             raise self._ended_early(steps, start)
-        skip = start.step * self._step_size
+        skip = start.step * self._step_size + shift
         order = shuffled_indices(self._count, self._settings, self._shuffle_seed(start.cycle), skip)
         for step in range(start.step, steps):
             indices = list(itertools.islice(order, self._step_size))
@@ -233,7 +319,8 @@ class StreamedOrder(Order):
     is_slow_to_restart = True
 
     def cycle(self, start: Position) -> Iterator[Rows]:
-        runs = self._runs(start.cycle, self._step_size, self._shuffle_seed(start.cycle))
+        shift = self.offsets.shift_in(start.cycle)
+        runs = self._runs(start.cycle, self._step_size, self._shuffle_seed(start.cycle), shift)
         upcoming = next(runs, [])
         self._count_steps(len(upcoming))  # which refuses a stream that has no step
         for step in itertools.count():
@@ -251,9 +338,9 @@ class StreamedOrder(Order):
     def samples(self, count: int) -> Iterator[list[Instance]]:
         return self._runs(0, count, shuffle_seed=None)
 
-    def _runs(self, cycle: int, size: int, shuffle_seed: int | None) -> Iterator[list[Instance]]:
+    def _runs(self, cycle: int, size: int, shuffle_seed: int | None, skip: int = 0) -> Iterator[list[Instance]]:
         stream = _stream(self._reader, self._corpus.files)
-        instances = through_buffer(stream, self._settings.shuffle_buffer, shuffle_seed)
+        instances = itertools.islice(through_buffer(stream, self._settings.shuffle_buffer, shuffle_seed), skip, None)
         for step in itertools.count():
             with seeded(self._seed, cycle, step):  # a reader that draws random numbers draws the same on every rank
                 run = list(itertools.islice(instances, size))
@@ -404,8 +491,7 @@ class MixedOrder(Order):
         return itertools.islice(self.rows_from(start), (self.steps or 0) - start.step)
 
     def rows_from(self, start: Position) -> Iterator[Rows]:
-        first_place = start.cycle * self._places_in_cycle + start.step * self._step_size
-        examples = self._examples(first_place, self._settings.shuffle)
+        examples = self._examples(self._place_of(start) + self.offsets.shift, self._settings.shuffle, self.offsets)
         position = start
         while True:
             left = self._places_in_cycle - position.step * self._step_size
@@ -416,7 +502,7 @@ class MixedOrder(Order):
             position = rows.following
 
     def samples(self, count: int) -> Iterator[list[Instance]]:
-        examples = itertools.islice(self._examples(0, shuffle=False), self.size)
+        examples = itertools.islice(self._examples(0, False, Offsets()), self.size)
         longest = self.longest()
         while run := [example.instance() for example in itertools.islice(examples, count)]:
             if longest is not None:
@@ -424,8 +510,29 @@ class MixedOrder(Order):
                 longest = None
             yield run
 
-    def _examples(self, first_place: int, shuffle: bool) -> Iterator[_LazyExample]:
-        taken = self._shares.taken_before(first_place)
+    def go_on_from(self, bookmark: Bookmark) -> Position:
+        position = Position(bookmark.cycle, min(bookmark.examples // self._step_size, (self.steps or 1) - 1))
+        place = self._place_of(position) if bookmark.place_in_mix is None else bookmark.place_in_mix
+        sources = [source or SourcePlace((number,), 0, 0) for number, source in enumerate(bookmark.sources)]
+        by_weight = self._shares.taken_before(place)
+        self.offsets = Offsets(
+            shift=place - self._place_of(position),
+            shuffle_keys=tuple(source.shuffle_key for source in sources),
+            taken=tuple(
+                source.passes * supply.size + source.examples - count
+                for source, supply, count in zip(sources, self._supplies, by_weight, strict=True)
+            ),
+        )
+        return position
+
+    def steps_in(self, cycle: int) -> int | None:
+        return self.steps
+
+    def _place_of(self, position: Position) -> int:
+        return position.cycle * self._places_in_cycle + position.step * self._step_size
+
+    def _examples(self, first_place: int, shuffle: bool, offsets: Offsets) -> Iterator[_LazyExample]:
+        taken = offsets.taken_before(self._shares, first_place)
         sources = [self._passes(source, count, shuffle) for source, count in enumerate(taken)]
         return (next(sources[self._shares.source_at(place)]) for place in itertools.count(first_place))
 
@@ -433,7 +540,9 @@ class MixedOrder(Order):
         supply = self._supplies[source]
         first_pass, skip = divmod(taken, supply.size)
         for number in itertools.count(first_pass):
-            yield from supply.one_pass(derive_seed(self._seed, source, number), shuffle, skip)
+            yield from supply.one_pass(
+                derive_seed(self._seed, *self.offsets.shuffle_key(source), number), shuffle, skip
+            )
             skip = 0
 
 

@@ -29,8 +29,17 @@ from accel.migrations.runs import read_run
 from accel.model import Model
 from accel.run.auto_backend import set_up_as_chosen
 from accel.run.config import Config, ConfigSource, Experiment
+from accel.run.forks import Parent, check_same_parent, describe_fork, find_fork_point
 from accel.run.inheritance import pinned_revision
-from accel.run.recovery import check_inputs_survive, check_same_run, without_overruled
+from accel.run.recovery import (
+    changes_scores,
+    check_inputs_survive,
+    check_same_run,
+    implied_values,
+    is_under,
+    without_overruled,
+)
+from accel.training.checkpointer import Lineage
 from accel.training.data_fingerprints import DataFingerprint, check_unchanged, fingerprint_on_all_nodes
 from accel.training.run_folder import RunFolder, RunRecord
 from accel.training.settings import Defaults
@@ -51,6 +60,7 @@ class _Request:
     recover: bool
     force: bool
     allow_changed_data: bool
+    fork_from: str | None
 
 
 def train(
@@ -65,24 +75,29 @@ def train(
     allow_changed_data: bool = False,
     max_restarts: int = 0,
     in_workers: bool = False,
+    fork_from: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
     """The `train` command as a function: returns the metrics. `config` is a path or a dict.
 
     Lost workers are started again from the last checkpoint, up to `max_restarts` times. Raises `ConfigurationError`
     for bad input, `Preempted` after a stop signal, and `TrainingError` if a worker fails. With `in_workers`, even one
-    process trains in a worker, so that the caller outlives its crash.
+    process trains in a worker, so that the caller outlives its crash. `fork_from` is `--from`: a run, or a checkpoint.
     """
     if not isinstance(max_restarts, int) or max_restarts < 0:
         raise ConfigurationError(f"max_restarts must be a whole number from 0 up, not {max_restarts!r}.")
     open_closed_streams()
     configure_logging()
     import_plugins(include_package)
-    request = _Request(Config.load(config, overrides), os.fspath(serialization_dir), recover, force, allow_changed_data)
+    source = None if fork_from is None else os.fspath(fork_from)
+    loaded = Config.load(config, overrides)
+    request = _Request(loaded, os.fspath(serialization_dir), recover, force, allow_changed_data, source)
     experiment = request.config.parse()
     folder = RunFolder(serialization_dir)
     with request.config.naming_errors():
-        experiment.check_paths(is_resumed=recover and folder.has_checkpoint())
+        experiment.check_paths(is_resumed=source is not None or (recover and folder.has_checkpoint()))
     if detect_layout() is None and experiment.cluster.num_nodes == 1 and not folder.record.exists():
+        if source is not None:
+            find_fork_point(source, folder)
         folder.check(recover, force)  # the rest needs the folder's lock, which rank 0 takes
 
     # Separately launched nodes recognise each other by this id, so it includes only what is the same on all.
@@ -106,9 +121,14 @@ def _train(request: _Request, job: Job, held: ExitStack) -> dict[str, Any]:
     fingerprints = fingerprint_on_all_nodes(locations, job, folder.path)
     opened = ranks.on_first(lambda: _open_folder(request, experiment, job, held, fingerprints))
     record = RunRecord.model_validate(opened["record"])
-    pins = pinned_revision(folder, experiment.model) if opened["has_weights"] else {}
-    pins |= without_overruled(record.pins, request.config.data)
     kept = KeptFiles(folder.path, opened["has_weights"], opened["has_all_weights"])
+    parent = None
+    if record.fork and opened["needs_parent"]:
+        checkpoint = Path(record.fork.checkpoint)
+        parent = ranks.together(lambda: Parent.at(checkpoint, request.config, job.device, ranks))
+        kept = parent.kept_files()
+    pins = pinned_revision(RunFolder(kept.run), experiment.model) if kept.has_begun else {}
+    pins |= without_overruled(record.pins, request.config.data)
     experiment = replace(request.config, pins=pins).parse().with_kept_files(kept)
 
     reader = experiment.build_reader(record.reader_state, ranks)
@@ -117,11 +137,14 @@ def _train(request: _Request, job: Job, held: ExitStack) -> dict[str, Any]:
     for key, location in locations.items():
         check_unchanged(location, record.data.get(key), fingerprints[key], request.allow_changed_data)
     record.data = fingerprints
+    fork_point = None
+    if record.fork:
+        loader.order.offsets = record.fork.offsets
     has_begun = False
 
     def set_up(chosen: Experiment) -> tuple[GradientDescentTrainer, Loaders]:
         """Return the trainer and the test loaders. After a refusal, `auto` calls this again with its next candidate."""
-        nonlocal has_begun
+        nonlocal has_begun, fork_point
         accelerator = chosen.build_accelerator(job.world_size, job.local_rank, job.device)
         chosen = chosen.with_defaults(record.defaults_on(job.device, accelerator.splits_activations))
         model = chosen.build_model(reader, accelerator)
@@ -139,7 +162,10 @@ def _train(request: _Request, job: Job, held: ExitStack) -> dict[str, Any]:
         test = evaluation_loaders(chosen.test_data_path, whole=True) if chosen.evaluate_on_test else {}
         if not has_begun:
             record.reader_state = stored_state(reader)
-            _take_over_folder(request, job, record, model, opened["is_resumed"], kept)
+            if parent:
+                iterations = model.rollout.iterations if model.rollout else 1
+                fork_point = parent.fork_point(experiment, record, loader, iterations, request.allow_changed_data)
+            _take_over_folder(request, job, record, model, opened["is_resumed"], kept, parent)
             has_begun = True
         trainer = GradientDescentTrainer(
             model,
@@ -150,6 +176,7 @@ def _train(request: _Request, job: Job, held: ExitStack) -> dict[str, Any]:
             validation_data_loader=validation,
             seed=chosen.random_seed,
             decisions=record.decisions,
+            lineage=Lineage(fork_point, record.fork.extra_steps if record.fork else 0, record.yardstick),
         )
         return trainer, test
 
@@ -173,22 +200,33 @@ def _train(request: _Request, job: Job, held: ExitStack) -> dict[str, Any]:
 
 
 def _take_over_folder(
-    request: _Request, job: Job, record: RunRecord, model: Model, is_resumed: bool, kept: KeptFiles
+    request: _Request,
+    job: Job,
+    record: RunRecord,
+    model: Model,
+    is_resumed: bool,
+    kept: KeptFiles,
+    parent: Parent | None,
 ) -> None:
     """Collective. Start writing to the folder. --force deletes only now, once data and model are valid on all ranks."""
     folder = RunFolder(request.folder)
     ranks = Ranks()
     if is_resumed:  # before the run's config and the model's files are written over
         ranks.on_first(lambda: check_same_base(folder, model))
+    if parent:
+        ranks.on_first(lambda: parent.check_fits(model))
     ranks.barrier()
     ranks.on_first(lambda: _begin(folder, request.config, record, is_resumed))
     _check_shared(folder, record, job)
     log_name = f"out_worker{job.rank}.log" if job.rank else "out.log"
     write_run_log(folder.path / log_name)
+    if parent and record.fork:
+        logger.info("%s", describe_fork(record.fork))
+        ranks.on_first(lambda: parent.copy_logs(folder))
 
     def save_files(path: Path) -> None:
         model.save_files(path)
-        kept.save()
+        kept.save(path)
 
     ranks.on_first(lambda: folder.add_model_files(record, save_files))
 
@@ -200,6 +238,8 @@ def _open_folder(
     folder = RunFolder(request.folder)
     if not folder.record.exists():  # nothing is put into a folder that isn't ours, not even a lock
         folder.check(request.recover, request.force)
+    if request.fork_from is not None and not _may_resume_fork(folder, request, job):
+        find_fork_point(request.fork_from, folder)  # nor into the parent's
     # After a restart, the attempt before may still be dying.
     patience = min(job.timeout, 40) if job.restart_count or job.attempt.cause else 2
     held.enter_context(folder.locked(patience))
@@ -210,9 +250,7 @@ def _open_folder(
     folder.check(recover, force)
     is_resumed = recover and folder.config.exists()
     if is_resumed:
-        check_same_run(read_json(folder.config), request.config.data, folder.read_record().global_batch_size, folder)
-        record = read_run(folder, request.config.data, job.device)
-        _forget_unused_data(record, folder, fingerprints)
+        record = _resumed_record(request, folder, job, fingerprints)
     else:
         rows = experiment.global_batch_size(job.world_size)
         record = RunRecord(global_batch_size=rows, model_files=[], defaults=Defaults.of(job.device))
@@ -221,15 +259,51 @@ def _open_folder(
                 check_inputs_survive(request.config.data, folder)
 
     has_weights = is_resumed and folder.has_weights()
-    if not has_weights:
+    needs_parent = request.fork_from is not None or record.fork is not None
+    needs_parent &= not (is_resumed and folder.has_checkpoint())
+    if needs_parent:
+        source = request.fork_from or ""
+        # The parent may have trained on since this fork first started, which must not move the fork.
+        if record.fork and (has_weights or not source or os.path.exists(record.fork.checkpoint)):
+            source = record.fork.checkpoint
+        Parent.at(find_fork_point(source, folder), request.config, job.device).hand_down(record, job.world_size)
+    elif not has_weights:
         record.pins = request.config.as_first_started().pins
     _note_visit(record, experiment, job)
     return {
         "record": record.model_dump(mode="json"),
         "is_resumed": is_resumed,
+        "needs_parent": needs_parent,
         "has_weights": has_weights,
         "has_all_weights": has_weights and folder.has_checkpoint() and recorded_base(folder) is None,
     }
+
+
+def _may_resume_fork(folder: RunFolder, request: _Request, job: Job) -> bool:
+    """Return whether the folder holds a fork that this command goes on with, and whose parent may thus be gone."""
+    if not folder.record.exists() or not (request.recover or _is_own_restart(folder, job)):
+        return False
+    check_same_parent(request.fork_from or "", folder.read_record(), folder)
+    return True
+
+
+def _resumed_record(
+    request: _Request, folder: RunFolder, job: Job, fingerprints: dict[str, DataFingerprint]
+) -> RunRecord:
+    """Return the record of a run that goes on, if the config leaves its training as it is."""
+    config = request.config.data
+    record = read_run(folder, config, job.device)
+    before = record.data.get(_TRAINING)
+    has_same_data = bool(before and before.digest and before.has_content_of(fingerprints[_TRAINING]))
+    saved = read_json(folder.config)
+    changes = check_same_run(saved, config, record.global_batch_size, folder, implied_values(record), has_same_data)
+    if changes_scores(changes, record.data, fingerprints):
+        record.yardstick += 1
+    # What the config itself changes is no accident, and is no longer as the run's first start found it.
+    record.data = {key: value for key, value in record.data.items() if not any(is_under(each, key) for each in changes)}
+    record.pins = {key: value for key, value in record.pins.items() if key not in changes}
+    _forget_unused_data(record, folder, fingerprints)
+    return record
 
 
 def _is_own_restart(folder: RunFolder, job: Job) -> bool:

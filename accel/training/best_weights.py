@@ -31,6 +31,8 @@ class BestScore:
     """Higher is better. `None` if they were not validated."""
     epoch: int | None = None
     metrics: dict[str, Any] = field(default_factory=dict)
+    yardstick: int = 0
+    """That of the run's record when they were validated."""
 
     def is_better_than(self, other: "BestScore") -> bool:
         """Compare by score; any score beats none. If neither has one, the later step wins."""
@@ -40,7 +42,9 @@ class BestScore:
 
     def to_metadata(self) -> dict[str, str]:
         score = "" if self.score is None else repr(float(self.score))
-        validation = json.dumps({"epoch": self.epoch, "metrics": self.metrics}, default=str)
+        validation = json.dumps(
+            {"epoch": self.epoch, "metrics": self.metrics, "yardstick": self.yardstick}, default=str
+        )
         return {"accel_step": str(self.step), "accel_score": score, "accel_validation": validation}
 
     @staticmethod
@@ -77,7 +81,7 @@ def offer_best(folder: RunFolder, checkpoint: Checkpoint, best_score: BestScore,
     path = folder.best
     if path.exists():
         held = BestScore.of_file(path)
-        is_better = held is not None and held.is_better_than(best_score)
+        is_better = held is not None and held.yardstick == best_score.yardstick and held.is_better_than(best_score)
         # Only `accel train`, which writes the record, checks that the folder holds the same training throughout.
         if held and is_better and folder.record.exists():
             logger.info("%s keeps the weights of step %d, from before the run was resumed.", path, held.step)

@@ -3,9 +3,10 @@
 import logging
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -13,10 +14,10 @@ import torch
 
 from accel.backends.accelerator import DdpAccelerator
 from accel.checkpoint.base import BaseRecord
-from accel.checkpoint.manifest import MANIFEST_NAME
+from accel.checkpoint.manifest import GROUPS, MANIFEST_NAME
 from accel.checkpoint.reader import Checkpoint, checkpoint_name, list_checkpoints
 from accel.checkpoint.sources import Adaptation
-from accel.checkpoint.state import CheckpointState
+from accel.checkpoint.state import CheckpointState, StateReader
 from accel.checkpoint.writer import clean_up, remove_checkpoint, write_checkpoint
 from accel.cluster.job import current_job
 from accel.common import devices
@@ -33,12 +34,16 @@ from accel.training.callbacks.base import CallbackList, TrainerView
 from accel.training.frozen_weights import WeightSorter, repair_frozen_weights
 from accel.training.optim.schedulers import LearningRateScheduler
 from accel.training.progress import MetricSums, Progress
+from accel.training.rollouts import Rollouts
 from accel.training.run_folder import RunFolder, reporting_failure
 from accel.training.settings import CheckpointerSettings
-from accel.training.stored_weights import base_place
+from accel.training.stored_weights import base_place, load_best_weights
 from accel.training.throughput import Stopwatch
 
 logger = logging.getLogger(__name__)
+
+_RATES = ("lr", "initial_lr")
+_DECIDE_RATES = ("trainer.learning_rate_scheduler", "trainer.optimizer.lr", "trainer.optimizer.parameter_groups")
 
 
 class Checkpointer:
@@ -128,6 +133,11 @@ class Checkpointer:
             logger.warning("%s has no checkpoint, so training starts from the first step.", self._folder.path)
         return None
 
+    def load_from(self, path: Path, load: Callable[[Checkpoint], None]) -> None:
+        """Collective. `load` one checkpoint, which may be another run's, and change nothing in it."""
+        if damage := self._try_on_all(path, load):
+            raise CheckpointError(damage)
+
     def _try_on_all(self, path: Path, load: Callable[[Checkpoint], None]) -> str:
         """Load on every rank. Returns the first rank's description of damage, or an empty string."""
         # Wait until all nodes see the checkpoint, so that a slow file system isn't mistaken for damage.
@@ -197,6 +207,63 @@ class Checkpointer:
                 logger.warning("Can't remove %s: %s.", path, error.strerror)
 
 
+@dataclass(frozen=True)
+class ForkPoint:
+    """Another run's checkpoint, and how the fork's config differs from that run's."""
+
+    checkpoint: Path
+    progress: Progress
+    """The parent's, with the place in the fork's data."""
+    changes: Collection[str]
+    """Dotted keys."""
+    takes_optimizer_state: bool
+    has_same_validation: bool
+
+    def load(
+        self,
+        saved: StateReader,
+        wrapped: DdpWrappedModel,
+        optimizer: torch.optim.Optimizer,
+        scheduler: LearningRateScheduler,
+    ) -> None:
+        """Load the weights and the optimizer's state, but no setting that the fork changes. Doesn't communicate."""
+        has_same_options = not self._changes("trainer.optimizer")
+        has_same_rates = not (self._changes(*_DECIDE_RATES) or "trainer.optimizer" in self.changes)
+        has_same_rates &= self.takes_optimizer_state
+
+        # An option that the checkpoint's groups lack stays as the fork's config has set it.
+        groups: list[dict[str, Any]] = [{} for _ in optimizer.param_groups]
+        if has_same_options or has_same_rates:
+            groups = [
+                {key: value for key, value in group.items() if (has_same_rates if key in _RATES else has_same_options)}
+                for group in saved.values[GROUPS]
+            ]
+        trimmed = StateReader(saved.tensors, saved.values | {GROUPS: groups})
+        wrapped.load_checkpoint_state(trimmed, optimizer if self.takes_optimizer_state else None)
+
+        if has_same_rates and (self.has_same_validation or not scheduler.follows_validations):
+            with saved.decoding("trainer"):
+                scheduler.load_state_dict(saved.value("trainer")["scheduler"])
+        elif not scheduler.follows_validations:  # a schedule by epochs counts from the parent's first, too
+            for _ in range(self.progress.epoch):
+                scheduler.step(None)
+
+    def _changes(self, *prefixes: str) -> bool:
+        return any(key.startswith(prefixes) for key in self.changes)
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """What a trainer must know of its run, beyond its checkpoints."""
+
+    fork_point: ForkPoint | None = None
+    """Set while a fork has no checkpoint of its own."""
+    extra_steps: int = 0
+    """As in `ForkRecord`."""
+    yardstick: int = 0
+    """As in `RunRecord`."""
+
+
 class _Trainer(TrainerView, Protocol):
     """The members of the trainer that `Saver` uses. It reads them at each use, since a callback may replace one."""
 
@@ -207,6 +274,8 @@ class _Trainer(TrainerView, Protocol):
     callbacks: CallbackList
     metric_sums: MetricSums
     checkpointer: Checkpointer
+    folder: RunFolder
+    rollouts: Rollouts
     clock: Stopwatch
     seed: int
 
@@ -217,8 +286,12 @@ class _Trainer(TrainerView, Protocol):
 class Saver:
     """Saves and restores a trainer. In a checkpoint, the value `trainer` is shared and `ranks/N` is each rank's own."""
 
-    def __init__(self, trainer: _Trainer) -> None:
+    def __init__(self, trainer: _Trainer, lineage: Lineage) -> None:
         self._trainer = trainer
+        self._lineage = lineage
+        self._restored: Path | None = None
+        self.unscored_step: int | None = None
+        """The step of the checkpoint that was restored, if the validation has changed since its scores."""
         self.is_current = False
         """Whether the newest checkpoint holds all that has happened."""
         self.has_ended = False
@@ -229,7 +302,7 @@ class Saver:
     def save(self, export_best: bool = False) -> None:
         """Collective. Write a checkpoint; with `export_best`, also offer its weights as the run's best."""
         trainer = self._trainer
-        best = _best_score(trainer.progress) if export_best else None
+        best = self._best_score() if export_best else None
         with trainer.clock("checkpoint"):
             trainer.checkpointer.save(trainer.progress.step, self._capture(), best)
         self.is_current = True
@@ -241,7 +314,7 @@ class Saver:
         trainer = self._trainer
         with trainer.clock("checkpoint"):
             weights = trainer.wrapped.checkpoint_state()
-            trainer.checkpointer.save(trainer.progress.step, weights, _best_score(trainer.progress), keep=False)
+            trainer.checkpointer.save(trainer.progress.step, weights, self._best_score(), keep=False)
 
     def save_last(self, will_validate: bool) -> None:
         """Collective. Save at the end of a run. Without a validation, its last weights are its best."""
@@ -253,14 +326,52 @@ class Saver:
             self.export_best()
 
     def restore(self) -> bool:
-        """Collective. Load the newest readable checkpoint into the trainer. Return whether the run has one."""
+        """Collective. Load the newest readable checkpoint into the trainer. Return whether the run has one.
+
+        A fork without one loads its parent's, and saves at once, so that it no longer needs its parent.
+        """
         self.seed_generators()
-        path = self._trainer.checkpointer.restore(self._load)
-        if path:
-            logger.info("Resumed from %s.", path)
-        self.is_current = path is not None
-        self.has_ended = False
+        self.is_current = self.has_ended = False
+        checkpointer = self._trainer.checkpointer
+        fork = self._lineage.fork_point
+        if fork and not self._trainer.ranks.on_first(self._trainer.folder.has_checkpoint):
+            checkpointer.load_from(fork.checkpoint, partial(self._load_fork, fork))
+            if checkpointer.is_enabled:
+                self.save()
+                checkpointer.wait()
+            return True
+        self._restored = checkpointer.restore(self._load)
+        if self._restored:
+            logger.info("Resumed from %s.", self._restored)
+        self.is_current = self._restored is not None
         return self.is_current
+
+    def rescore_best(self, validate: Callable[[], tuple[float, dict[str, Any]]] | None) -> None:
+        """Collective, after `restore`. If the validation has changed, give the best weights their score under the new.
+
+        `validate` returns the score and the metrics of the model's weights. It is `None` if there is no validation now.
+        """
+        trainer, yardstick = self._trainer, self._lineage.yardstick
+        path = trainer.folder.best
+        found = yardstick and trainer.ranks.on_first(lambda: (score := BestScore.of_file(path)) and asdict(score))
+        if not found:
+            return
+        best = BestScore(**found)
+        if best.yardstick != yardstick and validate and self._restored:
+            logger.info("The validation has changed, so the best weights, of step %d, are scored again.", best.step)
+            trainer.ranks.together(lambda: load_best_weights(trainer.folder, trainer.model, trainer.wrapped))
+            score, metrics = validate()
+            best = replace(best, score=score, metrics=metrics, yardstick=yardstick)
+            trainer.checkpointer.save(best.step, trainer.wrapped.checkpoint_state(), best, keep=False)
+            trainer.checkpointer.wait()
+            trainer.checkpointer.load_from(self._restored, trainer.wrapped.load_checkpoint_state)
+        if best.yardstick != yardstick:
+            kept = trainer.ranks.on_first(lambda: outputs.set_aside(path).name)
+            logger.warning("The weights in %s were chosen by another validation. They are kept as %s.", path, kept)
+        elif self.unscored_step is not None and best.score is not None:
+            progress = trainer.progress
+            progress.best_epoch, progress.best_step = best.epoch or 0, best.step
+            progress.best_score, progress.best_metrics = best.score, best.metrics
 
     def seed_generators(self, *when: int) -> None:
         """Seed the RNGs so that ranks with different rows, or different layers, draw different numbers."""
@@ -278,9 +389,12 @@ class Saver:
             "total_steps": trainer.total_steps,
             "examples": trainer.data_loader.order.size,
             "accelerator": trainer.accelerator.registered_name(),
+            "yardstick": self._lineage.yardstick,
         }
         if trainer.ranks.rank == 0:
             state.add_value("trainer", shared)
+            if (samples := trainer.rollouts.state()) is not None:
+                state.add_value("samples", samples)
         own: dict[str, Any] = {
             "random": random_state(trainer.wrapped.device),
             "callbacks": trainer.callbacks.state_dict(),
@@ -299,6 +413,10 @@ class Saver:
             trainer.progress = Progress(**shared["progress"])
             trainer.metric_sums = MetricSums.restored(shared["tally"])
             saved_total = shared["total_steps"]
+        self.unscored_step = None
+        if shared.get("yardstick", 0) != self._lineage.yardstick:
+            trainer.progress = _without_scores(trainer.progress)
+            self.unscored_step = trainer.progress.step
         trainer.wrapped.load_checkpoint_state(checkpoint, trainer.optimizer)
         with checkpoint.decoding("trainer"):
             trainer.scheduler.load_state_dict(shared["scheduler"])
@@ -307,6 +425,24 @@ class Saver:
         if trainer.scheduler.needs_total_steps and saved_total != trainer.total_steps:
             change = f"from {saved_total} to {trainer.total_steps} steps"
             logger.warning("The run's length changes %s, which stretches its learning-rate schedule.", change)
+        self._load_rank_state(checkpoint)
+
+    def _load_fork(self, fork: ForkPoint, checkpoint: Checkpoint) -> None:
+        """Load the parent's checkpoint, without its scores: a fork has its own best weights. Doesn't communicate."""
+        trainer = self._trainer
+        trainer.progress = _without_scores(fork.progress)
+        with checkpoint.decoding("trainer"):
+            shared = checkpoint.value("trainer")
+            if trainer.progress.step_in_epoch:
+                trainer.metric_sums = MetricSums.restored(shared["tally"])
+            if trainer.scaler and shared["scaler"]:
+                trainer.scaler.load_state_dict(shared["scaler"])
+        fork.load(checkpoint, trainer.wrapped, trainer.optimizer, trainer.scheduler)
+        self._load_rank_state(checkpoint, fork)
+
+    def _load_rank_state(self, checkpoint: Checkpoint, fork: ForkPoint | None = None) -> None:
+        trainer = self._trainer
+        trainer.rollouts.load_state(checkpoint.value("samples"))
 
         # With another world size, all ranks take rank 0's callbacks, and reseed.
         is_same_count = checkpoint.manifest.world_size == trainer.ranks.size
@@ -314,14 +450,21 @@ class Saver:
         with checkpoint.decoding(name):
             callbacks = checkpoint.value(name)["callbacks"]
             stopped_in = checkpoint.value(name).get("stopped_in")
-        trainer.callbacks.load_state_dict(callbacks)
+        # A fork is a run of its own to a tracker too, and must not write into its parent's.
+        trainer.callbacks.load_state_dict(callbacks, with_reporters=fork is None)
         if stopped_in and stopped_in == _command_id():  # a restart ends where the run was ending; a new command goes on
             trainer.request_stop()
         self.seed_generators(trainer.progress.step)
-        if is_same_count:
+        if is_same_count and not (fork and "random_seed" in fork.changes):
             name = f"ranks/{self._rng_rank()}"
             with checkpoint.decoding(name):
                 set_random_state(trainer.wrapped.device, checkpoint.value(name)["random"])
+
+    def _best_score(self) -> BestScore:
+        """Return the score of the current weights, which are the best so far."""
+        progress = self._trainer.progress
+        epoch = progress.latest_epoch if progress.best_epoch is None else progress.best_epoch
+        return BestScore(progress.step, progress.best_score, epoch, progress.best_metrics, self._lineage.yardstick)
 
     def _rng_rank(self) -> int:
         """Return the rank whose RNG stream this one uses. Tensor- and context-parallel peers must share one."""
@@ -338,11 +481,17 @@ def _check_examples(loader: DataLoader, saved: int | None) -> None:
     if None not in (size, saved) and size != saved:
         raise ConfigurationError(
             f"{loader.path}: has {size} examples, but had {saved} when the run was saved, "
-            "so its place in the data is lost. To train on new data from these weights, use trainer.initial_weights."
+            "so its place in the data is lost. To go on with the new data, fork the run with --from."
         )
 
 
-def _best_score(progress: Progress) -> BestScore:
-    """Return the score of the current weights, which are the best so far."""
-    epoch = progress.latest_epoch if progress.best_epoch is None else progress.best_epoch
-    return BestScore(progress.step, progress.best_score, epoch, progress.best_metrics)
+def _without_scores(progress: Progress) -> Progress:
+    return replace(
+        progress,
+        latest={split: metrics for split, metrics in progress.latest.items() if split != "validation"},
+        best_epoch=None,
+        best_step=None,
+        best_score=None,
+        best_metrics={},
+        validations_since_best=0,
+    )

@@ -20,6 +20,7 @@ from accel.checkpoint.reader import list_checkpoints
 from accel.common.errors import ConfigurationError, TrainingError, some_of
 from accel.common.storage import outputs
 from accel.common.storage.files import is_staging_name, parse_record, read_json, sync, to_json, write_json, writing_to
+from accel.data.order import Offsets
 from accel.training.data_fingerprints import DataFingerprint
 from accel.training.settings import Defaults
 
@@ -78,6 +79,19 @@ class StepLog:
                 del self._waiting[:written]
 
 
+class ForkRecord(BaseModel):
+    """Where a run that began with `--from` came from."""
+
+    run: str
+    checkpoint: str
+    step: int
+    changes: dict[str, tuple[Any, Any]] = {}
+    """For each dotted key of the config that bears on training or its scores, the parent's value and this run's."""
+    offsets: Offsets = Offsets()
+    extra_steps: int = 0
+    """How many more steps the parent's epochs took than they would have with this run's data and batch size."""
+
+
 class RunRecord(BaseModel):
     """`run.json`: marks the folder as one of ours, and holds what must stay the same when the run is resumed."""
 
@@ -102,6 +116,9 @@ class RunRecord(BaseModel):
     """The model's `alone_above`, as the trainer found it: longer rows get a microbatch to themselves."""
     is_finished: bool = False
     """Whether its last start ran to the end of `config.json`, the test included."""
+    fork: ForkRecord | None = None
+    yardstick: int = 0
+    """How often a resume has changed the validation. Only scores with the same number can be compared."""
 
     def defaults_on(self, device: torch.device, splits_activations: bool = False) -> Defaults:
         """Return the defaults for resuming on `device`. Ranks that split a row's activations need portable dropout."""
@@ -121,6 +138,7 @@ class RunFolder:
         self.checkpoints = self.path / "checkpoints"
         self.step_log = StepLog(self.steps)
         self.validation_log = StepLog(self.validations)
+        self.sample_log = StepLog(self.path / "samples.jsonl")
 
     def contents(self) -> list[Path]:
         """List the folder, without the lock and staging files that a job killed at start-up leaves."""
@@ -245,7 +263,7 @@ class RunFolder:
 
     def sync_steps(self) -> None:
         """Put the line of every step and every validation on the disk, or raise an `OSError`."""
-        for log in self.step_log, self.validation_log:
+        for log in self.step_log, self.validation_log, self.sample_log:
             log.flush()
             with suppress(FileNotFoundError):
                 sync(log.path)
@@ -253,7 +271,7 @@ class RunFolder:
     def write_metrics(self, metrics: dict[str, Any], epoch: int | None = None) -> None:
         """Write `metrics.json`. At the end of an `epoch`, a failure only warns, so that unsaved training isn't lost."""
         if epoch is None:
-            for log in self.step_log, self.validation_log:
+            for log in self.step_log, self.validation_log, self.sample_log:
                 with reporting_failure(log.path):
                     log.flush()
             with reporting_failure(self.metrics):

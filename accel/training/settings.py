@@ -201,8 +201,9 @@ class TrainerSettings(Configurable):
     def has_portable_dropout(self, device: torch.device) -> bool:
         return Defaults.of(device).portable_dropout if self.portable_dropout is None else self.portable_dropout
 
-    def total_steps(self, steps_per_epoch: int | None) -> int | None:
-        by_epochs = steps_per_epoch and self.epoch_limit and steps_per_epoch * self.epoch_limit
+    def total_steps(self, steps_per_epoch: int | None, extra_steps: int = 0) -> int | None:
+        """Return the run's length. A fork's first epochs, which its parent ran, may have had `extra_steps` more."""
+        by_epochs = steps_per_epoch and self.epoch_limit and steps_per_epoch * self.epoch_limit + extra_steps
         return min(filter(None, [by_epochs, self.max_steps]), default=None)
 
     def build_scheduler(self, optimizer: torch.optim.Optimizer, total_steps: int | None) -> LearningRateScheduler:

@@ -23,7 +23,7 @@ from accel.model import Model
 from accel.parallel.expert.load import ExpertLoad
 from accel.training.best_weights import BestScore
 from accel.training.callbacks.base import CallbackList
-from accel.training.checkpointer import Checkpointer, Saver
+from accel.training.checkpointer import Checkpointer, Lineage, Saver
 from accel.training.generation import DEFAULT_NEW_TOKENS, generate_during_training
 from accel.training.out_of_memory import MemoryGuard, Phase
 from accel.training.prepare import check_patterns, prepare_for_training, resolve_settings
@@ -65,6 +65,7 @@ class GradientDescentTrainer:
         validation_data_loader: DataLoader | Loaders | None = None,
         seed: int = 13370,
         decisions: dict[str, Any] | None = None,
+        lineage: Lineage = Lineage(),  # noqa: B008
     ) -> None:
         self.accelerator = ddp_accelerator or DdpAccelerator.from_config({})
         settings = resolve_settings(settings or TrainerSettings(), self.accelerator)
@@ -92,13 +93,13 @@ class GradientDescentTrainer:
         self.wrapped = prepared.wrapped
         self._modes = prepared.modes
         self._flops_per_token = prepared.flops_per_token
-        if (source := settings.initial_weights) and not is_resumed:
+        if (source := settings.initial_weights) and not (is_resumed or lineage.fork_point):
             self.ranks.together(lambda: load_initial_weights(self.model, self.wrapped, source))
 
         self.optimizer = self.wrapped.build_optimizer(settings.optimizer.build)
         is_scaled = self.wrapped.options.amp_dtype == torch.float16 and settings.grad_scaling
         self.scaler = self.wrapped.init_grad_scaler() if is_scaled else None
-        self.total_steps = settings.total_steps(data_loader.steps_per_epoch)
+        self.total_steps = settings.total_steps(data_loader.steps_per_epoch, lineage.extra_steps)
         self.scheduler = settings.build_scheduler(self.optimizer, self.total_steps)
         self.callbacks = CallbackList(
             self, settings.callbacks or [], str(self.folder.path), settings.enable_default_callbacks
@@ -119,7 +120,7 @@ class GradientDescentTrainer:
             self._distribute(loader)
         self._profiler = StepProfiler(settings.profile, self.folder.path / "profile" / f"rank-{self.ranks.rank}.json")
         self._stop = _StopState()
-        self._saver = Saver(self)
+        self._saver = Saver(self, lineage)
         self._metrics: dict[str, Any] = {}
         self._validated_step: int | None = None
         self._has_updated = False
@@ -140,6 +141,7 @@ class GradientDescentTrainer:
             try:
                 self.callbacks.notify("on_start")
                 self._check_validation_metric()
+                self._saver.rescore_best(self._score if self.validation_data_loader else None)
                 self._validate_if_due()  # a signal may have cut it short
                 self._agree_on_next()
                 while not self._is_finished():
@@ -363,6 +365,12 @@ class GradientDescentTrainer:
             self.wrapped.sync_buffers()
             yield
 
+    def _score(self) -> tuple[float, dict[str, Any]]:
+        """Return the score and the metrics of the model's weights, and record nothing."""
+        metrics = self._evaluate(self._validator.loaders, is_own_validation=False)
+        self.clock.lap()  # the next step's time starts here
+        return score_of(metrics, self.settings.signed_metrics), metrics
+
     def _validate(self) -> Validation:
         """Score the current weights, and note whether they are the best so far."""
         metrics = self._evaluate(self._validator.loaders, is_own_validation=True)
@@ -459,6 +467,7 @@ class GradientDescentTrainer:
             was_due = progress.step % interval == 0
         else:
             was_due = not progress.step_in_epoch
+        was_due &= self._saver.unscored_step != progress.step
         return self._validated_step == progress.step or (was_due and self.should_validate)
 
     def _write_metrics(self, epoch: int | None = None) -> None:

@@ -175,8 +175,8 @@ def test_misspelt_validation_metric_is_refused_before_the_first_step(tmp_path):
     assert not (tmp_path / "run" / "steps.jsonl").exists()
     accel.train(config, tmp_path / "run", {"trainer.validation_metric": "+f1"}, recover=True)
     assert_as_one_process(tmp_path / "run")
-    with pytest.raises(accel.ConfigurationError, match=r"changes trainer\.validation_metric"):
-        accel.train(config, tmp_path / "run", {"trainer.validation_metric": "-loss"}, recover=True)
+    with pytest.raises(accel.ConfigurationError, match=r"no metric 'f3'"):
+        accel.train(config, tmp_path / "run", {"trainer.validation_metric": "+f3"}, recover=True)
 
 
 def test_initial_weights_report_odd_keys(tmp_path, cli):

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from accel.common.storage.files import staging_path
+from accel.common.storage.outputs import files_under
 
 _FOLDER = "kept"
 
@@ -27,6 +28,8 @@ class KeptFiles:
     """Whether the run has weights of its own, which were made with these files."""
     has_all_weights: bool = False
     """Whether the run's weights are complete without those of the base model."""
+    renewed: tuple[str, ...] = ()
+    """The kinds of copy that a fork doesn't take from its parent, since its config names something else."""
     _writers: dict[str, Writer] = field(default_factory=dict)
 
     @contextmanager
@@ -38,11 +41,17 @@ class KeptFiles:
         finally:
             _building.reset(token)
 
-    def save(self) -> None:
-        """Write the copies that were promised."""
+    def save(self, run: Path) -> None:
+        """Write the copies that were promised. If `run` is a fork of the one that served the others, copy those too."""
+        if run != self.run and (self.run / _FOLDER).is_dir():
+            # The parent may be read-only, which the copies must not be.
+            for path in files_under(self.run / _FOLDER):
+                copy = run / path.relative_to(self.run)
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(path, copy)
         for name, write in self._writers.items():
-            folder = self.run / _FOLDER / name
-            staged = staging_path(self.run / name)
+            folder = run / _FOLDER / name
+            staged = staging_path(run / name)
             staged.mkdir()
             write(staged)
             shutil.rmtree(folder, ignore_errors=True)
@@ -67,7 +76,7 @@ def next_copy(kind: str) -> Copy:
     counts[kind] += 1
     name = f"{section}-{kind}-{counts[kind]}"
     folder = kept.run / _FOLDER / name
-    if kept.has_begun and folder.is_dir():
+    if kept.has_begun and kind not in kept.renewed and folder.is_dir():
         return Copy(folder)
     return Copy(None, lambda write: kept._writers.update({name: write}))
 

@@ -43,11 +43,12 @@ WEIGHTS_MARK = "accel_export"
 """A key of a safetensors file's metadata, or the name of a record in a `torch.save` archive."""
 MANIFEST_NAME = ".accel-export.json"
 MANIFEST_VERSION = 1
+CARD_NAME = "README.md"
 _SIGNED_BYTES = 16 << 20
 
 _RUN_FILE = re.compile(
-    r"config\.json|metrics(_epoch_\d+)?\.json|(steps|validations)\.jsonl|best\.safetensors|out(_worker\d+)?\.log"
-    r"|profile/rank-\d+\.json|log/(train|validation)/events\.out\.tfevents\.[^/]+"
+    r"config\.json|metrics(_epoch_\d+)?\.json|(steps|validations|samples)\.jsonl|best\.safetensors"
+    r"|out(_worker\d+)?\.log|profile/rank-\d+\.json|log/(train|validation)/events\.out\.tfevents\.[^/]+"
 )
 _RUN_SUBFOLDERS = ("profile", "log/train", "log/validation")
 _TRACKER_FOLDERS = ("wandb", "mlflow")
@@ -186,6 +187,8 @@ def claim_folder(folder: Path, inputs: Iterable[Location] = ()) -> list[Path]:
             return []
         manifest = _read_manifest(folder)
         earlier = [path for path in files_under(folder) if _name_in(folder, path) in manifest]
+        if has_users_card(folder):
+            earlier = [path for path in earlier if path != folder / CARD_NAME]
         _refuse_inputs(folder, [folder, *earlier], inputs)
         if not manifest:
             raise ConfigurationError(
@@ -194,6 +197,14 @@ def claim_folder(folder: Path, inputs: Iterable[Location] = ()) -> list[Path]:
             )
         _refuse_others(folder, [path for path in earlier if _signature(path) not in manifest[_name_in(folder, path)]])
         return earlier
+
+
+def has_users_card(folder: Path) -> bool:
+    """Return whether the user has written or edited an export's README, which is there to be edited."""
+    path = folder / CARD_NAME
+    if not path.is_file():
+        return os.path.lexists(path)
+    return _signature(path) not in _read_manifest(folder).get(CARD_NAME, [])
 
 
 def replace_export(folder: Path, staging: Path) -> None:

@@ -261,9 +261,9 @@ class CallbackList(list[TrainerCallback]):
     def state_dict(self) -> dict[str, Any]:
         return {key: callback.state_dict() for key, callback in self._keyed()}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any], with_reporters: bool = True) -> None:
         for key, callback in self._keyed():
-            if key in state:
+            if key in state and (with_reporters or not getattr(callback, "only_reports", False)):
                 callback.load_state_dict(state[key])
 
     def _keyed(self) -> Iterator[tuple[str, TrainerCallback]]:

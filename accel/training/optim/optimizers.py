@@ -109,7 +109,12 @@ class Optimizer(Registrable):
 
     @property
     def states(self) -> int:
-        """How many tensors of a parameter's size it keeps for each."""
+        """How many tensors of a parameter's size it keeps for each. If that is unknown, as many as Adam."""
+        names = self.state_names()
+        return 2 if names is None else len(names)
+
+    def state_names(self) -> list[str] | None:
+        """Return the keys of those tensors, or `None` if a trial step can't be taken on the host."""
         parameter = nn.Parameter(torch.ones(8, 8))  # a matrix, since some optimizers take nothing else
         parameter.grad = torch.eye(8)
         try:
@@ -118,10 +123,10 @@ class Optimizer(Registrable):
             with preserved_randomness(devices.HOST):
                 optimizer.step()
         except (RuntimeError, ValueError, AssertionError) as error:  # it may have kernels for a GPU alone
-            logger.debug("The optimizer doesn't run on the host, so its memory is taken to be Adam's: %r", error)
-            return 2
-        kept = optimizer.state[parameter].values()
-        return sum(torch.is_tensor(value) and value.shape == parameter.shape for value in kept)
+            logger.debug("The optimizer doesn't run on the host, so its state is unknown: %r", error)
+            return None
+        kept = optimizer.state[parameter].items()
+        return [key for key, value in kept if torch.is_tensor(value) and value.shape == parameter.shape]
 
     def options(self) -> dict[str, Any]:
         return {option.name: getattr(self, option.name) for option in fields(self) if option.name != "parameter_groups"}
