@@ -44,6 +44,7 @@ logger = logging.getLogger(__name__)
 _NOT_FOR_AN_ADAPTER = ("config.json", "origin.json", LAYOUT_NAME)
 MAX_HUGGINGFACE_FILE_BYTES = 5 * 10**9
 _WRITE_BEHIND_BYTES = 16 << 20
+_SPARE_CARD_NAME = "README.accel.md"
 
 
 def write_safetensors(
@@ -187,11 +188,13 @@ def consolidate(
     progress: Callable[[int], Advance] = lambda total: lambda size: None,
     sources: Sequence[outputs.Location] = (),
     adapter_only: bool = False,
+    card: str | None = None,
 ) -> int:
     """Export `saved` and return the number of model tensors written. An adapter is merged unless `adapter_only`.
 
     `dtype` applies to floating-point weights. `progress` takes the total bytes and returns a progress callback.
-    `sources` are the locations that `saved` was opened from, which are never overwritten.
+    `sources` are the locations that `saved` was opened from, which are never overwritten. `card` is the text of a
+    folder's model card.
     """
     suffix = output.suffix.lower()
     is_folder = suffix not in _SUFFIXES
@@ -235,8 +238,20 @@ def consolidate(
                 write_safetensors(staged / EXTRA_STATE_FILE, extra_tensors, metadata=extra_metadata)
             if with_optimizer:
                 write_safetensors(staged / "optimizer.safetensors", moments, advance, groups_metadata)
+            if card:
+                (staged / _card_name(output)).write_text(card, encoding="utf-8")
             outputs.replace_export(output, staged)
     return len(weights.catalog.names())
+
+
+def _card_name(folder: Path) -> str:
+    if not outputs.has_users_card(folder):
+        return outputs.CARD_NAME
+    logger.warning(
+        "%s is yours, so it stays, and may describe other weights. The card of this export is %s.",
+        *(folder / outputs.CARD_NAME, _SPARE_CARD_NAME),
+    )
+    return _SPARE_CARD_NAME
 
 
 def _inputs(saved: Saved, sources: Sequence[outputs.Location]) -> list[outputs.Location]:

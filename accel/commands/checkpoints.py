@@ -30,7 +30,7 @@ def run_consolidate(arguments: argparse.Namespace) -> None:
     """Join a checkpoint's shards into one weights file.
 
     Reads accel's checkpoints, AllenNLP's and FairScale's shards, and torch.distributed.checkpoint folders.
-    A run's folder gives its best weights, and a LoRA run the merged model.
+    A run's folder gives its best weights, and a LoRA run the merged model. An exported folder gets a model card.
     """
     from accel.checkpoint.base import BasePlace
     from accel.checkpoint.consolidate import consolidate
@@ -38,6 +38,7 @@ def run_consolidate(arguments: argparse.Namespace) -> None:
     from accel.checkpoint.tensors import dtype_named
     from accel.common.logs import byte_progress
     from accel.common.processes import exiting_on_termination
+    from accel.run.model_card import model_card
 
     saved = open_saved(_locations(arguments), BasePlace.of_folder(arguments.base) if arguments.base else None)
     dtype = dtype_named(_DTYPES[arguments.dtype]) if arguments.dtype else None
@@ -50,6 +51,7 @@ def run_consolidate(arguments: argparse.Namespace) -> None:
             progress=progress,
             sources=arguments.sources,
             adapter_only=arguments.adapter,
+            card=model_card(saved, arguments.adapter, dtype),
         )
     print(f"Wrote {count} tensors from {saved.weights.origin} to {arguments.output}.")
 
