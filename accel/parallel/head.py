@@ -144,13 +144,13 @@ _DIVERGENCE = "float temperature, bool is_reverse, int shared_words"
 
 @custom_op("accel::divergence", mutates_args=(), schema=f"({_SHARED}, {_TEACHER}, {_DIVERGENCE}) -> Tensor[]")
 def _divergence(hiddens: list[Tensor], weights: list[Tensor], labels: Tensor, *settings: Any) -> list[Tensor]:
-    """Return the sum of the divergences, the two other sums of `diverge`, and the `wanted` gradients."""
+    """Return the three sums of `diverge`, and the `wanted` gradients."""
     *options, wanted, teacher_hiddens, teacher_weights, scale, cap = settings[:-3]
     models = (hiddens, weights), (teacher_hiddens, teacher_weights)
     divergence = Divergence(*settings[-3:])
     with torch.autocast(labels.device.type, enabled=False):
         sums, gradients = diverge(*models, labels, _head_options(options), (scale, cap), divergence, wanted)
-    return [sums[0].clone(), sums[1:].clone(), *gradients]
+    return [*(each.clone() for each in sums), *gradients]
 
 
 @_divergence.register_fake
@@ -158,7 +158,7 @@ def _fake_divergence(
     hiddens: list[Tensor], weights: list[Tensor], labels: Tensor, dtype: torch.dtype, *settings: Any
 ) -> list[Tensor]:
     wanted = next(setting for setting in settings if isinstance(setting, list))
-    sums = [labels.new_empty(shape, dtype=torch.promote_types(dtype, torch.float32)) for shape in ((), (2,))]
+    sums = [labels.new_empty((), dtype=torch.promote_types(dtype, torch.float32)) for _ in range(3)]
     return [*sums, *_fake_gradients([*hiddens, *weights], wanted, dtype)]
 
 
@@ -166,7 +166,7 @@ def _keep_gradients(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> 
     ctx.is_early = True
     ctx.set_materialize_grads(False)
     ctx.mark_non_differentiable(*output[1:])
-    ctx.save_for_backward(*output[2:])
+    ctx.save_for_backward(*output[3:])
 
 
 _divergence.register_autograd(_differentiate, setup_context=_keep_gradients)
@@ -235,8 +235,8 @@ class Logits(NamedTuple):
         return [states for states, _ in terms], weights, (self.scale, self.cap, words, first_word, group)
 
 
-def sum_divergences(student: Logits, teacher: Logits, labels: Tensor, divergence: Divergence) -> tuple[Tensor, Tensor]:
-    """Return the sum of the targets' divergences; and (2,), those of the student's NLL and of agreeing argmaxes.
+def sum_divergences(student: Logits, teacher: Logits, labels: Tensor, divergence: Divergence) -> tuple[Tensor, ...]:
+    """Return three sums over the targets: of the divergence, of the student's NLL, and of agreeing argmaxes.
 
     The two weights have the same number of rows, and are split alike. The teacher gets no gradient.
     """
@@ -248,8 +248,7 @@ def sum_divergences(student: Logits, teacher: Logits, labels: Tensor, divergence
         dtype = torch.float32
     wanted = [torch.is_grad_enabled() and factor.requires_grad for factor in (*hiddens, *weights)]
     settings = (teacher.scale, teacher.cap, *astuple(divergence))
-    total, others, *_ = _divergence(hiddens, weights, labels, dtype, *options, wanted, *taught, *settings)
-    return total, others
+    return tuple(_divergence(hiddens, weights, labels, dtype, *options, wanted, *taught, *settings)[:3])
 
 
 def is_split_by_words(weight: Tensor) -> TypeGuard[DTensor]:

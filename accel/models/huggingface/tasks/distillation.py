@@ -83,10 +83,10 @@ class Distillation(CausalLm):
         packed = packed or PackedPass()
         outputs: list[Any] = []
         with one_text_a_row(labels.device):
-            total, others = packed.at_targets(labels, partial(self._compare, models, packed, inputs, outputs.append))
+            compare = partial(self._compare, models, packed, inputs, outputs.append)
+            total, surprisal, agreed = packed.at_targets(labels, compare)
 
         targets = (labels != IGNORED_LABEL).sum()
-        surprisal, agreed = others.detach()
         counts = {"targets": targets, "surprisal": surprisal, "agreed": agreed}
         # The student's own auxiliary loss is added, as for `causal_lm`.
         return self._result(total / targets, outputs[0], inputs, labels, packed) | {"counts": counts}
@@ -140,7 +140,7 @@ def _at(logits: Tensor, places: Tensor | None) -> Tensor:
     return (logits if places is None else logits.index_select(0, places)).float()
 
 
-def _plain_sums(logits: Tensor, taught: Tensor, labels: Tensor, divergence: Divergence) -> tuple[Tensor, Tensor]:
+def _plain_sums(logits: Tensor, taught: Tensor, labels: Tensor, divergence: Divergence) -> tuple[Tensor, ...]:
     """`sum_divergences`, from whole logits."""
     student, teacher = (
         F.log_softmax(each[:, : divergence.words] / divergence.temperature, -1) for each in (logits, taught)
@@ -149,4 +149,4 @@ def _plain_sums(logits: Tensor, taught: Tensor, labels: Tensor, divergence: Dive
     is_target = labels != IGNORED_LABEL
     total = ((first.exp() * (first - second)).sum(-1) * is_target).sum()
     nll = F.cross_entropy(logits.detach(), labels, reduction="sum")
-    return total, torch.stack([nll, ((student.argmax(-1) == teacher.argmax(-1)) & is_target).sum().to(nll.dtype)])
+    return total, nll, ((student.argmax(-1) == teacher.argmax(-1)) & is_target).sum()
