@@ -5,7 +5,7 @@ import os
 import re
 import shlex
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from accel.common.errors import EXIT_PREEMPTED, ConfigurationError
 from accel.common.processes import current_umask
@@ -38,6 +38,8 @@ class Request:
     site: str | None = None
     prediction: str = ""
     """What the planner expects of the job, for a comment."""
+    tasks: list[list[str]] = field(default_factory=list)
+    """For a job array: the arguments that each task adds to `words`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,23 +52,31 @@ class _Dialect:
     stopping: list[str] = field(default_factory=list)
     """Further lines on when to signal the launcher."""
     requeue: list[str]
+    array: str
+    """The option that makes the job an array."""
+    task: str
+    """The shell's expression for the task's index."""
 
 
 def render(scheduler: str, request: Request) -> str:
     _check_text(request)
+    if len(request.tasks) == 1:  # PBS refuses an array of one
+        request = replace(request, words=[*request.words, *request.tasks[0]], tasks=[])
     dialect = _slurm(request) if scheduler == "slurm" else _pbs(request)
     launch = [sys.executable, "-m", "accel", "launch", "--nproc-per-node", str(request.processes)]
     if request.max_restarts:
         launch += ["--max-restarts", str(request.max_restarts)]
     lines = [
         "#!/bin/bash",
+        *([f"{dialect.prefix} {dialect.array}"] if request.tasks else []),
         *(f"{dialect.prefix} {option}" for option in [*dialect.options, *request.directives]),
         "",
         *([f"# Sized by a plan: {request.prediction}."] if request.prediction else []),
         *dialect.preamble,
         f"cd {shlex.quote(os.getcwd())} || exit 1",
+        *_choice_of_task(request.tasks, dialect.task),
         f"{shlex.join(launch)} -- \\",
-        f"    {shlex.join(request.words)} &",
+        f"    {shlex.join(request.words)}" + (' "${own[@]}" &' if request.tasks else " &"),
         "launcher=$!",
         "",
         "# A signal makes training finish its step, save, and exit with status 75.",
@@ -80,6 +90,18 @@ def render(scheduler: str, request: Request) -> str:
         'exit "$status"',
     ]
     return "".join(f"{line}\n" for line in lines)
+
+
+def _choice_of_task(tasks: list[list[str]], index: str) -> list[str]:
+    if not tasks:
+        return []
+    return [
+        f"task={index}",
+        'case "$task" in',
+        *(f"    {number}) own=({shlex.join(words)}) ;;" for number, words in enumerate(tasks)),
+        f"""    *) echo "This is a job array of the tasks 0 to {len(tasks) - 1}, not '$task'." >&2; exit 2 ;;""",
+        "esac",
+    ]
 
 
 def _check_text(request: Request) -> None:
@@ -144,12 +166,16 @@ def _slurm(request: Request) -> _Dialect:
         "open-mode": "append",
         "signal": f"B:USR1@{_seconds_to_save(request)}",
     }
+    # One task of an array has the array's own id as SLURM_JOB_ID, and would requeue all.
+    job = '"${SLURM_ARRAY_JOB_ID}_$task"' if request.tasks else '"$SLURM_JOB_ID"'
     return _Dialect(
         prefix="#SBATCH",
+        array=f"--array=0-{len(request.tasks) - 1}",
+        task="$SLURM_ARRAY_TASK_ID",
         options=[*(f"--{key}={value}" for key, value in values.items() if value), "--requeue"],
         requeue=[
             "# A job that was cancelled, or that Slurm is requeueing itself, is no longer running.",
-            'if [ "$(squeue -h -j "$SLURM_JOB_ID" -o %T)" = RUNNING ]; then scontrol requeue "$SLURM_JOB_ID"; fi',
+            f'if [ "$(squeue -h -j {job} -o %T)" = RUNNING ]; then scontrol requeue {job}; fi',
         ],
     )
 
@@ -168,8 +194,13 @@ def _pbs(request: Request) -> _Dialect:
         "-r y",
         "-j oe",
     ]
+    successor = 'qsub -W "depend=afterany:$PBS_JOBID" "$script"'
+    if request.tasks:  # a plain job for this task alone, without the second line. Nothing can depend on a subjob.
+        successor = """sed '2s/^#PBS -J.*/#/' "$script" | qsub -v "ACCEL_TASK=$task\""""
     return _Dialect(
         prefix="#PBS",
+        array=f"-J 0-{len(request.tasks) - 1}",
+        task="${ACCEL_TASK:-$PBS_ARRAY_INDEX}",
         options=options,
         preamble=['script=$(readlink -f -- "$0")', "terminated="],
         stopping=[
@@ -182,7 +213,7 @@ def _pbs(request: Request) -> _Dialect:
         requeue=[
             "# Only an operator may use qrerun, so submit a successor. Not after SIGTERM: then the job was deleted,",
             "# or pre-empted, and PBS reruns a pre-empted job by itself.",
-            'if [ -z "$terminated" ]; then qsub -W "depend=afterany:$PBS_JOBID" "$script"; fi',
+            f'if [ -z "$terminated" ]; then {successor}; fi',
         ],
     )
 

@@ -15,6 +15,7 @@ from accel.common.streams import say, tolerant_streams
 
 _COMMANDS = {
     "train": ["train"],
+    "sweep": ["sweep"],
     "inference": ["evaluate", "predict"],
     "reports": ["preview", "compare", "list"],
     "checkpoints": ["consolidate", "inspect"],

@@ -17,6 +17,7 @@ from accel.commands.arguments import (
 from accel.common.errors import ConfigurationError
 
 if TYPE_CHECKING:
+    from accel.cluster.job_script import Request
     from accel.run.job_size import Resources
 
 logger = logging.getLogger(__name__)
@@ -52,32 +53,29 @@ def add_job_script_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("scheduler", choices=["slurm", "pbs"])
     add_config_arguments(parser)
     parser.add_argument("-s", "--serialization-dir", metavar="DIR", help="default: runs/ and the config's name")
-    parser.add_argument("--nodes", type=positive_int, metavar="N", help="default: the config's, or as planned")
-    parser.add_argument(
-        "--gpus-per-node", type=natural_int, metavar="N", help="default: one for each process, if the job is for GPUs"
-    )
-    parser.add_argument("--gpu-memory", metavar="SIZE", help="of one GPU, such as 80GB, by which the job is sized")
-    parser.add_argument("--cpus-per-node", type=positive_int, metavar="N", help="default: one for each process")
-    parser.add_argument(
-        "--nproc-per-node",
-        type=positive_int,
-        metavar="N",
-        help="default: the GPUs, the config's, or as planned",
-    )
-    parser.add_argument("--time", default="01:00:00", metavar="HH:MM:SS", help="the limit of one allocation")
-    parser.add_argument("--job-name", metavar="NAME")
-    parser.add_argument("--partition", "--queue", dest="queue", metavar="NAME")
-    parser.add_argument("--account", metavar="NAME")
-    parser.add_argument(
-        "--memory-per-node", "--mem", dest="memory", metavar="SIZE", help="such as 380GB; default: as planned"
-    )
-    parser.add_argument("--project", metavar="NAME", help="PBS's -P")
-    parser.add_argument("--site", choices=["gadi"], help="ask for resources as this PBS site wants")
-    parser.add_argument("--storage", metavar="LIST", help="such as scratch/ab12+gdata/ab12; implies --site gadi")
     parser.add_argument("--max-restarts", type=natural_int, default=0, metavar="N", help="restarts after a failure")
-    parser.add_argument(
-        "--directive", action="append", default=[], metavar="TEXT", help="a further #SBATCH or #PBS line"
-    )
+    add_job_arguments(parser)
+
+
+def add_job_arguments(parser: "argparse._ActionsContainer") -> list[argparse.Action]:
+    """Add the options that say what a job asks its scheduler for, and return them."""
+    add = parser.add_argument
+    return [
+        add("--nodes", type=positive_int, metavar="N", help="default: the config's, or as planned"),
+        add("--gpus-per-node", type=natural_int, metavar="N", help="default: one a process, if the job is for GPUs"),
+        add("--gpu-memory", metavar="SIZE", help="of one GPU, such as 80GB, by which the job is sized"),
+        add("--cpus-per-node", type=positive_int, metavar="N", help="default: one for each process"),
+        add("--nproc-per-node", type=positive_int, metavar="N", help="default: the GPUs, the config's, or as planned"),
+        add("--time", default="01:00:00", metavar="HH:MM:SS", help="the limit of one allocation"),
+        add("--job-name", metavar="NAME"),
+        add("--partition", "--queue", dest="queue", metavar="NAME"),
+        add("--account", metavar="NAME"),
+        add("--memory-per-node", "--mem", dest="memory", metavar="SIZE", help="such as 380GB; default: as planned"),
+        add("--project", metavar="NAME", help="PBS's -P"),
+        add("--site", choices=["gadi"], help="ask for resources as this PBS site wants"),
+        add("--storage", metavar="LIST", help="such as scratch/ab12+gdata/ab12; implies --site gadi"),
+        add("--directive", action="append", default=[], metavar="TEXT", help="a further #SBATCH or #PBS line"),
+    ]
 
 
 def run_job_script(arguments: argparse.Namespace) -> None:
@@ -85,18 +83,25 @@ def run_job_script(arguments: argparse.Namespace) -> None:
 
     The planner works out the nodes, the processes and the memory, where neither the options nor the config give them.
     """
-    from accel.cluster.job_script import Request, render
+    from accel.cluster.job_script import render
 
-    resources = _job_resources(arguments)
+    folder = arguments.serialization_dir or f"runs/{Path(arguments.config).stem}"
+    request = job_request(arguments, job_resources(arguments), f"--serialization-dir={folder}")
+    print(render(arguments.scheduler, request), end="")
+
+
+def job_request(arguments: argparse.Namespace, resources: "Resources", *options: str) -> "Request":
+    """Describe a job that trains the config, with those further options of `accel train`."""
+    from accel.cluster.job_script import Request
+
     processes = resources.processes or 1
-    name = Path(arguments.config).stem
     # With `=`, a value that starts with a dash is still a value.
-    words = ["train", f"--serialization-dir={arguments.serialization_dir or f'runs/{name}'}", "--recover"]
+    words = ["train", *options, "--recover"]
     words += [f"--overrides={override}" for override in arguments.overrides]
     words += [f"--include-package={package}" for package in arguments.include_package]
-    request = Request(
+    return Request(
         words=[*words, f"./{arguments.config}" if arguments.config.startswith("-") else arguments.config],
-        name=arguments.job_name or name,
+        name=arguments.job_name or Path(arguments.config).stem,
         nodes=resources.nodes or 1,
         processes=processes,
         cpus=arguments.cpus_per_node,
@@ -112,10 +117,9 @@ def run_job_script(arguments: argparse.Namespace) -> None:
         site=arguments.site,
         prediction=resources.prediction,
     )
-    print(render(arguments.scheduler, request), end="")
 
 
-def _job_resources(arguments: argparse.Namespace) -> "Resources":
+def job_resources(arguments: argparse.Namespace) -> "Resources":
     """Take each size from the options, else from the config, and else from the planner."""
     from accel.cluster.job_script import parse_size
     from accel.cluster.placement import ClusterSettings

@@ -92,6 +92,14 @@ def _fingerprint(location: AnyDataPath, job: Job, run_folder: Path) -> DataFinge
     return DataFingerprint(digest=sampled, whole_digest=whole)
 
 
+def sampled_digest(location: AnyDataPath, run_folder: Path) -> str:
+    """Return the `digest` that a fingerprint of the location would have now. It needs no process group."""
+    try:
+        return _sampled_digest(location, _list(location, run_folder))
+    except OSError as error:
+        raise DataError(f"{error.filename or describe(location)}: can't be read: {error.strerror}.") from None
+
+
 def check_unchanged(path: AnyDataPath, before: DataFingerprint | None, now: DataFingerprint, is_allowed: bool) -> None:
     """Refuse data that is not what the run began with; or warn, if the user has allowed it."""
     if before is None:
