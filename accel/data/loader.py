@@ -68,7 +68,7 @@ class Step:
     iteration: int = 0
     """How many steps before this one have had the same prompts."""
     loader: "DataLoader | None" = None
-    """Set as long as the `batches` are only stand-ins, which its `with_rows` replaces."""
+    """Set as long as the step has only prompts, and no `batches`. Its `with_rows` makes those."""
     examples: Sequence[Example] = ()
     """From then on, the rows of all ranks."""
     counts: dict[str, list[float]] = field(default_factory=dict)
@@ -163,7 +163,7 @@ class DataLoader:
         self.distribute(rank=0, ranks=1)
 
     def with_rows(self, step: Step, rows: Sequence[Instance | None]) -> Step:
-        """Return the step with these rows in the place of its stand-ins. `None` leaves one out."""
+        """Return the step of prompts with a row for each of their samples. `None` leaves one out."""
         first = step.position.step * (self.settings.global_batch_size or 1)
         examples = [Example(ExampleKey(step.position.cycle, first + at), row) for at, row in enumerate(rows) if row]
         return self.planned_again(replace(step, loader=None, examples=examples))
@@ -417,6 +417,8 @@ class _StepSource(torch.utils.data.IterableDataset):
             yield self.step(rows, ends_epoch)
 
     def step(self, rows: Rows, ends_epoch: bool) -> Step:
+        if isinstance(rows, StandIns):  # there is nothing to partition until it has been sampled
+            return Step([], None, 0, 0, 0, rows.following, ends_epoch, position=rows.position, groups=rows.groups)
         with seeded(self._seed, rows.position.cycle, rows.position.step, self.rank):
             return self._make(rows, ends_epoch)
 
@@ -475,7 +477,6 @@ class _StepSource(torch.utils.data.IterableDataset):
             work=work,
             spare_keys=(self.key(rows, shortest),) * fitting,
             position=position,
-            groups=rows.groups if isinstance(rows, StandIns) else (),
         )
 
     def _row_to_round_by(self, rows: Rows) -> Instance | None:

@@ -79,6 +79,10 @@ class Rollout:
     def load(self, device: torch.device) -> None:
         """Load what `score` needs, unless it is there."""
 
+    def scoring_bytes(self, is_on_host: bool) -> int:
+        """Return the bytes of the weights that `load` puts on the device."""
+        return 0
+
     def score(self, groups: Sequence[Group], reader: Any, state: TrainerState, seed: int) -> list[Any]:
         """Return a JSON value for each group. One rank is asked for each, and must not communicate."""
         return [None] * len(groups)

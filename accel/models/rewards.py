@@ -99,6 +99,14 @@ class RewardModel:
             getattr(text, "max_position_embeddings", None) or math.inf, self._tokenizer.model_max_length
         )
 
+    def nbytes(self, is_on_host: bool) -> int:
+        """Return the bytes of the weights once they are loaded."""
+        with loading(self._folder) as transformers, devices.META, seeded(0):
+            config = transformers.AutoConfig.from_pretrained(self._folder)
+            dtype = torch.float32 if is_on_host else config.dtype
+            model = transformers.AutoModelForSequenceClassification.from_config(config, dtype=dtype)
+        return sum(weight.nbytes for weight in model.parameters())
+
     def load(self, device: torch.device) -> None:
         if self._model is None:
             dtype = torch.float32 if devices.is_host(device) else "auto"

@@ -54,12 +54,12 @@ def save_tiny_model(bench: Bench, name: str = "model", width: int = 24, layers: 
     return folder
 
 
-def _load(folder: str, auto_class: str = "AutoModelForCausalLM", **options: Any) -> Any:
+def load_plain(folder: str, auto_class: str = "AutoModelForCausalLM", **options: Any) -> Any:
     with loading(folder) as transformers:
         return getattr(transformers, auto_class).from_pretrained(folder, **options)
 
 
-def _build(folder: str, task: str, **options: Any) -> Model:
+def build_task_model(folder: str, task: str, **options: Any) -> Model:
     torch.manual_seed(SEED)
     model: Model = Model.from_config({"type": "huggingface", "model_name": folder, "task": task, **options})
     return model
@@ -102,8 +102,8 @@ def reward_model(bench: Bench) -> None:
         rows.append(row)
 
     folder = save_tiny_model(bench)
-    model = _build(folder, "reward")
-    plain = _load(folder, "AutoModelForSequenceClassification", num_labels=1)
+    model = build_task_model(folder, "reward")
+    plain = load_plain(folder, "AutoModelForSequenceClassification", num_labels=1)
     plain.score.weight.data.copy_(model.get_parameter("pretrained.score.weight"))
 
     def losses_of(row: Row) -> torch.Tensor:
@@ -118,8 +118,8 @@ def distillation(bench: Bench) -> None:
     """A student learns from a wider, frozen teacher as in a plain loop."""
     rows = [row | {"labels": [IGNORED_LABEL, *row["labels"][1:]]} for row in make_rows(_STEP_ROWS + 2)]
     folders = save_tiny_model(bench, "student", layers=2), save_tiny_model(bench, "teacher", 48, 2, seed=1)
-    model = _build(folders[0], "distillation", teacher=folders[1], temperature=2)
-    student, teacher = map(_load, folders)
+    model = build_task_model(folders[0], "distillation", teacher=folders[1], temperature=2)
+    student, teacher = map(load_plain, folders)
     teacher.requires_grad_(False)
 
     def losses_of(row: Row) -> torch.Tensor:

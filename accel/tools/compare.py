@@ -120,7 +120,8 @@ def _plotted_metrics(config: dict[str, Any]) -> list[str]:
     sets = config.get("validation_data_path")
     losses = ["loss", *(f"{name}_loss" for name in (sets if isinstance(sets, dict) else ()))]
     signed = [str(value) for key, value in flatten(config) if key.startswith("trainer.validation_metric")]
-    return [*losses, *(name[1:] for name in signed)]
+    is_rewarded = any(key.startswith("model.rewards") for key, _ in flatten(config))
+    return list(dict.fromkeys([*losses, *["reward"] * is_rewarded, *(name[1:] for name in signed)]))
 
 
 def _read_object(path: Path) -> dict[str, Any]:

@@ -42,7 +42,7 @@ class Rollouts:
     def roll_out(
         self, step: Step, state: TrainerState | None = None, is_training: bool = False, keeps_all: bool = False
     ) -> Step:
-        """Return the step with rows of samples in the place of its stand-ins. Any other step stays as it is."""
+        """Return a step of prompts with batches of their samples. Any other step stays as it is."""
         rollout, loader = self._model.rollout, step.loader
         if rollout is None or loader is None:
             return step

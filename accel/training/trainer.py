@@ -327,6 +327,8 @@ class GradientDescentTrainer:
         }
         if self.ranks.rank == 0:
             self.folder.step_log.append(line)
+            for sample in self.rollouts.sample_lines(step, self.progress.step):
+                self.folder.sample_log.append(sample)
         running = line | {"loss": self.metric_sums.mean_loss}
         self._on_batch(step, outcome, running, self.progress.step_in_epoch, is_training=True)
 
@@ -497,5 +499,6 @@ class GradientDescentTrainer:
             self._has_updated = bool(self.progress.epoch or self.metric_sums.mean_loss is not None)
         if self.ranks.rank == 0:
             self.folder.step_log.cut(self.progress.step)
+            self.folder.sample_log.cut(self.progress.step)
             self.folder.validation_log.cut(self.progress.validated_step)
         self.clock.start(self.progress.seconds)

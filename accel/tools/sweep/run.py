@@ -19,6 +19,7 @@ from accel.common.errors import AccelError, ConfigurationError, Preempted, some_
 from accel.common.processes import is_asked_to_stop
 from accel.common.storage.files import read_json, write_json, writing_to
 from accel.data.sources.corpus import sources_of
+from accel.models.huggingface.tasks import TASKS
 from accel.run.planned_run import Target
 from accel.run.train import train
 from accel.tools.compare import printable
@@ -230,7 +231,10 @@ class Sweep:
             error = without_secrets_in(str(member.error)) if state == "failed" else None
             results.append(Result(str(member.folder.path), member.point.values, state, error, metrics))
         experiment = self.members[0].point.experiment
-        return tabulate(results, experiment.trainer.signed_metrics if experiment.validation_data_path else None)
+        task = TASKS.get(str(experiment.model.arguments.get("task")))
+        usual = getattr(task or experiment.model.constructor, "validation_metric", "-loss")
+        named = experiment.trainer.signed_metrics if experiment.trainer.validation_metric else [usual]
+        return tabulate(results, named if experiment.validation_data_path else None, usual)
 
     def write(self, table: Table) -> None:
         with writing_to(self.table_path):

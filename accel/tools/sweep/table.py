@@ -88,9 +88,10 @@ class Table:
         return "\n".join([format_table(header, rows), "", *map(printable, notes)]).rstrip()
 
 
-def tabulate(runs: list[Result], validation_metric: list[str] | None) -> Table:
-    """Rank by the validation metric at each run's best weights, or without validation by the last training loss."""
-    ranked_by = [signed[0] + _VALIDATION + signed[1:] for signed in validation_metric or []] or [f"-{_TRAINING_LOSS}"]
+def tabulate(runs: list[Result], validation_metric: list[str] | None, usual_metric: str = "-loss") -> Table:
+    """Rank by the validation metric at each run's best weights, or without validation by the usual one in training."""
+    prefix = _VALIDATION if validation_metric else "training_"
+    ranked_by = [signed[0] + prefix + signed[1:] for signed in validation_metric or [usual_metric]]
     figures = (name for run in runs for name, value in run.metrics.items() if _is_number(value))
     scores = [name for name in figures if name.startswith((_VALIDATION, "test_"))]
     names = dict.fromkeys([*(signed[1:] for signed in ranked_by), *scores, _TRAINING_LOSS])

@@ -189,7 +189,7 @@ class ConsoleLogger(TrainerCallback):
         if self._should_log_inputs and not self._recent:
             logger.info("First batch: %s", call["batch_inputs"][:1])
         self._recent.append((metrics["seconds"], metrics["tokens"]))
-        status = self._status(step, total, metrics["batch_loss"])
+        status = self._status(step, total, metrics["batch_loss"], metrics.get("reward"))
         if self._bar:
             self._bar.update(self._task, completed=step, description=f"epoch {call['epoch']}", status=status)
         if time.monotonic() - self._last_line >= self._interval or step == total:
@@ -212,12 +212,13 @@ class ConsoleLogger(TrainerCallback):
         if self._bar:
             self._bar.stop()
 
-    def _status(self, step: int, total: int | None, loss: float | None) -> str:
+    def _status(self, step: int, total: int | None, loss: float | None, reward: float | None) -> str:
         seconds = sum(seconds for seconds, _ in self._recent)
         tokens = sum(tokens for _, tokens in self._recent)
         parts = [
             f"step {step}/{total}" if total else f"step {step}",
             "loss none" if loss is None else f"loss {loss:.4f}",
+            *([] if reward is None else [f"reward {reward:.4f}"]),
             f"{tokens / seconds:,.0f} tokens/s",
         ]
         if total:

@@ -171,6 +171,10 @@ class RewardedRollout(Rollout):
             if isinstance(function, RewardModel):
                 function.load(device)
 
+    def scoring_bytes(self, is_on_host: bool) -> int:
+        self.check()
+        return sum(each.nbytes(is_on_host) for each in self._rewards.values() if isinstance(each, RewardModel))
+
     def score(self, groups: Sequence[Group], reader: Any, state: TrainerState, seed: int) -> list[Any]:
         return score_groups(self._rewards, groups, reader, state, seed)
 
