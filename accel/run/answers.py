@@ -15,6 +15,7 @@ from accel.data.collation import Batch, Instance, instance_length, is_label_fiel
 from accel.data.microbatches import to_device
 from accel.data.queries import Queries, query_length
 from accel.data.reader import Blanks, DatasetReader, Prompt, Query, Words
+from accel.models.huggingface.model import HuggingfaceModel
 from accel.parallel.lockstep import Lockstep
 from accel.parallel.parallel_model import ParallelModel
 from accel.run.trained import TrainedModel
@@ -25,7 +26,6 @@ Answer = dict[str, Any]
 RowOutput = dict[str, Any]
 """One row's part of what `forward` returned."""
 
-_GENERATING_TASKS = ("causal_lm", "seq2seq", "preference")
 _HOW_TO_PREDICT = "Let `labels` default to None, and without them return `logits`, or a `prediction` for each row."
 _USUAL_BATCH_SIZE = 16
 
@@ -149,7 +149,7 @@ class ForwardAnswerer:
     def _answer_row(self, query: Query, row: Instance, output: RowOutput) -> Answer:
         if "prediction" in output:
             return {key: as_json(output[key]) for key in ("prediction", *output)}
-        if getattr(self._model, "task", None) in _GENERATING_TASKS:
+        if isinstance(self._model, HuggingfaceModel) and self._model.objective.generates:
             raise ConfigurationError(
                 f"{type(self._reader).__name__} gives no prompts to generate from. "
                 "Define its `queries(path)`, which yields an accel.Prompt for each record."

@@ -199,7 +199,7 @@ class GradientDescentTrainer:
     ) -> list[str]:
         """Collective. The greedy answer to each of the first rank's prompts, which are texts or lists of messages.
 
-        Each rank gathers the whole model for it. `keep_sharded` is slower, and is for a model too large for that.
+        A sharded model is gathered for it if that fits well. With `keep_sharded`, which is slower, it never is.
         """
         with self.clock("validation"), self._numerics():
             reader = self.data_loader.reader

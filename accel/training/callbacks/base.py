@@ -48,7 +48,7 @@ class TrainerView(Protocol):
     ) -> list[str]:
         """Collective. The greedy answer to each of the first rank's prompts, which are texts or lists of messages.
 
-        Each rank gathers the whole model for it. `keep_sharded` is slower, and is for a model too large for that.
+        A sharded model is gathered for it if that fits well. With `keep_sharded`, which is slower, it never is.
         """
 
 
