@@ -16,7 +16,7 @@ from pydantic import BaseModel
 from accel.common.errors import ConfigurationError, some_of
 from accel.common.storage.cache import file_digests
 from accel.common.storage.files import parse_record, read_json, write_json
-from accel.common.storage.kept_files import next_copy, run_has_begun
+from accel.common.storage.kept_files import next_copy
 from accel.data.reader import DatasetReader
 from accel.data.tokenizers import HuggingfaceTokenizer, loading
 from accel.models.huggingface import configuration, reader_checks
@@ -80,7 +80,7 @@ def load_teacher(
         for _, part in configuration.parts(config):
             for key in filter(partial(hasattr, part), ("use_cache", "output_router_logits")):
                 setattr(part, key, False)
-        if not run_has_begun():
+        if record is None:
             _check_vocabulary(origin, config, student, student_origin, reader)
         if reads_weights:
             found = _describe(origin, dtype == "nf4")
@@ -111,7 +111,7 @@ def _check_same(found: TeacherRecord, recorded: TeacherRecord) -> None:
     if changed := [name for name in recorded.files | found.files if found.files.get(name) != recorded.files.get(name)]:
         raise ConfigurationError(
             f"{found.name} is not the teacher that this run began with: {some_of(changed, 3)} has changed. "
-            "Put the original back or name its new place, or train on in a new folder with trainer.initial_weights."
+            "Put the original back or name its new place, or fork the run with --from, and name the new teacher there."
         )
     if found.is_nf4 != recorded.is_nf4:
         raise ConfigurationError(
