@@ -15,7 +15,7 @@ from accel.common import devices
 from accel.common.config.registrable import Registrable
 from accel.costs.layouts import Layout
 from accel.costs.memory import ModelSize, state_bytes
-from accel.costs.pricing import CostContext
+from accel.costs.pricing import CostContext, RankCosts
 from accel.costs.stage_pricing import least_memory
 from accel.parallel.blocks import transform_blocks
 from accel.parallel.data_parallel.units import Sharding
@@ -128,10 +128,11 @@ class DdpAccelerator(Registrable):
 
         def estimate(situation: CostContext) -> float:
             activations = situation.workload.at(situation.load.most_tokens).peak(situation.recompute)
-            return (
-                self.estimate_memory(replace(size, activations=activations), options)
-                + situation.hardware.workspace_bytes
-            )
+            if situation.workload.generation:
+                generating = RankCosts(self.describe_layout(model), situation).generation_memory()
+                activations = max(activations, int(generating))
+            others = situation.hardware.workspace_bytes + situation.workload.scoring_bytes
+            return self.estimate_memory(replace(size, activations=activations), options) + others
 
         return estimate
 

@@ -2,16 +2,18 @@
 
 Time is that of the slowest rank: its passes, the collectives that don't overlap with them, and the optimizer step.
 Memory is a rank's peak over the step: its weights and the optimizer's states throughout, and activations, gradients and
-all-gathered weights as they come and go.
+all-gathered weights as they come and go. A step that samples generates first, while it has no gradients.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
 
 from accel.common.flops import Rates, default_rates
 from accel.costs.counts import LayerCounts
+from accel.costs.generation import Wave, gathers_whole
 from accel.costs.layouts import CostEstimate, Layout
 from accel.costs.network import DEFAULT_LINK, Network, Ring
 from accel.costs.workload import Load, Workload
@@ -151,7 +153,7 @@ class RankCosts:
             passes = self._gathering_seconds(forward, backward)
         else:
             passes = (forward + backward).sum((2, 3)).max(1).mean() + self._averaging_seconds(backward)
-        return float(passes + self._update_seconds())
+        return float(self.generation_seconds() + passes + self._update_seconds())
 
     def _exchange_seconds(self, tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Estimate each layer's tensor-, context- and expert-parallel messages, forward and backward. None overlaps."""
@@ -286,7 +288,9 @@ class RankCosts:
         lasting = self.weights.sum() / self.shards.size + self._work.optimizer_states * self._updated_bytes()
         lasting = lasting * (not self._layout.is_offloaded) + self._situation.hardware.workspace_bytes
         passing = self._gathering_memory(counts) if self._layout.gathers_units else self._replica_memory(counts)
-        return float(lasting + passing)
+        has_buckets = self._layout.replicas > 1 and not self._layout.gathers_units
+        generating = self.generation_memory() + self.trainable.sum() * has_buckets if self._work.generation else 0
+        return float(lasting + self._work.scoring_bytes + max(passing, generating))
 
     def counts(self) -> LayerCounts:
         layout = self._layout
@@ -358,3 +362,61 @@ class RankCosts:
         scattering -= block_weights * (not self._stays_for_step)
         at_the_end = self.trainable.sum() / shards + max(copies * own_gradients, own_weights + 2 * own_gradients)
         return float(max((standing + np.maximum(computing, scattering)).max(), at_the_end))
+
+    # Generation.
+
+    @property
+    def _is_divided(self) -> bool:
+        return self._layout.gathers_units or self._layout.size > self._layout.replicas
+
+    @cached_property
+    def _generates_whole(self) -> bool:
+        """Whether each rank generates alone, with all weights."""
+        generation, hardware = self._work.generation, self._situation.hardware
+        assert generation is not None
+        sharing_ranks = 1 if hardware.rates.is_accelerator else min(hardware.network.ranks_per_host, self._layout.size)
+        weights = self._work.by_layer.nbytes.sum()
+        return not self._is_divided or gathers_whole(weights, generation.device_memory / sharing_ranks)
+
+    @cached_property
+    def _wave(self) -> Wave:
+        assert self._work.generation is not None
+        ranks = self._layout.size if self._generates_whole else self._layout.data_ranks
+        return self._work.generation.wave(ranks, self._load.wave_tokens)
+
+    def generation_memory(self, block_share: np.ndarray | float = 1.0) -> np.ndarray | float:
+        """Estimate the peak of generation above the rank's own state. A stage has `block_share` of the blocks."""
+        work = self._work
+        assert work.generation is not None
+        passing = work.wave_bytes(self._wave)
+        if self._generates_whole:
+            weights = work.by_layer.nbytes.sum() * self._is_divided
+            casts = work.by_layer.trainable_bytes.sum() * work.generation.cast_share
+            return float(weights + casts + self._wave.cache + passing)
+        blocks = self.gathered * work.is_block
+        gathered = (blocks.sum() * block_share if self._layout.keeps_gathered else 2 * blocks.max()) + blocks.max()
+        gathered += self.gathered[~work.is_block].sum()
+        cache = self._wave.cache * block_share / self._layout.tensor
+        return np.asarray(gathered * self._layout.gathers_units + cache + passing)
+
+    def generation_seconds(self) -> float:
+        """Estimate the passes over the prompts, and one for each new token. Stages run theirs one after the other."""
+        if (generation := self._work.generation) is None:
+            return 0.0
+        wave = self._wave
+        rows = wave.rows
+        prompt_tokens = generation.prompt_tokens * rows / (generation.samples if generation.shares_prompts else 1)
+        tokens = np.array([wave.prefilled, rows], float)  # of each kind of pass
+        passes = np.array([prompt_tokens / wave.prefilled, generation.new_tokens - 1])
+        pairs = tokens * (generation.prompt_tokens + np.array([0, generation.new_tokens / 2]))
+
+        parts = 1 if self._generates_whole else self.parts
+        seconds = self._work.pass_seconds(self._rates, tokens, pairs, parts)[0].sum(1)
+        seconds[1] += self._rates.seconds(nbytes=wave.cache / np.max(parts) / 2 + 2 * wave.sampler)
+        if self._generates_whole:
+            everyone = self._situation.hardware.network.ring(self._layout.size // self._layout.replicas)
+            gathering = everyone.seconds("gather", self._work.by_layer.nbytes.sum(), self._work.by_layer.tensors.sum())
+            return float(wave.count * passes @ seconds + gathering)
+        seconds += self._exchange_seconds(tokens)[0].sum(1)
+        seconds += self.sharding_seconds("gather").sum() * self._layout.gathers_units
+        return float(wave.count * passes @ seconds)

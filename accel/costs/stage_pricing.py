@@ -71,7 +71,9 @@ class StageCosts:
         # A transformer sets aside about as much for its weights' gradients as it keeps for the backward pass.
         self.deferred_bytes = run_sums(counts.kept) * self.deferred_share
         self.crossing_bytes = _at_cuts(counts.output)
-        self.state_bytes = self._state_bytes() + situation.hardware.workspace_bytes / self._per_rank
+        self.state_bytes = (
+            self._state_bytes() + (situation.hardware.workspace_bytes + work.scoring_bytes) / self._per_rank
+        )
 
     def estimate(self) -> CostEstimate | None:
         """Return `None` if the model has too few layers."""
@@ -85,7 +87,8 @@ class StageCosts:
         slowest = seconds.argmax()
         waiting = self._bubble() * (microbatch.sum() - microbatch[slowest])
         cuts = tuple(str(self._work.first.starts[start]) for start in bounds[1:-1])
-        return CostEstimate(float(seconds[slowest] + waiting), self.memory_at(bounds), self.count, cuts)
+        step = float(self._rank.generation_seconds() + seconds[slowest] + waiting)
+        return CostEstimate(step, self.memory_at(bounds), self.count, cuts)
 
     def bounds(self) -> list[int] | None:
         """Return the layers at which the chunks start, and then the number of layers."""
@@ -122,6 +125,7 @@ class StageCosts:
         """For each chunk, the bytes of any run of layers that it could be."""
         layout = self._layout
         can_start = np.array([True, *map(bool, self._work.first.starts[1:]), True])
+        generating = self._generation_bytes()
         tables = []
         for chunk in range(layout.stages * self._per_rank):
             passing = bytes_in_flight(
@@ -134,8 +138,18 @@ class StageCosts:
                 message_bytes=self.crossing_bytes[:, None] + self.crossing_bytes[None, :],
                 deferred_bytes=self.deferred_bytes,
             )
-            tables.append(np.where(can_start[:, None], self.state_bytes + self.working_bytes + passing, np.inf))
+            passing = np.maximum(self.working_bytes + passing, generating)
+            tables.append(np.where(can_start[:, None], self.state_bytes + passing, np.inf))
         return tables
+
+    def _generation_bytes(self) -> np.ndarray | float:
+        """Return the peak of generation above `state_bytes`, whose gradients are not there then."""
+        if self._work.generation is None:
+            return 0.0
+        is_block = self._work.is_block
+        share = run_sums(is_block) * self._per_rank / max(is_block.sum(), 1)  # if the rank's other chunks are alike
+        gradients = self._weights.trainable / self._rank.shards.size * (not self._layout.is_offloaded)
+        return np.asarray(self._rank.generation_memory(share) / self._per_rank - gradients)
 
     def _state_bytes(self) -> np.ndarray:
         """Return the bytes of weights, gradients and optimizer states, with what FSDP has gathered at one time."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from accel.common.flops import Rates
 from accel.costs.counts import LayerCounts, PassCounts
+from accel.costs.generation import Generation, Wave, wave_tokens
 
 _ALLOCATORS_ROUNDING = 1.02
 """A device's allocator hands out somewhat larger blocks than it is asked for."""
@@ -55,12 +56,14 @@ class Load:
     """How many microbatches a rank needs for the limit on rows alone."""
     by_tokens: int = 1
     """How many it needs if all its rows are of the greatest length."""
+    wave_tokens: int = 0
+    """The limit on a wave of generation that follows from the loader's limits."""
 
     @staticmethod
     def of_size(tokens: int, microbatches: int) -> "Load":
         """Return a load that is enough to estimate memory."""
         table = np.full((1, 1, microbatches), float(tokens))
-        return Load(table, table, tokens, can_accumulate=True, by_rows=microbatches)
+        return Load(table, table, tokens, True, by_rows=microbatches, wave_tokens=wave_tokens(None, tokens, 1))
 
     @property
     def microbatches(self) -> int:
@@ -78,6 +81,7 @@ class Workload:
         optimizer_states: int,
         has_step_loss: bool = False,
         is_on_host: bool = True,
+        generation: Generation | None = None,
     ) -> None:
         """`count` traces a microbatch of one of the `sizes`, in tokens. Its rows have the greatest `length`."""
         self.sizes = sorted(sizes)
@@ -85,6 +89,8 @@ class Workload:
         self.optimizer_states = optimizer_states
         self.has_step_loss = has_step_loss
         """If so, a rank with several microbatches runs each forward once more."""
+        self.generation = generation
+        self.scoring_bytes = generation.scoring_bytes if generation else 0
         self._count = count
         self._rounding = 1.0 if is_on_host else _ALLOCATORS_ROUNDING
 
@@ -128,6 +134,11 @@ class Workload:
 
     def _as_allocated(self, counts: LayerCounts) -> LayerCounts:
         return counts._replace(**{name: getattr(counts, name) * self._rounding for name in _ALLOCATED})
+
+    def wave_bytes(self, wave: Wave) -> float:
+        """Estimate a wave's peak apart from its cache: a block of its largest pass, or the choice of a token."""
+        counts = self.at(max(wave.prefilled, wave.rows))
+        return float(((counts.kept + counts.working) * self.is_block).max() + wave.sampler)
 
     def pass_seconds(
         self,

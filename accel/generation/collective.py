@@ -19,11 +19,11 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from accel.common import devices
 from accel.common.errors import ConfigurationError
 from accel.common.randomness import seeded
 from accel.common.ranks import Ranks
 from accel.costs.generation import gathers_whole
+from accel.costs.memory import least_usable_memory
 from accel.decoding.decoder import Decoder, Forward, RunPass, check_requests, run_here
 from accel.decoding.sampling import GREEDY, Completion, Request, Sampling
 from accel.model import Model
@@ -57,7 +57,7 @@ def generate(
     ranks = Ranks()
     ranks.together(partial(_check, model, requests, max_new_tokens, sampling))
     longest = max((len(request.tokens) for request in requests), default=0)
-    fits = wrapped.is_sharded and not keep_sharded and _fits_whole(wrapped)
+    fits = wrapped.is_sharded and _fits_whole(wrapped) and not keep_sharded
     lengths, all_fit = ranks.table([longest, fits]).unbind(1)
     if not lengths.any():
         return []
@@ -136,8 +136,9 @@ def _leaving_training_unchanged(wrapped: DdpWrappedModel) -> Iterator[None]:
 
 
 def _fits_whole(wrapped: DdpWrappedModel) -> bool:
+    """Collective. Ranks that share a device would each gather a copy."""
     weights = sum(info.numel * info.dtype.itemsize for info in wrapped.catalog().tensors.values())
-    return gathers_whole(weights, devices.total_memory(wrapped.device))
+    return gathers_whole(weights, least_usable_memory(wrapped.device))
 
 
 def _on_whole_model(wrapped: DdpWrappedModel, call: _Call, requests: Sequence[Request]) -> Samples:

@@ -281,10 +281,9 @@ class Search:
         pinned = self.survey.pins.recompute
         limit = (self.memory_limit or math.inf) / self.reserve
         for told, sizing in self._sizings(offer.layout):
+            load = replace(self.load(offer.layout, sizing), wave_tokens=self.survey.rows.wave_tokens(told))
             for recompute in (False, True) if pinned is None else (pinned,):
-                situation = CostContext(
-                    self.survey.workload, self.hardware, self.load(offer.layout, sizing), recompute, limit
-                )
+                situation = CostContext(self.survey.workload, self.hardware, load, recompute, limit)
                 if (cost := offer.price(situation)) is not None:
                     yield Estimate(offer, told, situation, cost)
             if only_smallest:

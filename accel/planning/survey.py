@@ -12,9 +12,12 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
+from accel.common import devices
 from accel.common.arithmetic import ceil_div
 from accel.common.randomness import seeded
 from accel.costs.counts import PassCounts, count_pass, with_distinct_prefixes
+from accel.costs.generation import Generation, wave_tokens
+from accel.costs.memory import USABLE_SHARE, usable_memory
 from accel.costs.workload import Load, Workload
 from accel.data.batching.costs import GATHERING_OVERHEAD, Packing, rounded_length, rounded_total
 from accel.data.batching.padded import BatchPartitioner
@@ -24,6 +27,7 @@ from accel.data.collation import Batch, Instance
 from accel.data.loader import DataLoader
 from accel.data.microbatches import as_packed, default_loss_weight, packing_of
 from accel.data.order import Position, Rows
+from accel.model import Model
 from accel.parallel.options import TrainingOptions
 from accel.transforms.patching import find_blocks
 
@@ -38,6 +42,11 @@ _MOST_COUNTED_TOKENS = 16_384
 """Beyond this many tokens all costs grow linearly, a chunked head's memory too."""
 _ROWS_SEARCHED_FOR_TARGETS = 16
 _ROOM_FOR_LARGER_STEPS = 1.1
+
+_COPIES_OF_LOGITS = 6
+"""That choosing a token holds at once, in float32. Sorting them for `top_p` takes as many again."""
+_SMALLEST_HEAD = 64
+_USUAL_DEVICE_MEMORY = 80 << 30
 
 
 # Sampling sequence lengths, and simulating the microbatches that they make under any layout.
@@ -93,7 +102,8 @@ class RowSample:
 
     @property
     def is_uniform(self) -> bool:
-        return all(min(step) == self.longest for step in self.steps)
+        """Whether a microbatch's tokens are in proportion to its rows."""
+        return not self.shared_prefix and all(min(step) == self.longest for step in self.steps)
 
     def share(self, ranks: int) -> int:
         """Return how many of a step's rows each of that many ranks gets."""
@@ -136,7 +146,11 @@ class RowSample:
         stays_whole = self.is_uniform or (self.packing.joins_rows and takes_all)
         by_rows = ceil_div(share, sizing.batch_size or share)
         by_tokens = ceil_div(share, most_tokens // self._padded_longest)
-        return Load(table[0], table[1], most_tokens, most > 1 or not stays_whole, by_rows, by_tokens)
+        can_accumulate = most > 1 or not stays_whole
+        return Load(table[0], table[1], most_tokens, can_accumulate, by_rows, by_tokens, self.wave_tokens(sizing))
+
+    def wave_tokens(self, sizing: Sizing) -> int:
+        return wave_tokens(sizing.batch_size or self.step_rows, sizing.max_tokens, self.longest)
 
     @property
     def _padded_longest(self) -> int:
@@ -194,12 +208,14 @@ def _even_bins(lengths: Sequence[int], count: int) -> list[list[int]]:
 
 
 def _shared_prefix(loader: DataLoader, step: Rows, packing: Packing) -> float:
-    count = min(len(step.lengths), _ROWS_SEARCHED_FOR_PREFIXES)
+    group = (loader.settings.global_batch_size or 1) // loader.prompts_in_step if loader.prompts_in_step else 1
+    count = min(len(step.lengths), max(_ROWS_SEARCHED_FOR_PREFIXES // group, 2) * group)
     if not packing.shares_prefixes or count < 2:
         return 0.0
     planner = MicrobatchPlanner(BatchPartitioner(1, count), loader.reader, packing)
     packed_tokens = planner.tokens([step.instance(row) for row in range(count)])
-    return max(sum(step.lengths[:count]) - packed_tokens, 0) / (count - 1)
+    # A prompt is computed again for each group of samples, but a prefix of all rows only for the first.
+    return max(sum(step.lengths[:count]) - packed_tokens, 0) / (count if group > 1 else count - 1)
 
 
 # Profiling the model.
@@ -277,7 +293,38 @@ def count_workload(
 
     has_step_loss = getattr(model, "has_step_loss", False)
     sizes = [rows * length for rows in row_counts]
-    return Workload(count, sizes, length, options.optimizer_states, has_step_loss, is_on_host)
+    generation = _generation_of(model, options, is_on_host) if isinstance(model, Model) else None
+    return Workload(count, sizes, length, options.optimizer_states, has_step_loss, is_on_host, generation)
+
+
+def _generation_of(model: Model, options: TrainingOptions, is_on_host: bool) -> Generation | None:
+    """Describe what a step generates, if the model trains on its own samples."""
+    rollout, loader = model.rollout, options.loader
+    if rollout is None or loader is None or not loader.prompts_in_step:
+        return None
+    longest = loader.longest_length()
+    prompts = [loader.order.longest()] if loader.order.longest() else next(loader.order.samples(loader.prompts_in_step))
+    decoder = model.decoder(devices.HOST if is_on_host else devices.GPU, longest + 1)
+    tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
+    words = max((table.num_embeddings for table in tables), default=0)
+    memory = _USUAL_DEVICE_MEMORY * USABLE_SHARE
+    if is_on_host or devices.accelerator_type():
+        memory = usable_memory(devices.HOST if is_on_host else torch.device(devices.accelerator_type() or ""), 1)
+    return Generation(
+        prompts=loader.prompts_in_step,
+        samples=rollout.samples,
+        prompt_tokens=max(len(prompt["tokens"]) for prompt in prompts if prompt),
+        new_tokens=min(rollout.max_new_tokens, longest),
+        most_rows=decoder.most_rows,
+        shares_prompts=decoder.caching_modules() is not None,
+        # A decoder takes it that a device computes in half precision.
+        token_bytes=decoder.token_bytes * (1 if is_on_host or options.amp_dtype else 2),
+        heads=ceil_div(max((table.embedding_dim for table in tables), default=0), _SMALLEST_HEAD),
+        sampler_bytes=words * torch.float32.itemsize * _COPIES_OF_LOGITS * (1 + (rollout.top_p < 1)),
+        cast_share=0.5 if options.amp_dtype else 0.0,
+        scoring_bytes=rollout.scoring_bytes(is_on_host),
+        device_memory=memory,
+    )
 
 
 def _copies_of(row: Instance, loader: DataLoader, count: int) -> Batch:

@@ -12,6 +12,7 @@ from accel.backends.auto import AutoAccelerator
 from accel.backends.layouts import LayoutAccelerator
 from accel.common import nf4
 from accel.common.config.blueprint import Blueprint, options_of
+from accel.common.data_warnings import counted
 from accel.common.errors import AccelError
 from accel.common.logs import silenced
 from accel.costs.memory import describe_bytes
@@ -63,11 +64,13 @@ class MemoryPlan:
         plan = self._plan
         layout = backend.describe_layout(plan.model)
         sizing = Sizing(plan.loader.settings.batch_size, plan.loader.max_tokens)
+        wave_tokens = self.survey.rows.wave_tokens(sizing)
         if plan.loader.goes_by_memory:
             enough = self.survey.rows.enough_tokens(layout.data_ranks)
             sizing = Sizing(max_tokens=min(sizing.max_tokens or enough, enough))
         search = Search(self.survey, self._hardware, plan.world_size, self.budget)
-        return CostContext(self.survey.workload, self._hardware, search.load(layout, sizing), self.recompute, 0)
+        load = replace(search.load(layout, sizing), wave_tokens=wave_tokens)
+        return CostContext(self.survey.workload, self._hardware, load, self.recompute, 0)
 
     def needed(self, backend: DdpAccelerator) -> float:
         """Return a rank's peak bytes. A pipeline's are those of the deployment that the run would plan."""
@@ -188,13 +191,20 @@ def describe_plan(
         f"Ranks    {world_size} on {nodes} node{'s' * (nodes > 1)}, backend '{plan.experiment.accelerator.name}'",
         f"Device   {plan.target}",
         f"Data     {_describe_data(plan, step_rows)}",
-        f"Batch    {step_rows} rows a step{division}",
+        f"Batch    {step_rows} rows a step{_describe_samples(plan)}{division}",
         f"Steps    {epoch_steps or 'an unknown number'} an epoch, {total_steps or 'an unknown number'} in all",
         f"Model    {_describe_model(plan)}",
         f"Compute  {_describe_compute(plan)}",
         *ending,
     ]
     return "\n".join(lines)
+
+
+def _describe_samples(plan: PlannedRun) -> str:
+    if (rollout := plan.model.rollout) is None:
+        return ""
+    prompts = counted(plan.loader.prompts_in_step or 1, "prompt")
+    return f" ({prompts} x {counted(rollout.samples, 'sample')} of up to {rollout.max_new_tokens:,} tokens)"
 
 
 def _describe_division(plan: PlannedRun, rank_rows: int) -> str:
@@ -207,6 +217,7 @@ def _describe_data(plan: PlannedRun, step_rows: int) -> str:
     experiment = plan.experiment
     size = plan.loader.order.size
     parts = [f"{size:,} training examples" if size else "a stream of training examples"]
+    step_rows = plan.loader.prompts_in_step or step_rows
 
     paths = {
         "validation": experiment.validation_data_path,
@@ -247,6 +258,8 @@ def _describe_compute(plan: PlannedRun) -> str:
 def _describe_memory(plan: PlannedRun, memory: MemoryPlan) -> list[str]:
     tokens = memory.situation(memory.chosen).load.most_tokens
     heading = f"Memory   estimated for each rank, above an idle process, for a microbatch of {tokens:,} tokens"
+    if memory.survey.workload.generation:
+        heading += " or for generating"
     if memory.recompute:
         heading += ", with activation checkpointing"
     if memory.survey.workload.first.obstacle:

@@ -92,7 +92,7 @@ class Rollouts:
             for index in own
         ]
         sampling = Sampling(rollout.temperature, rollout.top_p, rollout.top_k, self._seed)
-        cached = wave_tokens(loader.max_tokens)
+        cached = wave_tokens(loader.settings.batch_size, loader.max_tokens, loader.longest_length())
         completions = generate(wrapped, requests, rollout.max_new_tokens, sampling, max_cached_tokens=cached)
         if wrapped.mesh.index("stages", "context", "tensor"):  # another rank has the same to report
             return self._gathered([], len(groups))

@@ -15,6 +15,7 @@ from torch import nn
 from accel.backends.accelerator import DdpAccelerator
 from accel.common import devices
 from accel.common.ranks import Ranks
+from accel.costs.generation import wave_tokens
 from accel.costs.memory import least_free_memory
 from accel.costs.pricing import CostContext, Hardware
 from accel.costs.workload import Load, Workload
@@ -110,7 +111,12 @@ def limit_for_evaluation(model: Model, device: torch.device, options: TrainingOp
     workspace = Hardware.typical(not devices.is_host(device), 1).workspace_bytes
 
     def need(counts: Workload, tokens: int, recompute: bool) -> float:
-        return counts.at(tokens).peak(recompute) + workspace
+        peak: float = counts.at(tokens).peak(recompute)
+        if generation := counts.generation:
+            wave = generation.wave(Ranks().size, wave_tokens(None, tokens, 1))
+            casts = counts.by_layer.trainable_bytes.sum() * generation.cast_share
+            peak = max(peak, casts + wave.cache + counts.wave_bytes(wave))
+        return peak + counts.scoring_bytes + workspace
 
     _limit_by_free_memory(workload, loader, need, device, held=0, recompute=True)
 
