@@ -65,6 +65,7 @@ benchmarks: .venv/.dev
 	$(BIN)/python -m benchmarks.corpora
 	$(BIN)/python -m benchmarks.adapters
 	$(BIN)/python -m benchmarks.packing
+	$(BIN)/python -m benchmarks.grpo
 	$(BIN)/python -m benchmarks.dropout
 	$(BIN)/python -m benchmarks.step_loss
 	$(BIN)/python -m benchmarks.mesh

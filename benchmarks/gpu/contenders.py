@@ -13,7 +13,7 @@ import accel
 from accel.common import devices
 from accel.data.collation import IGNORED_LABEL
 from accel.run.config import Config
-from benchmarks.gpu.jobs import LORA, MAX_NORM, RATE
+from benchmarks.gpu.jobs import LORA, MAX_NORM, RATE, place_in_group
 
 
 class _Done(BaseException):
@@ -142,14 +142,15 @@ def trl_trainer(job, device, watch, strategy="sequential", attention="sdpa", pad
     if is_dpo:
         models.append(None if job.has_lora else _build(job, device, attn_implementation=attention).bfloat16())
     with tempfile.TemporaryDirectory() as folder, suppress(_Done):
-        options = _trl_options(job, device, folder, strategy)
+        options = _trl_options(job, device, folder, job.step_rows)
+        options |= {"train_sampling_strategy": strategy, "max_length": None}
         settings = trl.DPOConfig(**options) if is_dpo else trl.SFTConfig(padding_free=padding_free, **options)
         settings._n_gpu = min(settings.n_gpu, 1)  # or it would spread over all of the machine's GPUs
         trainer = Trainer(
             *models,
             args=settings,
             train_dataset=datasets.Dataset.from_list(list(map(_trl_record, job.rows))),
-            processing_class=_tokenizer(),
+            processing_class=job.tokenizer(),
             peft_config=_lora_config() if job.has_lora else None,
             callbacks=[_TrlCallback(_Window(job, watch))],
         )
@@ -157,13 +158,30 @@ def trl_trainer(job, device, watch, strategy="sequential", attention="sdpa", pad
         trainer.train()
 
 
-def _trl_options(job, device, folder, strategy):
+def trl_grpo(job, device, watch):
+    """With transformers' `generate`, as accel needs no second engine either, and on the same prompts."""
+    import datasets
+    import trl
+
+    model = _build(job, device, attn_implementation="sdpa")
+    model.generation_config.use_cache = model.config.use_cache = True
+    with tempfile.TemporaryDirectory() as folder, suppress(_Done):
+        options = _trl_options(job, device, folder, job.step_rows * job.samples)
+        options |= {"num_generations": job.samples, "max_completion_length": job.new_tokens, "shuffle_dataset": False}
+        settings = trl.GRPOConfig(**options)
+        settings._n_gpu = min(settings.n_gpu, 1)
+        prompts = datasets.Dataset.from_list(job.prompts())
+        callbacks = [_TrlCallback(_Window(job, watch))]
+        trainer = trl.GRPOTrainer(model, place_in_group, settings, prompts, None, job.tokenizer(), callbacks=callbacks)
+        trainer.remove_callback(transformers.PrinterCallback)
+        trainer.train()
+
+
+def _trl_options(job, device, folder, step_rows):
     return {
         "output_dir": folder,
         "per_device_train_batch_size": job.peer_rows,
-        "gradient_accumulation_steps": job.step_rows // job.peer_rows,
-        "train_sampling_strategy": strategy,
-        "max_length": None,
+        "gradient_accumulation_steps": step_rows // job.peer_rows,
         "optim": "adamw_torch_fused",
         "learning_rate": RATE,
         "max_grad_norm": MAX_NORM,
@@ -184,15 +202,6 @@ def _trl_record(row):
         return {"prompt_ids": prompt, "chosen_ids": answer, "rejected_ids": rejected[0][1], "length": length}
     labels = [IGNORED_LABEL] * len(prompt) + answer
     return {"input_ids": prompt + answer, "labels": labels, "length": len(labels)}
-
-
-def _tokenizer():
-    """TRL wants one for its padding token, and the machine may have no network."""
-    import tokenizers
-
-    words = tokenizers.models.WordLevel({"<pad>": 0, "<s>": 1, "</s>": 2}, "<pad>")
-    special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words), **special)
 
 
 def release(device):

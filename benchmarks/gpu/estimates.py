@@ -4,6 +4,7 @@ The times are estimates from counted bytes and operations. The peaks are those o
 """
 
 import argparse
+import random
 import re
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
@@ -11,11 +12,13 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from multiprocessing import get_context
+from unittest.mock import patch
 
 import torch
 import transformers
 
 from accel.common import devices
+from accel.decoding import decoder
 from accel.run.config import Config
 from accel.run.dry_run import describe_plan
 from benchmarks.gpu import contenders, jobs
@@ -24,10 +27,24 @@ from benchmarks.gpu.roofline import Roofline
 GB = 2**30
 
 
+@contextmanager
+def random_samples():
+    """Make up the tokens that are read back. The stand-in's are all alike, and would be packed as one shared prefix."""
+    read_choices = decoder.read_choices
+    generator = random.Random(0)
+
+    def read(steps):
+        return [[(generator.randrange(3, 1000), -1.0, 1.0) for _ in row] for row in read_choices(steps)]
+
+    with patch.object(decoder, "read_choices", read):
+        yield
+
+
 def count(contender, job):
     roofline = Roofline()
     try:
-        contender(job, devices.GPU, roofline)
+        with random_samples():
+            contender(job, devices.GPU, roofline)
     finally:
         contenders.release(devices.GPU)
     return roofline
@@ -73,7 +90,8 @@ def memory_of(job, world_size=1, backend="torch"):
 
     failures = torch.cuda.memory_stats().get("num_ooms", 0)
     try:
-        contenders.accel_trainer(job, devices.GPU, from_first_step(), backend)
+        with random_samples():
+            contenders.accel_trainer(job, devices.GPU, from_first_step(), backend)
     finally:
         contenders.release(devices.GPU)
     return plan, estimate, torch.cuda.max_memory_allocated(), torch.cuda.memory_stats()["num_ooms"] - failures

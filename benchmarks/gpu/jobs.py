@@ -1,9 +1,12 @@
 """The jobs that are estimated on the CUDA stand-in and measured on a GPU: published shapes, on random tokens."""
 
+import json
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
+import tokenizers
 import torch
 import transformers
 
@@ -43,11 +46,14 @@ class Job:
     architecture: dict = field(hash=False)
     step_rows: int
     length: int
-    """Of every row; or, if they are ragged, the median of a question and of an answer."""
+    """Of every row; or, if they are ragged, the median of a question and of an answer. For GRPO, of a prompt."""
     is_ragged: bool = False
     system_tokens: int = 0
     task: str = "causal_lm"
     has_lora: bool = False
+    samples: int = 8
+    new_tokens: int = 0
+    """For GRPO, where `step_rows` counts prompts."""
     peer_rows: int = 4
     """In a microbatch of the plain loop or TRL. accel chooses its own."""
     warm_up_steps: int = 3
@@ -69,6 +75,8 @@ class Job:
 
         system = draw(self.system_tokens)
         count = self.step_rows * (self.warm_up_steps + self.timed_steps)
+        if self.task == "grpo":
+            return [[(system + (ragged() if self.is_ragged else draw(self.length)), [])] for _ in range(count)]
         if not self.is_ragged:
             return [[(system + draw(1), draw(self.length))] for _ in range(count)]
         prompts = [system + ragged() for _ in range(count)]
@@ -80,7 +88,20 @@ class Job:
     def timed_lengths(self):
         """All tokens count, shared or not."""
         timed = self.rows[self.step_rows * self.warm_up_steps :]
+        if self.task == "grpo":  # a random model hardly ever stops early
+            return [len(prompt) + self.new_tokens for ((prompt, _),) in timed for _ in range(self.samples)]
         return [len(prompt) + len(answer) for row in timed for prompt, answer in row]
+
+    def tokenizer(self):
+        """Each word is its own id in digits. The machine may have no network."""
+        special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
+        words = [*special.values(), *map(str, range(len(special), self.architecture["vocab_size"]))]
+        core = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: at for at, word in enumerate(words)}, "<pad>"))
+        core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+        return transformers.PreTrainedTokenizerFast(tokenizer_object=core, **special)
+
+    def prompts(self):
+        return [{"prompt": " ".join(map(str, prompt))} for ((prompt, _),) in self.rows]
 
     def as_config(self, folder, device, backend="torch", **trainer):
         """All that a GPU has a default for is left unset."""
@@ -88,9 +109,17 @@ class Job:
         model = {"type": "huggingface", "model_name": str(folder), "pretrained": False, "task": self.task}
         RUNNING[self.name] = self
         steps = self.warm_up_steps + self.timed_steps
+        reader, path = {"type": "benchmark_job", "name": self.name}, Path(folder, "config.json")
+        if self.task == "grpo":
+            model |= {"rewards": {"place_in_group": 1}, "num_generations": self.samples}
+            model |= {"max_new_tokens": self.new_tokens}
+            self.tokenizer().save_pretrained(folder)
+            reader = {"type": "prompts", "tokenizer": {"type": "huggingface", "model_name": str(folder)}}
+            path = Path(folder, "prompts.jsonl")
+            path.write_text("".join(json.dumps(record) + "\n" for record in self.prompts()))
         return {
-            "dataset_reader": {"type": "benchmark_job", "name": self.name},
-            "train_data_path": f"{folder}/config.json",
+            "dataset_reader": reader,
+            "train_data_path": str(path),
             "model": model | {"lora": LORA if self.has_lora else None},
             "data_loader": {"global_batch_size": self.step_rows, "quiet": True},
             "trainer": {
@@ -105,6 +134,12 @@ class Job:
 
 
 RUNNING = {}
+
+
+@accel.reward("place_in_group")
+def place_in_group(completions, **unused):
+    """No two samples tie, whatever their tokens, so accel can skip no group."""
+    return [float(place) for place in range(len(completions))]
 
 
 @accel.DatasetReader.register("benchmark_job", exist_ok=True)
@@ -135,8 +170,10 @@ LONG_PROMPT = replace(CHATS, name="1.1B, 64 chats, a prompt of 256", system_toke
 LORA_CHATS = replace(CHATS, name="1.1B, 64 chats, LoRA", has_lora=True)
 PAIRS = replace(CHATS, name="1.1B, 32 pairs, DPO", task="preference", step_rows=32, peer_rows=8)
 MANY_WORDS = Job("0.5B with 152k words, 4 rows of 2,048", QWEN_500M, 4, 2048)
+GRPO = Job("1.7B, GRPO, 16 prompts of 256, 8 samples of 128", SMOLLM_2B, 16, 256, task="grpo", new_tokens=128)
+GRPO = replace(GRPO, peer_rows=32, warm_up_steps=2, timed_steps=3)
 
-SPEED = [EQUAL_ROWS, MANY_WORDS, CHATS, LONG_PROMPT, LORA_CHATS, PAIRS]
+SPEED = [EQUAL_ROWS, MANY_WORDS, CHATS, LONG_PROMPT, LORA_CHATS, PAIRS, GRPO]
 
 MEMORY = [
     Job("135M, 128 rows of 2,048", SMOLLM_135M, 128, 2048),
@@ -146,6 +183,8 @@ MEMORY = [
     Job("1.1B, 8 rows of 16,384", LLAMA_1B, 8, 16384),
     replace(PAIRS, name="1.1B, 256 pairs, DPO", step_rows=256),
     Job("1.7B, 256 short chats, a prompt of 2,000", SMOLLM_2B, 256, 20, is_ragged=True, system_tokens=2000),
+    GRPO,
+    replace(GRPO, name="1.7B, GRPO, 64 ragged prompts, 8 samples of 512", step_rows=64, is_ragged=True, new_tokens=512),
     Job("Gemma 2 2B, 32 long chats, LoRA", GEMMA_2B, 32, 500, is_ragged=True, has_lora=True),
     Job("8B, 16 rows of 4,096, LoRA", LLAMA_8B, 16, 4096, has_lora=True),
     Job("8B, 2 rows of 32,768, LoRA", LLAMA_8B, 2, 32768, has_lora=True),
@@ -158,5 +197,5 @@ MEMORY = [
 
 def as_toy(job):
     """For trying the benchmark itself on a CPU."""
-    sizes = {"step_rows": 4, "length": 8, "peer_rows": 2, "warm_up_steps": 1, "timed_steps": 1}
+    sizes = {"step_rows": 4, "length": 8, "peer_rows": 2, "new_tokens": 4, "warm_up_steps": 1, "timed_steps": 1}
     return replace(job, name=f"a toy of {job.name}", architecture=TOY, system_tokens=min(job.system_tokens, 8), **sizes)

@@ -38,7 +38,7 @@ def entrants(job, device):
             ways["plain loop, compiled"] = partial(contenders.plain_loop, sort=job.is_ragged, compile=True)
     if not importlib.util.find_spec("trl"):
         return ways
-    ways["TRL"] = contenders.trl_trainer
+    ways["TRL"] = contenders.trl_grpo if job.task == "grpo" else contenders.trl_trainer
     if job.is_ragged and job.task == "causal_lm":  # its DPO has no padding-free batches
         ways["TRL, batch_rebalance"] = partial(contenders.trl_trainer, strategy="batch_rebalance")
         # transformers runs joined rows in linear time only through flash-attn's package, or flex attention.
@@ -92,6 +92,6 @@ def model_flops(job, lengths):
     with devices.META:
         model = transformers.AutoModelForCausalLM.from_config(job.config())
     flops = FlopsPerToken.of(model.requires_grad_(not job.has_lora)).flops(sum(lengths), len(lengths))
-    if job.task == "preference":  # the reference's forward pass
+    if job.task in ("preference", "grpo"):  # the reference's forward pass, or generation
         flops += FlopsPerToken.of(model.requires_grad_(True)).flops(sum(lengths), len(lengths)) / 3
     return flops
