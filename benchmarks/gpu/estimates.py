@@ -76,11 +76,11 @@ def show_speed(job):
         )
 
 
-def memory_of(job, world_size=1, backend="torch"):
+def memory_of(job, world_size=1, backend="torch", **settings):
     """The dry run's text and its figure, the peak of three steps, and how often the allocator ran out in the run."""
     job = replace(job, warm_up_steps=0, timed_steps=3)
     with tempfile.TemporaryDirectory() as folder:
-        plan = describe_plan(Config.load(job.as_config(folder, devices.GPU, backend)), world_size, 1)
+        plan = describe_plan(Config.load(job.as_config(folder, devices.GPU, backend, **settings)), world_size, 1)
     estimate = int(re.search(r"([\d,]+) MB  \(chosen\)", plan)[1].replace(",", "")) * 2**20
 
     @contextmanager
@@ -91,7 +91,7 @@ def memory_of(job, world_size=1, backend="torch"):
     failures = torch.cuda.memory_stats().get("num_ooms", 0)
     try:
         with random_samples():
-            contenders.accel_trainer(job, devices.GPU, from_first_step(), backend)
+            contenders.accel_trainer(job, devices.GPU, from_first_step(), backend, **settings)
     finally:
         contenders.release(devices.GPU)
     return plan, estimate, torch.cuda.max_memory_allocated(), torch.cuda.memory_stats()["num_ooms"] - failures

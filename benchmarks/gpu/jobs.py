@@ -54,6 +54,7 @@ class Job:
     samples: int = 8
     new_tokens: int = 0
     """For GRPO, where `step_rows` counts prompts."""
+    max_tokens: int | None = None
     peer_rows: int = 4
     """In a microbatch of the plain loop or TRL. accel chooses its own."""
     warm_up_steps: int = 3
@@ -121,7 +122,7 @@ class Job:
             "dataset_reader": reader,
             "train_data_path": str(path),
             "model": model | {"lora": LORA if self.has_lora else None},
-            "data_loader": {"global_batch_size": self.step_rows, "quiet": True},
+            "data_loader": {"global_batch_size": self.step_rows, "max_tokens": self.max_tokens, "quiet": True},
             "trainer": {
                 "optimizer": {"type": "adamw", "lr": RATE},
                 "grad_norm": MAX_NORM,

@@ -17,6 +17,7 @@ from accel.common.devices import GPU
 from accel.kernels.flex_attention import Flex
 from accel.run.config import Config
 from accel.run.dry_run import describe_plan
+from accel.training import rollouts
 from benchmarks.gpu import contenders, jobs
 from tests.gpu.support import needs_cuda, needs_stand_in
 from tests.support import ROOT, make_config
@@ -125,6 +126,32 @@ def test_the_peak_is_within_the_dry_runs_estimate(name, caplog):
     assert not failures and 0.7 * estimate <= peak <= estimate
     assert "Verdict  fits" in plan
     assert f"max_tokens is {re.search(r'rows and ([0-9,]+) tokens', plan)[1]}," in caplog.text
+
+
+@needs_stand_in
+@pytest.mark.parametrize(
+    ("new_tokens", "settings"),
+    [(32, {}), (64, {"activation_checkpointing": True, "compile": False, "no_grad": ["mlp|embed"]})],
+    ids=["training sets the peak", "generation sets the peak"],
+)
+def test_a_grpo_step_is_within_its_estimate_and_seldom_waits(new_tokens, settings, monkeypatch):
+    from benchmarks.gpu.estimates import memory_of
+    from benchmarks.gpu.roofline import stand_in_counts
+
+    waits = []
+    generate = rollouts.generate
+
+    def counted(*arguments, **options):
+        before = stand_in_counts()[2]
+        samples = generate(*arguments, **options)
+        waits.append(stand_in_counts()[2] - before)
+        return samples
+
+    monkeypatch.setattr(rollouts, "generate", counted)
+    job = replace(jobs.GRPO, new_tokens=new_tokens, step_rows=32, max_tokens=4096 if settings else None)
+    plan, estimate, peak, failures = memory_of(job, **settings)
+    assert "Verdict  fits" in plan and not failures and 0.7 * estimate <= peak <= estimate
+    assert waits == [new_tokens // 8] * 3
 
 
 def test_a_row_that_fits_no_other_way_turns_recomputation_on(caplog):
