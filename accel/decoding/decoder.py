@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from accel.common import devices
 from accel.common.errors import ConfigurationError
+from accel.decoding.host_linear import fast_linear_layers
 from accel.decoding.sampling import Completion, Request, Sampling, choose_tokens, noise_code, read_choices
 
 Forward = Callable[[], Tensor]
@@ -206,7 +207,7 @@ class Decoder:
         return None
 
     def begin(self, prompts: list[Sequence[int]], samples: list[int], most_steps: int) -> None:
-        """Start a wave, whose rows are each prompt's samples in turn."""
+        """Start a wave, whose prompts come longest first, and whose rows are each prompt's samples in turn."""
         raise NotImplementedError
 
     def prefill(self, part: slice) -> Forward:
@@ -260,6 +261,9 @@ class RerunningDecoder(Decoder):
         if model.alone_above is not None:
             self.most_rows = 1
 
+    def running(self) -> AbstractContextManager[None]:
+        return fast_linear_layers(self._model, self.device)
+
     def caching_modules(self) -> list[nn.Module]:
         return []
 
@@ -267,23 +271,27 @@ class RerunningDecoder(Decoder):
         self._prompts = prompts
         texts = [prompt for prompt, count in zip(prompts, samples, strict=True) for _ in range(count)]
         self._tokens = padded(texts, self.device)  # (rows, longest)
-        self._lengths = [len(text) for text in texts]
+        self._shortfalls = [len(texts[0]) - len(text) for text in texts]
+        """How much padding each row has."""
+        self._padding = on_device(self._shortfalls, self.device)
 
     def prefill(self, part: slice) -> Forward:
         prompts = self._prompts[part]
-        return partial(self._last_logits, padded(prompts, self.device), [len(prompt) for prompt in prompts])
+        ends = on_device([len(prompt) - 1 for prompt in prompts], self.device)
+        return partial(self._logits_at, padded(prompts, self.device), ends)
 
     def keep(self, rows: list[int]) -> None:
-        self._lengths = [self._lengths[row] for row in rows]
-        self._tokens = self._tokens[on_device(rows, self.device), : max(self._lengths)]
+        spare = min(self._shortfalls[row] for row in rows)
+        self._tokens = self._tokens[on_device(rows, self.device), : self._tokens.shape[1] - spare]
+        self._shortfalls = [self._shortfalls[row] - spare for row in rows]
+        self._padding = on_device(self._shortfalls, self.device)
 
     def step(self, tokens: Tensor) -> Forward:
-        ends = on_device(self._lengths, self.device)
+        ends = self._tokens.shape[1] - self._padding
         self._tokens = F.pad(self._tokens, (0, 1)).scatter(1, ends[:, None], tokens[:, None])
-        self._lengths = [length + 1 for length in self._lengths]
-        return partial(self._last_logits, self._tokens, self._lengths)
+        return partial(self._logits_at, self._tokens, ends)
 
-    def _last_logits(self, tokens: Tensor, lengths: list[int]) -> Tensor:
+    def _logits_at(self, tokens: Tensor, ends: Tensor) -> Tensor:
         # Not through its hooks: the caller of a sharded model is inside them already.
         logits: Tensor = self._model.forward(tokens=tokens)["logits"]  # (rows, length, vocabulary)
-        return logits[torch.arange(len(lengths), device=self.device), on_device(lengths, self.device) - 1]
+        return logits[torch.arange(len(ends), device=self.device), ends]

@@ -70,7 +70,8 @@ def assert_as_a_plain_pass(model, requests, samples, max_new_tokens):
 
 
 @pytest.mark.parametrize("name", CACHED | OTHERS)
-def test_an_architecture_generates_as_transformers_does(tmp_path, name):
+def test_an_architecture_generates_as_transformers_does(tmp_path, monkeypatch, name):
+    monkeypatch.setattr("accel.decoding.host_linear._SMALLEST_WEIGHT", 300)
     architecture = (CACHED | OTHERS)[name]
     model = build(architecture, tmp_path).train()
     model.pretrained.generation_config.update(do_sample=True, repetition_penalty=5.0)

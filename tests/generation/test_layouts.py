@@ -1,6 +1,7 @@
 """Every layout draws the samples of a whole model, whatever the other ranks' requests, and training goes on."""
 
 from itertools import chain
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -36,6 +37,7 @@ def assert_same(got, wanted):
         assert own.log_probs == pytest.approx(other.log_probs, abs=1e-4)
 
 
+@patch("accel.decoding.host_linear._SMALLEST_WEIGHT", 300)
 def check(job, folder, backend, lends_weights=False):
     if job.base != "transformer_lm":
         Ranks().on_first(lambda: str(saved(folder, job.base)))
@@ -90,11 +92,19 @@ def test_a_model_with_its_own_cache_does_too(job, folder, backend):
 @pytest.mark.slow
 @on_four.tests(
     {
-        "stages and shards": {"backend": STAGES},
-        "stages and tensor": {"backend": STAGES | {"tensor_parallel": 2}},
-        "replicas of stages": {"backend": {"type": "pipeline", "num_stages": 2}},
-        "shards and tensor": {"backend": {"type": "mesh", "tensor_parallel": 2}},
+        "stages and shards": {"base": "llama", "backend": STAGES},
+        "stages and tensor": {"base": "llama", "backend": STAGES | {"tensor_parallel": 2}},
+        "interleaved stages and context": {
+            "base": "llama",
+            "backend": STAGES | {"context_parallel": 2, "schedule": "interleaved_1f1b"},
+        },
+        "stages and experts": {"base": "mixtral", "backend": STAGES | {"expert_parallel": 2}},
+        "replicas of stages": {"base": "llama", "backend": {"type": "pipeline", "num_stages": 2}},
+        "experts and tensor": {
+            "base": "mixtral",
+            "backend": {"type": "mesh", "expert_parallel": 2, "tensor_parallel": 2},
+        },
     }
 )
-def test_two_axes_do_too(job, folder, backend):
-    check(Job("llama"), folder, backend)
+def test_two_axes_do_too(job, folder, base, backend):
+    check(Job(base), folder, backend)

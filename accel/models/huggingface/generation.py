@@ -8,7 +8,7 @@ encoder-decoder or a recurrent one, runs in transformers' own loop with its own 
 import inspect
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,7 @@ from accel.common import devices
 from accel.common.errors import ConfigurationError
 from accel.decoding.cache import KeyValueCache
 from accel.decoding.decoder import Decoder, Forward, Row, RunPass, on_device, padded, record, steps_between_looks
+from accel.decoding.host_linear import fast_linear_layers
 from accel.decoding.sampling import Sampling, choose_tokens
 from accel.models.huggingface import configuration
 from accel.models.huggingface.head import Head
@@ -47,7 +48,7 @@ def token_bytes(config: Any, device: torch.device) -> int:
     text = configuration.text_part(config)
 
     def number(key: str, default: int) -> int:
-        value = getattr(text, key, None)
+        value = vars(text).get(text.attribute_map.get(key, key))  # `getattr` refuses one that differs between layers
         return value if isinstance(value, int) and value > 0 else default
 
     heads = number("num_attention_heads", 1)
@@ -70,6 +71,7 @@ class CachingDecoder(Decoder):
         with (
             torch.compiler.set_stance("force_eager"),
             interface.installed(self._model),
+            fast_linear_layers(self._model, self.device),
             configuration.without_router_logits(self._model.config),
         ):
             try:
@@ -134,6 +136,9 @@ class OwnLoopDecoder(Decoder):
         self.token_bytes = token_bytes(model.config, device)
         self._model = model
         self._alone_above = alone_above
+
+    def running(self) -> AbstractContextManager[None]:
+        return fast_linear_layers(self._model, self.device)
 
     def budget(self, prompt: Sequence[int], max_new_tokens: int) -> int:
         return super().budget([decoder_start(self._model)] if self._is_seq2seq else prompt, max_new_tokens)

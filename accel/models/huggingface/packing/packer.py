@@ -139,7 +139,9 @@ class Packer:
         Generation can then keep the keys and values there. It is what sharing prefixes needs too.
         """
         if self._can_cache is None:
-            is_plain = self._position_padding is None and not traits.why_not_joined(model)
+            # A wrapper that was put around it since, as for prompt tuning, may add tokens of its own.
+            is_plain = isinstance(model, self._class) and self._position_padding is None
+            is_plain = is_plain and not traits.why_not_joined(model)
             self._can_cache = is_plain and (self._exact.shares_prefixes or self._shares_prefixes_if_new(model.config))
         return self._can_cache
 
