@@ -93,6 +93,12 @@ def test_an_architecture_generates_as_transformers_does(tmp_path, monkeypatch, n
     assert tokens_of(generate(wrapped, REQUESTS[::-1], 8, SAMPLING, max_cached_tokens=24))[::-1] == tokens_of(samples)
 
 
+@pytest.mark.parametrize("name", ["roberta", "xlm", "rwkv"])
+def test_samples_follow_the_pass_that_trains_where_transformers_loop_does_not(tmp_path, name):
+    model = build(Architecture(name, "causal_lm"), tmp_path)
+    assert_as_a_plain_pass(model, REQUESTS, generate(DdpWrappedModel(model), REQUESTS, 4, SAMPLING), 4)
+
+
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
     architecture = Architecture("llama", "causal_lm", {"max_position_embeddings": 512, "num_key_value_heads": 1})

@@ -24,7 +24,7 @@ from accel.decoding.sampling import Sampling, choose_tokens
 from accel.models.huggingface import configuration
 from accel.models.huggingface.head import Head
 from accel.models.huggingface.loading import quietly
-from accel.models.huggingface.packing import interface
+from accel.models.huggingface.packing import interface, traits
 
 
 def stop_tokens_of(model: Any, reader: Any) -> list[int]:
@@ -41,6 +41,15 @@ def decoder_start(model: Any) -> int:
             if isinstance(token := getattr(settings, key, None), int):
                 return token
     raise ConfigurationError("model: names no token to start an answer with. Set `config: {decoder_start_token_id}`.")
+
+
+def own_loop_is_wrong(model: Any) -> bool:
+    """Return whether transformers' `generate` gives a decoder other logits than the pass that trains it.
+
+    It numbers RoBERTa's positions from 0, adds a mask token to XLM's text, and mixes the states of RWKV's rows.
+    """
+    is_known = traits.position_padding(model) is not None or model.config.model_type in ("xlm", "rwkv")
+    return is_known and not model.config.is_encoder_decoder
 
 
 def token_bytes(config: Any, device: torch.device) -> int:

@@ -241,6 +241,8 @@ class HuggingfaceModel(Model):
         if not self.objective.generates or not self.pretrained.can_generate():
             raise ConfigurationError(f"model: this one, for the task '{self.task}', does not generate text.")
         model = self.pretrained
+        if generation.own_loop_is_wrong(model):
+            return super().decoder(device, longest)
         # Above these lengths, a row's result depends on the others of its batch.
         limits = [each for each in (self.alone_above, traits.width_of_first_frequencies(model)) if each is not None]
         alone_above = min(limits, default=None)
