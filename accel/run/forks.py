@@ -21,10 +21,11 @@ from accel.checkpoint.quantized import unpacked
 from accel.checkpoint.reader import Checkpoint, list_checkpoints
 from accel.checkpoint.tensors import plain_names
 from accel.common import devices, nf4
-from accel.common.config.blueprint import options_of
+from accel.common.config.blueprint import SectionError, options_of
 from accel.common.config.loading import load_config
 from accel.common.credentials import without_credentials, without_secrets
-from accel.common.errors import ConfigurationError, DamagedCheckpoint, some_of
+from accel.common.data_warnings import counted
+from accel.common.errors import CheckpointError, ConfigurationError, DamagedCheckpoint, some_of
 from accel.common.ranks import Ranks
 from accel.common.storage.files import read_json, writing_to
 from accel.common.storage.kept_files import KeptFiles
@@ -43,6 +44,7 @@ from accel.run.recovery import (
     describe_changes,
     implied_values,
     is_under,
+    overruled_by_kept_tokenizer,
     without_overruled,
 )
 from accel.training.checkpointer import ForkPoint
@@ -153,7 +155,8 @@ class Parent:
 
     def hand_down(self, record: RunRecord, world_size: int) -> None:
         """Fill in the record of a fork that has no checkpoint yet. Refuses a config that is of another model."""
-        if fixed := {key: values for key, values in self.changes.items() if _FIXED.fullmatch(key)}:
+        fixed = {key: values for key, values in self.changes.items() if _FIXED.fullmatch(key)}
+        if fixed := fixed | overruled_by_kept_tokenizer(self.changes, self.config, self.fork.data):
             raise ConfigurationError(
                 f"{self.folder.path}: can't be forked with this config, which changes {describe_changes(fixed)}. "
                 f"A fork keeps its parent's model and tokenizer. {_WAY_OUT}"
@@ -218,11 +221,10 @@ class Parent:
     def check_fits(self, model: Model) -> None:
         """Refuse a model, as it was built, that the checkpoint's weights are not for."""
         stored = unpacked(self.checkpoint.weights).catalog
-        unsaved = getattr(model, "unsaved_prefixes", ())
         parameters = {
             name: parameter
             for name, parameter in model.named_parameters(remove_duplicate=False)
-            if not name.startswith(unsaved)
+            if not name.startswith(model.unsaved_prefixes)
         }
         names = plain_names(list(parameters))
         shapes = {names[name]: tuple(nf4.weight_shape(parameter)) for name, parameter in parameters.items()}
@@ -241,7 +243,7 @@ class Parent:
                 f"`lora.{name}` is {old} there and {new} here" for name, (old, new) in scales.items() if old != new
             ]
         if faults:
-            raise ConfigurationError(
+            raise CheckpointError(
                 f"{self.folder.path}: can't be forked with this config, whose model has another shape: "
                 f"{some_of(faults, 3)}. Give it the parent's `model` section."
             )
@@ -278,9 +280,10 @@ class Parent:
         settings = experiment.trainer
         if progress.step >= (settings.max_steps or math.inf) or epoch >= (settings.epoch_limit or math.inf):
             key = "max_steps" if progress.step >= (settings.max_steps or math.inf) else "num_epochs"
-            raise ConfigurationError(
-                f"{self.checkpoint.folder}: is at step {progress.step}, with {epoch} epochs done, and this config goes "
-                f"no further: a fork counts on from there. Raise trainer.{key}, or name an earlier checkpoint."
+            raise SectionError(
+                ("trainer", key),
+                f"leaves nothing to train: a fork counts on from {self.checkpoint.folder}, which is at step "
+                f"{progress.step}, with {counted(epoch, 'epoch')} done. Raise it, or name an earlier checkpoint.",
             )
         record.fork.offsets = loader.order.offsets
         if per_epoch := loader.settings.batches_per_epoch or loader.order.steps:

@@ -35,7 +35,7 @@ LOADER_MECHANICS = (
     "quiet",
     "type",
 )
-_TRAINER_MECHANICS = ("checkpointer", "enable_default_callbacks", "profile", "cuda_device")
+_TRAINER_MECHANICS = ("type", "checkpointer", "enable_default_callbacks", "profile", "cuda_device")
 _MAY_CHANGE = (
     "distributed",
     "test_data_path",
@@ -61,6 +61,7 @@ _SCORING = (
 )
 _VALIDATING = (*_SCORING, "trainer.validate_every_num_batches")
 """These leave the training as it is, unless the learning rate follows the scores."""
+_VALIDATION_TOKENIZER = "validation_dataset_reader.tokenizer"
 _VALIDATION_CALLBACK = "should_validate_callback"
 
 
@@ -93,18 +94,29 @@ def check_same_run(
             return has_same_data and not key.endswith(".weight")
         if key in ("model.teacher", "model.teacher_revision"):  # the model knows its teacher by its checksums
             return all(isinstance(name, str) for name in changes.get("model.teacher", ()))
-        if is_under(key, "validation_dataset_reader.tokenizer") and saved.get("validation_dataset_reader"):
-            return not new.get("validation_dataset_reader")  # or the run's copy of the old one would be used
+        if key == "trainer.grad_norm":  # the norm is logged in any case, and only a number clips it
+            return all(value is None or isinstance(value, bool) for value in changes[key])
         return is_under(key, *_VALIDATING) and not steers
 
-    if refused := {key: values for key, values in changes.items() if not is_harmless(key)}:
-        is_steering = steers and any(is_under(key, *_VALIDATING) for key in refused)
-        raise ConfigurationError(
-            f"{folder.path}: can't be resumed with this config, which changes {describe_changes(refused)}. "
-            + ("Its learning rate follows the validation. " if is_steering else "")
-            + f"To go on under other settings, fork it into a new folder: -s NEW --from {folder.path}."
-        )
+    refused = {key: values for key, values in changes.items() if not is_harmless(key)}
+    if refused := refused | overruled_by_kept_tokenizer(changes, saved, new):
+        sentences = [f"{folder.path}: can't be resumed with this config, which changes {describe_changes(refused)}."]
+        if steers and any(is_under(key, *_VALIDATING) for key in refused):
+            sentences.append("Its learning rate follows the validation.")
+        if any(is_under(key, "trainer.callbacks") for key in refused):
+            sentences.append("A callback may change only if its class sets `only_reports`.")
+        if folder.has_checkpoint():
+            sentences.append(f"To go on under other settings, fork it into a new folder: -s NEW --from {folder.path}.")
+        else:
+            sentences.append("It has no checkpoint for --from to fork; --force starts it again.")
+        raise ConfigurationError(" ".join(sentences))
     return {key: values for key, values in changes.items() if is_under(key, *_VALIDATING)}
+
+
+def overruled_by_kept_tokenizer(changes: Changes, saved: dict[str, Any], new: dict[str, Any]) -> Changes:
+    """Return the changes to the validation reader's tokenizer, if the run would go on with its copy of the old one."""
+    has_copy = saved.get("validation_dataset_reader") and new.get("validation_dataset_reader")
+    return {key: values for key, values in changes.items() if has_copy and is_under(key, _VALIDATION_TOKENIZER)}
 
 
 def changes_scores(

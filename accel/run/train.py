@@ -214,7 +214,7 @@ def _take_over_folder(
     if is_resumed:  # before the run's config and the model's files are written over
         ranks.on_first(lambda: check_same_base(folder, model))
     if parent:
-        ranks.on_first(lambda: parent.check_fits(model))
+        ranks.together(lambda: parent.check_fits(model))
     ranks.barrier()
     ranks.on_first(lambda: _begin(folder, request.config, record, is_resumed))
     _check_shared(folder, record, job)
@@ -281,7 +281,7 @@ def _open_folder(
 
 def _may_resume_fork(folder: RunFolder, request: _Request, job: Job) -> bool:
     """Return whether the folder holds a fork that this command goes on with, and whose parent may thus be gone."""
-    if not folder.record.exists() or not (request.recover or _is_own_restart(folder, job)):
+    if not (folder.record.exists() and folder.config.exists()) or not (request.recover or _is_own_restart(folder, job)):
         return False
     check_same_parent(request.fork_from or "", folder.read_record(), folder)
     return True

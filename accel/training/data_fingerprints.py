@@ -105,10 +105,10 @@ def check_unchanged(path: AnyDataPath, before: DataFingerprint | None, now: Data
     if before is None:
         return
     location = describe(path)
-    way_out = "Put the earlier data back, or train on in a new folder with trainer.initial_weights."
+    way_out = "Put the earlier data back, or go on with the new in a fork: -s NEW --from RUN."
     if None not in (before.examples, now.examples) and before.examples != now.examples:
         if before.has_content_of(now):  # as when this release obeys a mark that an earlier one passed over
-            way_out = "The same file is read otherwise now. Train on in a new folder with trainer.initial_weights."
+            way_out = "The same file is read otherwise now. Go on in a fork: -s NEW --from RUN."
         raise ConfigurationError(
             f"{location}: has {now.examples} examples, but had {before.examples} when the run was saved, "
             f"so its place in the data is lost. {way_out}"

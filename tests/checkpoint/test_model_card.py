@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from typing import get_args
 
 import pytest
 import transformers as hf
@@ -10,6 +11,7 @@ from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
 import accel
+from accel.common.config.blueprint import options_of
 from accel.models.huggingface.model import HuggingfaceModel
 from accel.run.model_card import _TASKS
 from tests.defaults.support import CHATS, LEARNING, PAIRS, Regressor, chat_loss, on, regression, save_base, tuning
@@ -94,10 +96,6 @@ def test_an_embedding_model_is_tagged_for_sentence_transformers(export):
 
 
 def test_every_task_has_its_tags():
-    from typing import get_args
-
-    from accel.common.config.blueprint import options_of
-
     assert {"embedding"} < set(get_args(options_of(HuggingfaceModel)["task"].annotation)) <= _TASKS.keys()
 
 

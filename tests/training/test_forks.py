@@ -17,7 +17,9 @@ from accel.data.sources.corpus import Corpus
 from accel.testing.task import Reference, RowsReader, build_model, make_rows
 from tests.defaults.support import CHATS, LEARNING, PREFERENCES, figures, regression, save_base, tuning
 from tests.groups import RankGroup
+from tests.rl import repeat
 from tests.support import (
+    ROOT,
     ROWS,
     TWO_RANK_LAYOUTS,
     assert_as_one_process,
@@ -34,6 +36,7 @@ on_two = RankGroup(2)
 STEPS = [ROWS[start : start + 7] for start in range(0, 23, 7)] * 3
 DEV = make_rows(6, seed=9)
 FROZEN = ["blocks.1.up"]
+EVERY_STEP = {"save_every_num_batches": 1, "keep_most_recent_by_count": None}
 
 
 @pytest.fixture(autouse=True)
@@ -89,7 +92,7 @@ def test_a_fork_on_any_backend_is_a_plain_loop_that_changes_its_optimizer(job, f
 
 
 def test_a_fork_leaves_its_parent_alone_and_outlives_it(tmp_path, cli):
-    config = make_config(tmp_path, checkpointer={"save_every_num_batches": 1, "keep_most_recent_by_count": None})
+    config = make_config(tmp_path, checkpointer=EVERY_STEP)
     config["validation_data_path"] = config["train_data_path"]
     Path("config.json").write_text(json.dumps(config))
     accel.train(config, "parent")
@@ -179,6 +182,35 @@ def test_a_fork_keeps_the_reference_model_and_the_files_of_its_parent(lora):
     assert figures(config, "fork", {"trainer.initial_weights": None}, recover=True) == wanted
 
 
+def test_a_fork_of_grpo_goes_on_within_the_steps_that_share_their_samples(tmp_path):
+    base = repeat.save_base(tmp_path / "base")
+    schedule = {"trainer.learning_rate_scheduler": {"type": "linear_with_warmup", "warmup_steps": 0}}
+    config = repeat.make_config(base, tmp_path, {"num_iterations": 2})
+    accel.train(config, "whole", schedule | {"trainer.checkpointer": EVERY_STEP})
+    fork(config, schedule, "whole/checkpoints/step-00000003")
+    assert_same_bits(Path("fork"), Path("whole"))
+
+
+def test_a_fork_may_have_another_teacher():
+    teachers = [save_base(rms_norm_eps=eps) and shutil.copytree("base", f"teacher-{eps}") for eps in (0.5, 0.1)]
+    save_base()
+    config = tuning("causal_lm", CHATS, model={"task": "distillation", "teacher": teachers[0]})
+    accel.train(config, "parent")
+    other = {"model.teacher": teachers[1], "trainer.max_steps": 2}
+    fork(config, other)
+    accel.train(config, "fork", other | {"trainer.max_steps": 3}, recover=True)
+    accel.train(config, "alone", other)  # at a rate of 0, so all steps under one teacher have the same loss
+    first, *rest = logged(Path("fork"), "loss")
+    assert rest == pytest.approx(logged(Path("alone"), "loss")) and first != pytest.approx(rest[0])
+
+
+def test_a_run_of_version_1_can_be_forked(tmp_path):
+    parent = ROOT / "tests" / "fixtures" / "v1" / "run"
+    write_rows(tmp_path / "train.jsonl", ROWS)
+    fork(parent / "config.json", {"trainer.max_steps": None, "distributed": {"device": "cpu"}}, parent)
+    assert_as_one_process(Path("fork"))
+
+
 # Restarts.
 
 
@@ -228,8 +260,7 @@ def test_another_batch_size_goes_on_with_the_next_example_and_the_schedule_ends_
     accel.train(config, "parent", {"trainer.max_steps": 2})
     schedule = {"type": "linear_with_warmup", "warmup_steps": 0}
     changes = {"data_loader.global_batch_size": 5, "trainer.learning_rate_scheduler": schedule}
-    checkpointer = {"save_every_num_batches": 1, "keep_most_recent_by_count": None}
-    fork(config, changes | {"trainer.checkpointer": checkpointer})
+    fork(config, changes | {"trainer.checkpointer": EVERY_STEP})
     for name in checkpoints(Path("fork"))[2:]:
         shutil.rmtree(Path("fork/checkpoints", name))
     accel.train(config, "fork", changes, recover=True)
@@ -346,7 +377,7 @@ def test_a_fork_that_cannot_be_is_refused_and_nothing_is_lost():
         (more, "flipped", "new", {}, "is corrupt"),
         (more, "parent", "notes", {"force": True}, "is not an accel run"),
         (more, "other", "fork", {"recover": True}, "is a fork of"),
-        ({}, "parent", "other", {"force": True}, r"Raise trainer\.num_epochs"),
+        ({}, "parent", "other", {"force": True}, r"trainer\.num_epochs: leaves nothing to train"),
         (more | {"model.width": 7}, "parent", "other", {"force": True}, r"'inner.weight' has shape \[6, 3\] there"),
         (more | {"model.habit": "batch_norm"}, "parent", "other", {"force": True}, "it has no 'norm.weight'"),
         (more | {"model": "tied"}, "parent", "other", {"force": True}, "keeps its parent's model"),
@@ -378,6 +409,7 @@ def test_recover_takes_what_leaves_the_training_as_it_is(tmp_path):
         "trainer.validation_metric": "+a_f1",
         "trainer.validate_every_num_batches": 2,
         "trainer.patience": 9,
+        "trainer.grad_norm": True,
         "trainer.callbacks": ["should_validate_callback", "tracked"],
     }
     assert "test_loss" in accel.train(config, "run", changes, recover=True)
