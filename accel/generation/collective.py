@@ -29,6 +29,7 @@ from accel.decoding.sampling import GREEDY, Completion, Request, Sampling
 from accel.model import Model
 from accel.parallel.lockstep import Lockstep
 from accel.parallel.rank_mesh import Group
+from accel.parallel.sharded_model import ShardedWrappedModel
 from accel.parallel.wrapped_model import DdpWrappedModel
 
 Samples = list[list[Completion]]
@@ -53,7 +54,7 @@ def generate(
     this had not been called. A sharded model is gathered for the call if it fits, unless `keep_sharded`. Requests run
     in waves of at most `max_cached_tokens` keys and values; unset, that follows from the device's memory.
     """
-    model: Any = wrapped.module
+    model: Any = wrapped.outline.model if isinstance(wrapped, ShardedWrappedModel) else wrapped.module
     ranks = Ranks()
     ranks.together(partial(_check, model, requests, max_new_tokens, sampling))
     longest = max((len(request.tokens) for request in requests), default=0)

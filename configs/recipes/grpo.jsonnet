@@ -16,5 +16,4 @@ local name = 'HuggingFaceTB/SmolLM2-135M-Instruct';
   },
   data_loader: { global_batch_size: 2, shuffle: true },
   trainer: { optimizer: { type: 'adamw', lr: 3e-4 }, num_epochs: 1, grad_norm: 1.0 },
-  distributed: { num_processes: 2, ddp_accelerator: 'torch' },
 }

@@ -87,7 +87,7 @@ def sampled_steps(run):
 
 def log_softmax(model, line, temperature):
     prompt, completion = line["prompt_ids"], line["completion_ids"]
-    logits = model(torch.tensor([prompt + completion]), use_cache=False).logits[0, len(prompt) - 1 : -1]
+    logits = model(torch.tensor([prompt + completion[:-1]]), use_cache=False).logits[0, len(prompt) - 1 :]
     return (logits / temperature).log_softmax(-1)
 
 

@@ -126,6 +126,17 @@ def test_lora_is_its_own_reference(base, tmp_path):
     assert logged(tmp_path / "run", "kl")[-1] > 0
 
 
+def test_a_model_with_few_positions_and_dropout(tmp_path):
+    shape = {"vocab_size": 16, "n_positions": 14, "n_embd": 32, "n_layer": 2, "n_head": 4}
+    transformers.GPT2LMHeadModel(transformers.GPT2Config(**shape, eos_token_id=1)).save_pretrained(tmp_path / "gpt2")
+    repeat.make_tokenizer().save_pretrained(tmp_path / "gpt2")
+    accel.train(make_config(tmp_path / "gpt2", tmp_path), tmp_path / "run")
+    assert_as_in_plain_loop(tmp_path / "run", load(tmp_path / "gpt2"), {})
+    lengths = [len(line["prompt_ids"] + line["completion_ids"]) for line in lines_of(tmp_path / "run/samples.jsonl")]
+    assert max(lengths) == 15  # the last token needs no position
+    assert accel.verify(make_config(tmp_path / "gpt2", tmp_path, {"dropout": 0.1}), steps=2)
+
+
 def test_tied_groups_are_not_run_and_adam_still_steps(base, tmp_path):
     config = make_config(base, tmp_path, {"rewards": {"only_at_first": 1}}, optimizer={"type": "adam", "eps": 1e-3})
     run = tmp_path / "run"
@@ -206,10 +217,17 @@ def test_the_logs_and_the_commands_of_a_run(base, tmp_path, cli):
     (run / "config.json").write_text((run / "config.json").read_text().replace('"sometimes"', '"gone"'))
     assert isinstance(accel.load(run), HuggingfaceModel)
     assert cli("consolidate", run, "--output", tmp_path / "export")[0] == 0
-    status, out, _ = cli("predict", run, held_out, "--max-new-tokens", 3)
+    assert cli("predict", run, held_out, "--max-new-tokens", 3, "--output", tmp_path / "answers.jsonl")[0] == 0
     prompt = tokenizer(RECORDS[0]["prompt"], return_tensors="pt")["input_ids"]
     answer = load(tmp_path / "export").generate(prompt, max_new_tokens=3, do_sample=False)[0, prompt.shape[1] :]
-    assert json.loads(out.splitlines()[0])["prediction"] == tokenizer.decode(answer, skip_special_tokens=True)
+    assert lines_of(tmp_path / "answers.jsonl")[0]["prediction"] == tokenizer.decode(answer, skip_special_tokens=True)
+
+
+@accel.TrainerCallback.register("stop_when_learnt")
+class StopWhenLearnt(accel.TrainerCallback):
+    def on_batch(self, trainer, **kwargs):
+        if trainer.progress.step % 10 == 0 and statistics.mean(logged(trainer.folder.path, "reward")[-10:]) > 0.8:
+            trainer.request_stop()
 
 
 @pytest.mark.slow
@@ -217,7 +235,8 @@ def test_the_logs_and_the_commands_of_a_run(base, tmp_path, cli):
 def test_it_learns_to_repeat_a_word(base, tmp_path):
     model = {"num_generations": 8, "samples_every": None}
     settings = {"optimizer": {"type": "adamw", "lr": 3e-3, "weight_decay": 0}, "grad_norm": 1.0}
+    settings["callbacks"] = ["stop_when_learnt"]
     config = make_config(base, tmp_path, model, {"global_batch_size": 8}, records=repeat.make_records(2400), **settings)
     accel.train(config, tmp_path / "run")
     rewards = logged(tmp_path / "run", "reward")
-    assert len(rewards) == 300 and statistics.mean(rewards[:10]) < 0.2 and statistics.mean(rewards[-10:]) > 0.8
+    assert len(rewards) <= 300 and statistics.mean(rewards[:10]) < 0.2 and statistics.mean(rewards[-10:]) > 0.8
