@@ -108,10 +108,13 @@ class Embedding(Objective):
         candidates = _candidates(batch)
         # Each side has a call of its own, and so its own padding and its own masks of dropout. Negatives share the
         # targets' call, so that a sharded model runs the same collectives for a batch that has none.
-        with packed.joining_in_body(model, ["tokens", "target_tokens"]) if packed else nullcontext():
+        with packed.joining_in_body(model, ["tokens"]) if packed else nullcontext():
             sources = self._vectors(model, source, side=0)
-            with placed(_places(candidates, rows)) if candidates.has_empty_rows else nullcontext():
-                documents = self._vectors(model, candidates, side=1).unflatten(0, (rows, -1))  # (rows, slots, width)
+        with (
+            placed(_places(candidates, rows)) if candidates.has_empty_rows else nullcontext(),
+            packed.joining_in_body(model, ["target_tokens"]) if packed else nullcontext(),
+        ):
+            documents = self._vectors(model, candidates, side=1).unflatten(0, (rows, -1))  # (rows, slots, width)
 
         keys = _key(candidates).unflatten(0, (rows, -1))  # (rows, slots, length)
         features = {"source": sources, "target": documents[:, 0], "negatives": documents[:, 1:]}
