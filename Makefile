@@ -68,6 +68,7 @@ benchmarks: .venv/.dev
 	$(BIN)/python -m benchmarks.grpo
 	$(BIN)/python -m benchmarks.dropout
 	$(BIN)/python -m benchmarks.step_loss
+	$(BIN)/python -m benchmarks.retrieval
 	$(BIN)/python -m benchmarks.mesh
 	$(BIN)/python -m benchmarks.experts
 	$(BIN)/python -m benchmarks.auto
