@@ -191,11 +191,11 @@ def changes_between(
     if base_may_move:
         _ignore_moved_base(before, after)
     keys = [key for key in before | after if before.get(key) != after.get(key)]
-    if keys:
+    if keys and all(parsed := [_with_defaults(config) for config in configs]):
         pinned = _training_keys(flatten(dict(implied)))
         old, now = (
-            _with_defaults(config) | {key: value for key, value in pinned.items() if key not in given}
-            for config, given in zip(configs, (before, after), strict=True)
+            values | {key: value for key, value in pinned.items() if key not in given}
+            for values, given in zip(parsed, (before, after), strict=True)
         )
         keys = [key for key in keys if not _means_the_same(key, old, now)]
     return {key: (before.get(key), after.get(key)) for key in keys}
