@@ -30,6 +30,7 @@ def install() -> None:
     torch.accelerator.memory.memory_stats = _no_statistics
     torch.serialization.register_package(0, lambda storage: None, _load_storage)
     torch.UntypedStorage.resize_ = resize_storage  # type: ignore[assignment, method-assign]
+    torch.UntypedStorage.clone = _clone_storage  # type: ignore[method-assign]
 
 
 # Memory. A device storage points into a CPU storage, which it keeps alive as its attribute `host`.
@@ -71,6 +72,11 @@ def resize_storage(storage: Any, nbytes: int) -> Any:
     storage._swap_data_ptr_(_device_storage(host))
     storage.host = host
     return storage
+
+
+def _clone_storage(storage: Any, on_host: Any = torch.UntypedStorage.clone) -> Any:
+    """For `deepcopy`, which would otherwise ask for an allocator that the device lacks, and crash."""
+    return _device_storage(on_host(storage.host)) if storage.device.type == NAME else on_host(storage)
 
 
 def _device_storage(host: Any) -> Any:
