@@ -151,14 +151,14 @@ def find_reward(name: str) -> Callable[..., Any]:
     registered = _Registered.list_available()
     if name in registered:
         kind: Any = _Registered.by_name(name)
-        return kind.function  # type: ignore[no-any-return]
+        return kind.function
     if os.path.isdir(os.path.expanduser(name)):
         return RewardModel(name)
     module, _, function = name.rpartition(".")
     if module and all(part.isidentifier() for part in name.split(".")):
         try:
             if callable(found := getattr(importlib.import_module(module), function)):
-                return found  # type: ignore[no-any-return]
+                return found
         except (ModuleNotFoundError, AttributeError) as error:
             raise ConfigurationError(f"can't import the reward '{name}': {error}.") from None
     raise ConfigurationError(

@@ -44,7 +44,7 @@ def grpo(bench: Bench) -> None:
     draws = random.Random(0)
     prompts = [draws.choices(range(3, WORDS), k=SHORTEST_SHARED_PREFIX + draws.randrange(-3, 4)) for _ in range(7)]
     # The last step has one prompt, and so nothing to learn from.
-    rows = [{"tokens": tokens, "prompt": "?", "is_tied": number in (1, 6)} for number, tokens in enumerate(prompts)]
+    rows: list[Any] = [{"tokens": ids, "prompt": "?", "is_tied": at in (1, 6)} for at, ids in enumerate(prompts)]
     folder = save_tiny_model(bench, layers=2)
     options = {"num_generations": 3, "max_new_tokens": 3, "temperature": _TEMPERATURE, "samples_every": 1}
     model = build_task_model(folder, "grpo", rewards={f"{__name__}.sum_of_ids": 1}, **options)
