@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from accel.common import devices
 from accel.common.errors import ConfigurationError
+from accel.costs.generation import MOST_PREFILLED, PREFILL_SHARE
 from accel.decoding.host_linear import fast_linear_layers
 from accel.decoding.sampling import Completion, Request, Sampling, choose_tokens, noise_code, read_choices
 
@@ -26,9 +27,6 @@ _STEPS_BETWEEN_LOOKS = 8
 _CACHE_SHARE = 0.125
 """Of the device's memory, for the keys and values of a wave whose caller sets no limit."""
 _MOST_CACHE_ON_HOST = 2**30
-_PREFILL_SHARE = 8
-"""A pass over prompts has at most a wave's tokens divided by this, and no more than `_MOST_PREFILLED`."""
-_MOST_PREFILLED = 8192
 _CHEAP_PADDING = 64
 """This many tokens of padding cost less than one more pass."""
 
@@ -120,7 +118,7 @@ class Decoder:
             memory = devices.total_memory(self.device) * _CACHE_SHARE
             memory = min(memory, _MOST_CACHE_ON_HOST) if devices.is_host(self.device) else memory
             max_cached_tokens = int(memory // self.token_bytes)
-        most_prefilled = min(max_cached_tokens // _PREFILL_SHARE, _MOST_PREFILLED)
+        most_prefilled = min(max_cached_tokens // PREFILL_SHARE, MOST_PREFILLED)
 
         samples = [list(self._rows_of(number, each, max_new_tokens, sampling)) for number, each in enumerate(requests)]
         waiting = sorted((row for rows in samples for row in rows if row.budget), key=lambda row: -len(row.prompt))

@@ -7,6 +7,7 @@ as long as the product. oneDNN reads the weight where it lies.
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -30,7 +31,7 @@ def fast_linear_layers(model: nn.Module, device: torch.device) -> Iterator[None]
         yield
 
 
-def _linear(layer: nn.Linear, forward: Forward, input: Tensor) -> Tensor:
+def _linear(layer: Any, forward: Forward, input: Tensor) -> Tensor:
     weight = layer.weight
     is_dense = type(weight) in (Tensor, nn.Parameter) and type(input) is Tensor and input.numel() > 0
     if is_dense and weight.dtype == input.dtype == torch.float32 and weight.is_contiguous():
