@@ -14,12 +14,13 @@ from tools import api_reference
 PAGES = sorted([ROOT / "README.md", ROOT / "CONTRIBUTING.md", *ROOT.glob("docs/*.md")])
 RECIPES = ROOT / "docs" / "recipes.md"
 RETRIEVAL = ROOT / "docs" / "retrieval.md"
+EXPERIMENTS = ROOT / "docs" / "experiments.md"
 
 
 def runnable_pages():
     for page in PAGES:
         text = page.read_text()
-        if "```console" in text and page not in (RECIPES, RETRIEVAL):  # other tests run those, and check more
+        if "```console" in text and page not in (RECIPES, RETRIEVAL, EXPERIMENTS):  # other tests run those
             downloads = "model_name" in text and page.stem != "README"  # whose recipe is run with the others
             yield pytest.param(page, id=page.stem, marks=pytest.mark.pretrained if downloads else pytest.mark.slow)
 

@@ -94,6 +94,9 @@ def tabulate(runs: list[Result], validation_metric: list[str] | None, usual_metr
     ranked_by = [signed[0] + prefix + signed[1:] for signed in validation_metric or [usual_metric]]
     figures = (name for run in runs for name, value in run.metrics.items() if _is_number(value))
     scores = [name for name in figures if name.startswith((_VALIDATION, "test_"))]
+    # The deciding metric on the other sets comes next: its name has the same ending.
+    endings = ["_" + ranked_by[0].split("_", count)[-1] for count in range(1, ranked_by[0].count("_") + 1)]
+    scores.sort(key=lambda name: -sum(map(name.endswith, endings)))
     names = dict.fromkeys([*(signed[1:] for signed in ranked_by), *scores, _TRAINING_LOSS])
 
     def score(metrics: dict[str, Any]) -> float:
