@@ -47,10 +47,16 @@ def read_run(folder: RunFolder, config: dict[str, Any], device: torch.device) ->
 
     model = Blueprint.parse(Model, config["model"])
     record.pins |= _pins("model", model, _model_settings(model, folder, began_with_3))
+    embeds = model.arguments.get("task") == "embedding"
+    metric = str(config.get("trainer", {}).get("validation_metric"))
+    if embeds and ("mrr" in metric or "accuracy" in metric):  # they were within each step, so its best is scored again
+        record.yardstick = 1
     reading_rules = (record.reader_state or {}).pop("accel_reading_version", 1)
     for section in filter(config.get, ("dataset_reader", "validation_dataset_reader")):
         reader = Blueprint.parse(DatasetReader, config[section])
         record.pins |= _pins(section, reader, _reader_settings(reader, reading_rules, config["train_data_path"]))
+        if embeds:  # it has trained without its file's negatives
+            record.pins |= _pins(section, reader, iter([("fields.negative", None), ("fields.negatives", None)]))
     record.format_version = FORMAT_VERSION
     return record
 

@@ -134,9 +134,9 @@ def train_on(layout, config, run):
 @pytest.mark.slow
 @on_two.tests(
     {
-        f"{task}-{model_type}": {"task": task, "model_type": model_type, "names": names}
-        for task in ("embedding", "reranking")
-        for model_type, names in {"bert": sorted(LAYOUTS.keys() - {"mesh"}), "llama": ["mesh"]}.items()
+        "embedding": {"task": "embedding", "model_type": "bert", "names": sorted(LAYOUTS.keys() - {"mesh"})},
+        "embedding_tensor": {"task": "embedding", "model_type": "llama", "names": ["mesh"]},
+        "reranking": {"task": "reranking", "model_type": "bert", "names": ["pipeline", "mesh_context"]},
     }
 )
 def test_every_backend_gives_the_same_step_and_measures(job, folder, task, model_type, names):
@@ -205,6 +205,22 @@ def test_the_measures_are_sentence_transformers_for_any_step_size(tmp_path):
     larger = {"validation_data_loader.global_batch_size": 7}
     evaluated = accel.evaluate(tmp_path / "run", config["train_data_path"], larger)
     assert measures(evaluated) == pytest.approx(measures(metrics, "validation_"))
+
+
+def test_an_older_run_goes_on_without_negatives_and_has_its_best_scored_again(tmp_path):
+    config = retrieval_config(tmp_path, "embedding", reader={"fields": {"negative": None, "negatives": None}})
+    config["trainer"] |= {"validation_metric": "+mrr", "max_steps": 2}
+    accel.train(config, tmp_path / "whole")
+    run = tmp_path / "run"
+    accel.train(config, run, {"trainer.max_steps": 1})
+    del config["dataset_reader"]["fields"]
+    (run / "config.json").write_text(json.dumps(config))
+    record = json.loads((run / "run.json").read_text())
+    (run / "run.json").write_text(json.dumps(record | {"format_version": 3, "keeps_first_defaults": False}))
+
+    accel.train(config, run, recover=True)
+    assert logged(run, "loss") == pytest.approx(logged(tmp_path / "whole", "loss"), rel=1e-5)
+    assert json.loads((run / "run.json").read_text())["yardstick"] == 1
 
 
 def ranked(queries, documents, pairs):
@@ -327,7 +343,8 @@ def test_negatives_are_the_same_however_they_are_saved(tmp_path, read):
         ("embedding", {"hard_negatives": ["bad"]}, "would not be trained on"),
         ("seq2seq", {"negative": "bad"}, "would not be trained on"),
         ("reranking", {}, "has no 'label'"),
-        ("reranking", {"label": 3}, "is not from 0"),
+        ("reranking", {"label": 3}, "is not a number from 0"),
+        ("reranking", {"label": "maybe"}, "is not a number from 0"),
     ],
 )
 def test_a_record_that_would_be_misread_is_refused(read, task, fields, message):

@@ -5,6 +5,7 @@ import logging
 import re
 import struct
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import accumulate, chain, pairwise
 from typing import Any
 
@@ -15,7 +16,7 @@ from accel.common.errors import ConfigurationError, DataError
 from accel.data.collation import Batch, Instance, Sequences, collate
 from accel.data.reader import NO_LIMIT, CutOff, DatasetReader, ModelInputs, Prompt, Query
 from accel.data.readers.labelled_text import as_text
-from accel.data.readers.labels import as_lists, real_label
+from accel.data.readers.labels import as_lists
 from accel.data.readers.record_reader import Length, RecordReader
 from accel.data.sources.field_names import VERDICTS, WEIGHTS, FieldNames, Fields, as_flag
 from accel.data.sources.fields import is_blank, parse_list
@@ -99,7 +100,8 @@ class TextPairsReader(RecordReader):
 
     def records(self, path: str) -> Iterator[Record]:
         """Yield the source, the target, a reranker's label, and then whatever fields may hold negatives."""
-        numbered = _NUMBERED_NEGATIVES if self._embeds or self._reranks else ""
+        reads_numbered = (self._embeds or self._reranks) and "negative" not in self.field_names.ignored
+        numbered = _NUMBERED_NEGATIVES if reads_numbered else ""
         records = self.field_names.records(
             path, self.fields, self.encoding, _THIRD_TEXTS, VERDICTS + WEIGHTS, self._optional, numbered
         )
@@ -265,12 +267,13 @@ def _negatives_in(values: Sequence[Any], place: str) -> list[str]:
 
 def _relevance(label: Any, place: str) -> float:
     flag = as_flag(label)
-    number = real_label(label, place) if flag is None else float(flag)
-    if not 0 <= number <= 1:
-        raise DataError(
-            f"{place}: the label {str(label)[:40]} is not from 0 (irrelevant) to 1 (relevant). Scale the labels."
-        )
-    return number
+    with suppress(ValueError):
+        if 0 <= (number := float(str(label).replace(",", ".") if flag is None else flag)) <= 1:
+            return number
+    raise DataError(
+        f"{place}: the label {str(label)[:40]!r} is not a number from 0 (irrelevant) to 1 (relevant), nor true or "
+        "false. Convert the labels to those."
+    )
 
 
 def _key_of(query: str) -> list[int]:

@@ -73,8 +73,8 @@ class SentenceModules:
     def read_cross_encoder(find: Find) -> "SentenceModules":
         """Read what a `CrossEncoder` goes by. Of any other model, that is only its tokenizer's length."""
         files = (_MODULES, _MODEL_SETTINGS, _TRANSFORMER_SETTINGS, _TOKENIZER_SETTINGS)
-        paths = list(map(find, files))
-        modules, settings, transformer, tokenizer = (read_json(Path(path)) if path else {} for path in paths)
+        contents: list[Any] = [read_json(Path(path)) if path else {} for path in map(find, files)]
+        modules, settings, transformer, tokenizer = contents
         try:
             plain = SentenceModules(longest=tokenizer.get("model_max_length"), files=files)
             if not modules or settings.get("model_type") != "CrossEncoder":
