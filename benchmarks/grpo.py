@@ -89,7 +89,7 @@ class Job:
 def accel_steps(job):
     """Yield each step's seconds, and those of them spent generating."""
     ours = Accel(job)
-    ours.trainer.model.stop_tokens = []
+    ours.trainer.model.stop_tokens = ours.trainer.data_loader.reader.stop_tokens = []
     clock = ours.trainer.clock
     for _ in job.lengths:
         before = clock.seconds.get("generation", 0.0)

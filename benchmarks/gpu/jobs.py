@@ -185,7 +185,7 @@ MEMORY = [
     replace(PAIRS, name="1.1B, 256 pairs, DPO", step_rows=256),
     Job("1.7B, 256 short chats, a prompt of 2,000", SMOLLM_2B, 256, 20, is_ragged=True, system_tokens=2000),
     GRPO,
-    replace(GRPO, name="1.7B, GRPO, 64 ragged prompts, 8 samples of 512", step_rows=64, is_ragged=True, new_tokens=512),
+    replace(GRPO, name="1.7B, GRPO, 64 ragged prompts, 8 samples of 256", step_rows=64, is_ragged=True, new_tokens=256),
     Job("Gemma 2 2B, 32 long chats, LoRA", GEMMA_2B, 32, 500, is_ragged=True, has_lora=True),
     Job("8B, 16 rows of 4,096, LoRA", LLAMA_8B, 16, 4096, has_lora=True),
     Job("8B, 2 rows of 32,768, LoRA", LLAMA_8B, 2, 32768, has_lora=True),

@@ -117,7 +117,8 @@ class Roofline(TorchDispatchMode):
             return result
         assert "attention" not in family.__name__, f"{operation} is not counted"
         formula = flop_registry.get(_SAME_PRODUCT.get(family, family))
-        flops = formula(*args[:3], out_val=result) if formula else 0
+        operands = [each for each in args[:3] if not isinstance(each, torch.dtype)]  # a product may name its result's
+        flops = formula(*operands, out_val=result) if formula else 0
         is_optimizer = "adam" in family.__name__ or "foreach" in family.__name__
         kind = "products" if flops else "optimizer" if is_optimizer else "elementwise"
         self._add(kind, _traffic(family, args, result), flops, _rate(args))
