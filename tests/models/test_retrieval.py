@@ -18,6 +18,7 @@ from accel.data.batching.padded import BatchPartitioner
 from accel.data.batching.partition import MicrobatchPlanner
 from accel.data.batching.prefix_tree import batch_tokens
 from accel.models import ranking
+from accel.models.huggingface.tasks import build_task
 from tests.experiment.tiny_runs import TEXTS, WORDS, huggingface_config, read_records, write_records
 from tests.groups import RankGroup
 from tests.models.test_embedding import Features, vectors
@@ -186,6 +187,11 @@ def test_only_real_tokens_are_computed_and_counted(tmp_path):
     rounded = planner.collate(instances[:2], instances[3])
     assert rounded["negative_tokens"].shape[:2] == (2, 1)
     assert "negative_tokens" not in reader.collate(instances[:1])
+
+
+def test_a_task_without_keys_is_built_after_a_compilation():
+    torch.compile(torch.neg, backend="eager")(torch.ones(1))  # which wraps the constructor of all modules
+    assert build_task("reranking").name == "reranking"
 
 
 # Ranking measures.

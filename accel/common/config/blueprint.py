@@ -74,7 +74,9 @@ def _chain(constructor: Callable[..., Any]) -> list[Callable[..., Any]]:
 
 def _parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     parameters = list(inspect.signature(function).parameters.items())
-    return dict(parameters[1:] if function.__name__ == "__init__" else parameters)
+    # Once Dynamo has run, `nn.Module.__init__` is a wrapper of another name.
+    is_method = function.__name__ == "__init__" or (parameters and parameters[0][0] == "self")
+    return dict(parameters[1:] if is_method else parameters)
 
 
 def _has_var_keyword(function: Callable[..., Any]) -> bool:
