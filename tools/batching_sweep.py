@@ -83,9 +83,10 @@ class Rows(accel.DatasetReader):
         rows = dataclasses.replace(self.architecture, task=_STANDS_FOR.get(task, task)).rows()
         # In a full circle of preferences, the gradients would cancel.
         for row, other in zip(rows, [*rows[1:], rows[1]], strict=True):
-            if task == "preference":
+            if task in ("preference", "reward"):
                 sides = {"chosen": row, "rejected": other}
-                yield {f"{side}_{key}": value for side, fields in sides.items() for key, value in fields.items()}
+                pair = {f"{side}_{key}": value for side, fields in sides.items() for key, value in fields.items()}
+                yield {field: pair[field] for field in TASKS[task].fields}
             elif task == "embedding":
                 yield {key: row[key] for key in ("tokens", "mask")} | {
                     f"target_{key}": other[key] for key in ("tokens", "mask")
@@ -94,7 +95,9 @@ class Rows(accel.DatasetReader):
                 yield row
 
 
-_STANDS_FOR = {"preference": "causal_lm", "embedding": "regression", "reranking": "regression"}
+_STANDS_FOR = {"preference": "causal_lm", "embedding": "regression", "reranking": "regression", "reward": "regression"}
+# The others need a teacher or rewards, and run the architectures of `causal_lm`.
+SWEPT = [task for task in TASKS if task not in ("distillation", "grpo")]
 
 
 def tiny(config_class):
@@ -182,7 +185,7 @@ def _out_of_time(*unused):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--task", action="append", choices=TASKS)
+    parser.add_argument("--task", action="append", choices=SWEPT)
     parser.add_argument("--only", default=".*", help="a regular expression for the model types")
     arguments = parser.parse_args()
     logging.disable(logging.ERROR)
@@ -190,7 +193,7 @@ def main():
     signal.signal(signal.SIGALRM, _out_of_time)
 
     verdicts = Counter()
-    for task in arguments.task or TASKS:
+    for task in arguments.task or SWEPT:
         counts = Counter()
         classes = getattr(transformers, TASKS[task].auto_class)._model_mapping._model_mapping
         for model_type in filter(re.compile(arguments.only).fullmatch, classes):

@@ -61,7 +61,8 @@ def diverge(
     is_padding = None
     if divergence.words < options.words:
         is_padding = torch.arange(len(weights[0]), device=labels.device) >= divergence.words - options.first_word
-    settings = ((options.scale, options.cap), teacher_shaping, divergence.temperature, divergence.is_reverse)
+    shaping = (options.scale, options.cap)
+    shapings = _softened(shaping, divergence.temperature), _softened(teacher_shaping, divergence.temperature)
 
     sums = labels.new_zeros(3, dtype=upcast_dtype)
     size = chunk_size(len(labels), _BUFFERS * options.words, labels.device)
@@ -69,12 +70,20 @@ def diverge(
         rows = slice(start, start + size)
         ours = _products(hiddens, weights, rows)  # (chunk, words here)
         theirs = _products(teacher_hiddens, teacher_weights, rows)
-        own = _statistics(ours, theirs, is_padding, columns[rows], *settings)
+        reduced = torch.stack([_reduce(ours, shapings[0], is_padding), _reduce(theirs, shapings[1], is_padding)])
+        own_divergence = _own_divergence(ours, theirs, shapings, is_padding, reduced[:, 0], divergence.is_reverse)
+        # The NLL is of the student's logits as they are.
+        is_same = divergence.temperature == 1 and is_padding is None
+        plain_total = (reduced[0] if is_same else _reduce(ours, shaping, None))[0]
+        label_logit = logits_and_slope(ours.gather(1, columns[rows]), *shaping)[0]
+        own = torch.stack([own_divergence, label_logit, plain_total, *reduced.flatten(0, 1)])  # (9, chunk, 1)
         figures, log_totals = _over_ranks(own, is_here[rows], options, divergence.is_reverse)
         sums += torch.where(is_target[rows], figures, 0.0).sum((1, 2))
         if any(wanted):
-            factor = is_target[rows].to(upcast_dtype) * (options.scale / divergence.temperature)
-            _overwrite_with_gradient(ours, theirs, is_padding, log_totals, figures[0], factor, *settings)
+            factor = is_target[rows].to(upcast_dtype) * shapings[0][0]
+            _overwrite_with_gradient(
+                ours, theirs, shapings, is_padding, log_totals, divergence.is_reverse, figures[0], factor
+            )
             gradients.add(rows, ours)
         del ours, theirs  # before the next chunk's are made
     return sums, gradients.finish(options.group)
@@ -87,40 +96,42 @@ def _products(hiddens: Sequence[Tensor], weights: Sequence[Tensor], rows: slice)
     return products
 
 
-def _softened(logits: Tensor, is_padding: Tensor | None, temperature: float) -> Tensor:
-    logits = logits if temperature == 1 else logits / temperature
-    return logits if is_padding is None else logits.masked_fill(is_padding, _NO_WORD)
+def _softened(shaping: Shaping, temperature: float) -> Shaping:
+    scale, cap = shaping
+    return scale / temperature, cap and cap / temperature
 
 
-def _within_rank(logits: Tensor) -> tuple[Tensor, list[Tensor]]:
-    """Return the log-softmax; and the log of its sum of exponentials, the highest logit and its column: (chunk, 1)."""
-    log_probabilities = logits.log_softmax(1)
-    peak, best = logits.max(1, keepdim=True)
-    # float32 holds a token id exactly up to 16 million.
-    return log_probabilities, [peak - log_probabilities.gather(1, best), peak, best.to(peak.dtype)]
+def _logits(products: Tensor, shaping: Shaping, is_padding: Tensor | None) -> tuple[Tensor, Tensor | float]:
+    logits, slope = logits_and_slope(products, *shaping)
+    return logits if is_padding is None else logits.masked_fill_(is_padding, _NO_WORD), slope
+
+
+# Each of these kernels is kept small, so that the compiler stores no logit.
 
 
 @fusible
-def _statistics(
+def _reduce(products: Tensor, shaping: Shaping, is_padding: Tensor | None) -> Tensor:
+    """Return the log of the sum of exponentials, the highest logit and its column: (3, chunk, 1)."""
+    logits, _ = _logits(products, shaping, is_padding)
+    peak, best = logits.max(1, keepdim=True)
+    # float32 holds a token id exactly up to 16 million.
+    return torch.stack([peak + logits.sub_(peak).exp_().sum(1, keepdim=True).log(), peak, best.to(peak.dtype)])
+
+
+@fusible
+def _own_divergence(
     ours: Tensor,
     theirs: Tensor,
+    shapings: tuple[Shaping, Shaping],
     is_padding: Tensor | None,
-    columns: Tensor,
-    our_shaping: Shaping,
-    their_shaping: Shaping,
-    temperature: float,
+    log_totals: Tensor,
     is_reverse: bool,
 ) -> Tensor:
-    """Return what `_over_ranks` needs to know of this rank's words: (9, chunk, 1)."""
-    logits = logits_and_slope(ours, *our_shaping)[0]
-    student, of_student = _within_rank(_softened(logits, is_padding, temperature))
-    is_as_it_was = temperature == 1 and is_padding is None
-    of_label = [logits.gather(1, columns), of_student[0] if is_as_it_was else logits.logsumexp(1, keepdim=True)]
-    del logits
-    teacher, of_teacher = _within_rank(_softened(logits_and_slope(theirs, *their_shaping)[0], is_padding, temperature))
+    """Return the divergence within this rank's words, whose `log_totals` are given: (chunk, 1)."""
+    student = _logits(ours, shapings[0], is_padding)[0].sub_(log_totals[0])
+    teacher = _logits(theirs, shapings[1], is_padding)[0].sub_(log_totals[1])
     first, second = (student, teacher) if is_reverse else (teacher, student)
-    own_divergence = second.neg_().add_(first).mul_(first.exp_()).sum(1, keepdim=True)
-    return torch.stack([own_divergence, *of_label, *of_student, *of_teacher])
+    return second.neg_().add_(first).mul_(first.exp_()).sum(1, keepdim=True)
 
 
 def _over_ranks(own: Tensor, is_here: Tensor, options: HeadOptions, is_reverse: bool) -> tuple[Tensor, Tensor]:
@@ -146,20 +157,17 @@ def _over_ranks(own: Tensor, is_here: Tensor, options: HeadOptions, is_reverse: 
 def _overwrite_with_gradient(
     ours: Tensor,
     theirs: Tensor,
+    shapings: tuple[Shaping, Shaping],
     is_padding: Tensor | None,
     log_totals: Tensor,
+    is_reverse: bool,
     divergence: Tensor,
     factor: Tensor,
-    our_shaping: Shaping,
-    their_shaping: Shaping,
-    temperature: float,
-    is_reverse: bool,
 ) -> None:
     """With q the student's probability and p the teacher's, it is q - p; or in reverse, q * (log q/p - divergence)."""
-    logits, slope = logits_and_slope(ours, *our_shaping)
-    student = _softened(logits, is_padding, temperature).sub_(log_totals[0])
-    del logits
-    teacher = _softened(logits_and_slope(theirs, *their_shaping)[0], is_padding, temperature).sub_(log_totals[1])
+    student, slope = _logits(ours, shapings[0], is_padding)
+    student.sub_(log_totals[0])
+    teacher = _logits(theirs, shapings[1], is_padding)[0].sub_(log_totals[1])
     if is_reverse:
         gradient = teacher.neg_().add_(student).sub_(divergence).mul_(student.exp_())
     else:

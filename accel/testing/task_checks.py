@@ -95,7 +95,7 @@ def reward_model(bench: Bench) -> None:
     rows = []
     for _ in range(_STEP_ROWS + 2):
         prompt = draws.choices(range(3, WORDS), k=SHORTEST_SHARED_PREFIX + draws.randrange(4))
-        row = {}
+        row: Row = {}
         for side in ("chosen", "rejected"):
             tokens = prompt + draws.choices(range(3, WORDS), k=draws.randint(2, 6))
             row |= {f"{side}_tokens": tokens, f"{side}_mask": [1] * len(tokens)}
