@@ -21,6 +21,7 @@ from accel.common.ranks import Ranks
 from accel.testing import loop_checks, trainer_checks  # noqa: F401  (they fill CHECKS)
 from accel.testing.bench import CHECKS, Bench
 from accel.testing.task import build_model, expert_count
+from accel.testing.task_checks import TASK_CHECKS
 
 T = TypeVar("T")
 
@@ -77,7 +78,9 @@ def check_accelerator(
     Blueprint.parse(DdpAccelerator, name_or_config).build(world_size=num_processes, local_rank=0)
     if unknown := set(only or []) - CHECKS.keys():
         raise ConfigurationError(f"There is no check named {min(unknown)}. Choose from: {', '.join(CHECKS)}.")
-    names = [name for name in CHECKS if only is None or name in only]
+    # Cuts that are given by name are those of the suite's own model, which the tasks' checks don't use.
+    has_cuts = isinstance(name_or_config, Mapping) and name_or_config.keys() & {"split_points", "deployment"}
+    names = [name for name in CHECKS if (name in only if only is not None else not (has_cuts and name in TASK_CHECKS))]
     cluster: dict[str, Any] = {"device": device, "backend": backend, "timeout": timeout}
     faults: dict[str, str] = {}
     with tempfile.TemporaryDirectory(prefix="accel-check-") as folder:

@@ -2,7 +2,7 @@
 
 import importlib.util
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any
 
@@ -20,16 +20,17 @@ from accel.testing.task import SEED, SGD_OPTIONS, Row, expert_count, make_rows
 
 WORDS = 32
 _STEP_ROWS = 5
+TASK_CHECKS: set[str] = set()
 
 
 def task_check(function: Check) -> Check:
-    """Add a check that needs transformers. It doesn't run on cuts that are given by name: those are another model's."""
+    """Add a check that builds a transformers model, if that library is installed."""
+    TASK_CHECKS.add(function.__name__)
 
     @wraps(function)
     def run(bench: Bench) -> None:
-        if not (isinstance(bench.config, Mapping) and bench.config.keys() & {"split_points", "deployment"}):
-            with quietly():
-                function(bench)
+        with quietly():
+            function(bench)
 
     return check(run) if importlib.util.find_spec("transformers") else run
 
