@@ -220,6 +220,21 @@ def test_points_are_what_overrides_give_and_have_names_of_their_own(sweep):
     assert len({point.name for point in points}) == len(points) and "pw" not in json.dumps(points[-1].values)
 
 
+def test_a_runs_name_holds_no_folder_of_a_path(sweep):
+    grid = ["trainer.callbacks.0.what=/home/al/a.csv,/home/al/b/a.csv,'/home/al/my data/','C:\\\\al\\\\a.csv'"]
+    names = [point.name for point in read_grid("base.json", grid, ["trainer.callbacks=['mishap']"])]
+    assert len(set(names)) == 4
+    assert [name.rpartition("-")[0] for name in names] == ["what=a.csv", "what=a.csv", "what=my_data", "what=a.csv"]
+
+
+def test_a_fork_in_the_folder_is_no_point(sweep):
+    accel.train("base.json", "parent", {"trainer.max_steps": 1})
+    assert sweep(f"{LR}=0.5", "--job-script", "slurm", *SIZE)[0] == 0
+    accel.train("base.json", "grid/forked", {LR: 0.5}, fork_from="parent")
+    sweep(f"{LR}=0.5", "--report")
+    assert states() == {"lr=0.5": "new"}
+
+
 def test_a_setting_gains_nothing_by_losing_a_seed():
     scores = {("steady", 1): 0.5, ("steady", 2): 0.7, ("nan", 1): 0.9, ("nan", 2): None, ("\x1b[2J", 1): 0.8}
     runs = [

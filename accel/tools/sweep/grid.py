@@ -153,7 +153,9 @@ def _folder_name(values: dict[str, Any]) -> str:
 
 def _slug(text: str, longest: int) -> str:
     """Keep only what is safe in a path and a shell. If that loses anything, a digest tells the texts apart."""
-    slug = re.sub(r"[^A-Za-z0-9_.+-]+", "_", text).strip("_")[-longest:]
+    # Of a path only the last part, since a run's name goes into its model card.
+    names = re.sub(r'[^"]*[/\\](?=[^"/\\])', "", text)
+    slug = re.sub(r"[^A-Za-z0-9_.+-]+", "_", names).strip("_")[-longest:]
     return text if slug == text else f"{slug}-{_digest(text)}"
 
 

@@ -89,7 +89,8 @@ class Sweep:
         # A run is known by its config, so one from a grid with other keys is found under its earlier name.
         by_config = defaultdict(list)
         for run in stored.values():
-            by_config[self._identity(run.config)].append(run)
+            if run.record.fork is None:  # a fork's config doesn't tell how it was trained
+                by_config[self._identity(run.config)].append(run)
         matches = [self._match(point, by_config[self._identity(point.config.data)]) for point in points]
         taken = {run.folder.path.name for run in matches if run}
         self.members = [
@@ -157,6 +158,8 @@ class Sweep:
 
     def _new_member(self, point: Point, in_the_way: _StoredRun | None, taken: set[str]) -> Member:
         folder = RunFolder(self.path / point.name)
+        if in_the_way and in_the_way.record.fork:
+            raise ConfigurationError(f"{folder.path}: holds a fork, and so no point of a sweep. Move it elsewhere.")
         if in_the_way and (in_the_way.has_results or point.name in taken):
             changes = printable(some_of(self._changes(point, in_the_way)))
             raise ConfigurationError(f"{folder.path}: was trained before a change of {changes}. {_WAY_OUT}")
