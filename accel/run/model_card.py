@@ -203,13 +203,13 @@ class _Card:
 
     def _summary(self) -> Iterator[str]:
         base, commit = self._base()
-        start = "from random weights"
+        start = ""  # another kind of model may have read its first weights from anywhere
         if base:
             place = f"revision {_code(commit)}" if commit else "a local folder"
-            start = ("from" if self._model.get("pretrained", True) else f"{start}, in the shape of") + f" {_code(base)}"
-            start += f" ({place})"
+            relation = "from" if self._model.get("pretrained", True) else "from random weights, in the shape of"
+            start = f", {relation} {_code(base)} ({place})"
         kind = "A LoRA adapter" if self.is_adapter else "A model"
-        yield f"{kind} trained with accel for {self.step:,} steps, {start}."
+        yield f"{kind} trained with accel for {self.step:,} steps{start}."
         if weights := self.config["trainer"].get("initial_weights"):
             yield f"Its training began with the weights of {_code(_last_part(weights))}."
         if fork := self.record.fork:

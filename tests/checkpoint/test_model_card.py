@@ -124,6 +124,7 @@ def test_a_card_holds_no_secret_or_path_and_text_stays_text(tmp_path, export):
 
     card = export(tmp_path / "SECRET" / name)
     assert not [text for text in ("SECRET", "4711", str(tmp_path)) if text in card.content]
+    assert "random weights" not in card.text  # which nobody knows of a user's model
     assert "`a.jsonl`" in card.text and "| `model.settings.depth` | `3` |" in card.text
     shown = name.replace("\n", r"\n")
     assert card.data.model_name == shown and card.data.eval_results[0].dataset_name == f"{shown}.jsonl"
