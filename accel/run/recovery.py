@@ -104,7 +104,10 @@ def check_same_run(
         if steers and any(is_under(key, *_VALIDATING) for key in refused):
             sentences.append("Its learning rate follows the validation.")
         if any(is_under(key, "trainer.callbacks") for key in refused):
-            sentences.append("A callback may change only if its class sets `only_reports`.")
+            sentences.append(
+                "A callback can change the training. If yours doesn't, set `only_reports = True` in its class, "
+                "and import that class (--include-package) also to remove it."
+            )
         if folder.has_checkpoint():
             sentences.append(f"To go on under other settings, fork it into a new folder: -s NEW --from {folder.path}.")
         else:

@@ -5,12 +5,14 @@ import json
 import logging
 import os
 import uuid
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+import torch.distributed as dist
 
 from accel.cluster.job import Job
 from accel.cluster.layout import detect_layout
@@ -27,6 +29,7 @@ from accel.common.streams import open_closed_streams, tolerant_streams
 from accel.data.cached_reader import stored_state
 from accel.migrations.runs import read_run
 from accel.model import Model
+from accel.run import takeover
 from accel.run.auto_backend import set_up_as_chosen
 from accel.run.config import Config, ConfigSource, Experiment
 from accel.run.forks import Parent, check_same_parent, describe_fork, find_fork_point
@@ -104,7 +107,13 @@ def train(
     identity = json.dumps([request.config.data, folder.path.name])
     job_id = hashlib.sha256(identity.encode()).hexdigest()[:16]
     work = partial(_train_rank, request)
-    return run_job(work, experiment.cluster, node_rank, job_id, max_restarts=max_restarts, in_workers=in_workers)[0]
+    try:
+        return run_job(work, experiment.cluster, node_rank, job_id, max_restarts=max_restarts, in_workers=in_workers)[0]
+    except BaseException:
+        # Rank 0 may have been killed. But a launcher may start the job again, which then goes on with the new run.
+        if node_rank == 0 and detect_layout() is None and not dist.is_initialized():
+            takeover.undo(folder, has_lock=False)
+        raise
 
 
 def _train_rank(request: _Request, job: Job) -> dict[str, Any]:
@@ -187,7 +196,7 @@ def _train(request: _Request, job: Job, held: ExitStack) -> dict[str, Any]:
     ranks.barrier()
     ranks.on_first(lambda: folder.write_record(record))
 
-    metrics = trainer.train()
+    metrics = trainer.train(after_checks=lambda: ranks.on_first(lambda: takeover.commit(folder)))
     if test:
         wait_until_all_see(ranks, folder.best)
         ranks.together(lambda: load_best_weights(folder, trainer.model, trainer.wrapped))
@@ -195,7 +204,7 @@ def _train(request: _Request, job: Job, held: ExitStack) -> dict[str, Any]:
         for test_loader in test.values():
             test_loader.close()
         ranks.on_first(lambda: folder.write_metrics(metrics))
-    ranks.on_first(folder.mark_finished)
+    ranks.on_first(lambda: folder.update_record(is_finished=True))
     return metrics
 
 
@@ -208,7 +217,7 @@ def _take_over_folder(
     kept: KeptFiles,
     parent: Parent | None,
 ) -> None:
-    """Collective. Start writing to the folder. --force deletes only now, once data and model are valid on all ranks."""
+    """Collective. Start writing to the folder, now that data and model are valid on all ranks."""
     folder = RunFolder(request.folder)
     ranks = Ranks()
     if is_resumed:  # before the run's config and the model's files are written over
@@ -243,6 +252,7 @@ def _open_folder(
     # After a restart, the attempt before may still be dying.
     patience = min(job.timeout, 40) if job.restart_count or job.attempt.cause else 2
     held.enter_context(folder.locked(patience))
+    held.enter_context(_undoing_refused_start(folder))
 
     is_own_restart = _is_own_restart(folder, job)
     recover = request.recover or is_own_restart
@@ -253,7 +263,7 @@ def _open_folder(
         record = _resumed_record(request, folder, job, fingerprints)
     else:
         rows = experiment.global_batch_size(job.world_size)
-        record = RunRecord(global_batch_size=rows, model_files=[], defaults=Defaults.of(job.device))
+        record = RunRecord(global_batch_size=rows, model_files=[], defaults=Defaults.of(job.device), is_checked=False)
         if folder.record.exists():
             with request.config.naming_errors():
                 check_inputs_survive(request.config.data, folder)
@@ -277,6 +287,15 @@ def _open_folder(
         "has_weights": has_weights,
         "has_all_weights": has_weights and folder.has_checkpoint() and recorded_base(folder) is None,
     }
+
+
+@contextmanager
+def _undoing_refused_start(folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except ConfigurationError:
+        takeover.undo(folder, has_lock=True)
+        raise
 
 
 def _may_resume_fork(folder: RunFolder, request: _Request, job: Job) -> bool:
@@ -344,8 +363,7 @@ def _forget_unused_data(record: RunRecord, folder: RunFolder, fingerprints: dict
 
 def _begin(folder: RunFolder, config: Config, record: RunRecord, is_resumed: bool) -> None:
     with writing_to(folder.record):
-        if not is_resumed:
-            folder.clear()
+        takeover.make_way(folder, is_resumed)
         folder.write_record(record)
         write_json(folder.config, without_secrets(config.data))
 

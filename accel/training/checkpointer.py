@@ -328,7 +328,7 @@ class Saver:
     def restore(self) -> bool:
         """Collective. Load the newest readable checkpoint into the trainer. Return whether the run has one.
 
-        A fork without one loads its parent's, and saves at once, so that it no longer needs its parent.
+        A fork without one loads its parent's.
         """
         self.seed_generators()
         self.is_current = self.has_ended = False
@@ -336,15 +336,20 @@ class Saver:
         fork = self._lineage.fork_point
         if fork and not self._trainer.ranks.on_first(self._trainer.folder.has_checkpoint):
             checkpointer.load_from(fork.checkpoint, partial(self._load_fork, fork))
-            if checkpointer.is_enabled:
-                self.save()
-                checkpointer.wait()
             return True
         self._restored = checkpointer.restore(self._load)
         if self._restored:
             logger.info("Resumed from %s.", self._restored)
         self.is_current = self._restored is not None
         return self.is_current
+
+    def save_new_fork(self) -> None:
+        """Collective, after `restore`. Save a fork that has loaded its parent's checkpoint, so that it stands alone."""
+        trainer = self._trainer
+        if self._lineage.fork_point and self._restored is None and trainer.checkpointer.is_enabled:
+            self.save()
+            trainer.checkpointer.wait()
+            trainer.clock.lap()  # the first step's time starts here
 
     def rescore_best(self, validate: Callable[[], tuple[float, dict[str, Any]]] | None) -> None:
         """Collective, after `restore`. If the validation has changed, give the best weights their score under the new.

@@ -27,6 +27,8 @@ from accel.training.settings import Defaults
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 4
+ASIDE_NAME = ".before-start"
+"""The subfolder for what a start replaces, until it has passed its checks."""
 _LOCK_NAME = ".lock"
 _MAX_LOCK_BYTES = 300
 
@@ -114,6 +116,8 @@ class RunRecord(BaseModel):
     """Values for dotted keys of the config, which came with the initial weights, from files, or from a migration."""
     alone_above: int | None = None
     """The model's `alone_above`, as the trainer found it: longer rows get a microbatch to themselves."""
+    is_checked: bool = True
+    """False until the run has first passed its start-up checks. Till then, another may take its folder."""
     is_finished: bool = False
     """Whether its last start ran to the end of `config.json`, the test included."""
     fork: ForkRecord | None = None
@@ -190,8 +194,8 @@ class RunFolder:
         with writing_to(self.record):
             write_json(self.record, record.model_dump(mode="json"))
 
-    def mark_finished(self) -> None:
-        self.write_record(self.read_record().model_copy(update={"is_finished": True}))
+    def update_record(self, **fields: Any) -> None:
+        self.write_record(self.read_record().model_copy(update=fields))
 
     def add_model_files(self, record: RunRecord, save: Callable[[Path], None]) -> None:
         """Let the model write its files, and note in the record which they are."""
@@ -212,7 +216,7 @@ class RunFolder:
         if not (contents := self.contents()):
             return
         try:
-            self.read_record()
+            record = self.read_record()
         except ConfigurationError:
             if recover and self.record.is_file():
                 raise
@@ -220,7 +224,8 @@ class RunFolder:
                 f"{self.path}: is not an accel run, and holds {some_of((path.name for path in contents), 3)}. "
                 "It is left as it is; choose another folder."
             ) from None
-        if not (recover or force):
+        has_run = record.is_checked or self.has_weights() or (self.path / ASIDE_NAME).exists()
+        if has_run and not (recover or force):
             raise ConfigurationError(
                 f"{self.path}: already holds a run. Pass --recover to go on, or --force to start again."
             )
@@ -244,7 +249,13 @@ class RunFolder:
         outputs.delete_leftovers(self.path)
         with suppress(OSError):
             self.checkpoints.rmdir()
-        if others := [path.name for path in self.contents() if path != self.record]:
+
+    def warn_of_other_files(self) -> None:
+        """List what `clear` has left."""
+        ours = {self.record, self.path / ASIDE_NAME}
+        if self.checkpoints.is_dir() and os.listdir(self.checkpoints) == [ASIDE_NAME]:
+            ours.add(self.checkpoints)
+        if others := [path.name for path in self.contents() if path not in ours]:
             logger.warning("--force leaves what accel did not write in %s: %s.", self.path, some_of(others))
 
     @contextmanager

@@ -134,13 +134,18 @@ class GradientDescentTrainer:
         """Whether this rank has called `request_stop`."""
         return self._stop.is_wanted
 
-    def train(self) -> dict[str, Any]:
-        """Train, from the folder's newest checkpoint if it has one, and return the metrics."""
+    def train(self, after_checks: Callable[[], None] = lambda: None) -> dict[str, Any]:
+        """Train, from the folder's newest checkpoint if it has one, and return the metrics.
+
+        `after_checks` is called once the start-up checks have passed, before any weights are written.
+        """
         with stop_requests() as self._stop.signal, self._numerics():
             self._resume()
             try:
                 self.callbacks.notify("on_start")
                 self._check_validation_metric()
+                after_checks()
+                self._saver.save_new_fork()
                 self._saver.rescore_best(self._score if self.validation_data_loader else None)
                 self._validate_if_due()  # a signal may have cut it short
                 self._agree_on_next()

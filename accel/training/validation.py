@@ -83,7 +83,7 @@ class Validation:
     is_best: bool
 
 
-def score_of(metrics: Metrics, signed_names: list[str]) -> float:
+def score_of(metrics: Metrics, signed_names: list[str], way_out: str = "pass --recover") -> float:
     """Return the signed sum of the metrics; higher is better. A missing (`None`) or NaN value gives -inf."""
     score = 0.0
     for signed in signed_names:
@@ -91,7 +91,7 @@ def score_of(metrics: Metrics, signed_names: list[str]) -> float:
         if name not in metrics:
             raise ConfigurationError(
                 f"trainer.validation_metric: the model has no metric '{name}'.{did_you_mean(name, metrics)} "
-                f"It has: {', '.join(metrics)}. Correct it, and pass --recover."
+                f"It has: {', '.join(metrics)}. Correct it, and {way_out}."
             )
         if metrics[name] is None:
             return -math.inf
@@ -139,7 +139,7 @@ class Validator:
             if metrics is not None and names <= metrics.keys():
                 return
         if metrics is not None:
-            score_of(dict.fromkeys(metrics, 0.0), self._signed_names)
+            score_of(dict.fromkeys(metrics, 0.0), self._signed_names, "run the command again")
 
     def score_answers(self, loaders: Loaders, between_batches: Callable[[], None]) -> dict[str, Metrics]:
         """Return the scores of generated answers by set, if validation generates."""

@@ -70,6 +70,15 @@ def test_sets_are_logged_compared_and_fingerprinted(tmp_path, cli, caplog):
     assert accel.train(config, tmp_path / "run", "trainer.num_epochs=2", recover=True)["validation_code_rows"] == 4
 
 
+def test_a_misspelt_metric_is_corrected_with_no_flag(tmp_path):
+    config = with_sets(tmp_path, max_steps=1)
+    with pytest.raises(accel.ConfigurationError, match="run the command again"):
+        accel.train(config, tmp_path / "run", "trainer.validation_metric=-new_loss")
+    assert accel.train(config, tmp_path / "run", "trainer.validation_metric=-news_loss")["steps"] == 1
+    with pytest.raises(accel.ConfigurationError, match="already holds a run"):
+        accel.train(config, tmp_path / "run")
+
+
 @accel.Model.register("with_more_metrics")
 class WithMoreMetrics(TiedModel):
     def summarize(self, counts):

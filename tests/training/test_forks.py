@@ -374,7 +374,7 @@ def test_a_fork_that_cannot_be_is_refused_and_nothing_is_lost():
         (more, "loose", "new", {}, "lacks the run.json"),
         (more, "bare", "new", {}, "has no checkpoint"),
         (more, "damaged", "other", {"force": True}, "truncated.*another checkpoint"),
-        (more, "flipped", "new", {}, "is corrupt"),
+        (more, "flipped", "other", {"force": True}, "is corrupt"),
         (more, "parent", "notes", {"force": True}, "is not an accel run"),
         (more, "other", "fork", {"recover": True}, "is a fork of"),
         ({}, "parent", "other", {"force": True}, r"trainer\.num_epochs: leaves nothing to train"),
@@ -387,7 +387,8 @@ def test_a_fork_that_cannot_be_is_refused_and_nothing_is_lost():
             fork(config, changes, source, folder, **options)
     for name, files in before.items():
         now = contents(name)
-        assert now.keys() == files.keys() and all(now[path] == files[path] for path in now if path.name != ".lock")
+        assert now.keys() == files.keys()
+        assert all(now[path] == files[path] for path in now if path.is_file() and path.name != ".lock")
 
 
 # --recover.
@@ -417,6 +418,8 @@ def test_recover_takes_what_leaves_the_training_as_it_is(tmp_path):
     for change in {"trainer.optimizer.lr": 0.1}, {"data_loader.shuffle": True}, {"train_data_path": dev}:
         with pytest.raises(accel.ConfigurationError, match=rf"changes {next(iter(change))} \(.*--from run"):
             accel.train(config, "run", changes | change, recover=True)
+    with pytest.raises(accel.ConfigurationError, match="set `only_reports = True` in its class"):
+        accel.train(config, "run", changes | {"trainer.callbacks": ["track_epoch_callback"]}, recover=True)
 
 
 def test_recover_keeps_the_validation_that_a_schedule_follows(tmp_path):

@@ -14,9 +14,10 @@ from accel.checkpoint.state import StateReader
 from accel.checkpoint.tensors import TensorSource
 from accel.common.storage import outputs
 from accel.common.storage.files import sample_digest
+from accel.run import takeover
 from accel.testing.task import Reference, TiedModel, make_rows
 from accel.training.best_weights import BestScore, offer_best
-from accel.training.run_folder import RunFolder
+from accel.training.run_folder import ASIDE_NAME, RunFolder
 from tests.support import ROOT, ROWS, assert_as_one_process, checkpoints, logged, make_config, write_config, write_rows
 
 
@@ -75,6 +76,43 @@ def test_force_deletes_the_run_and_leaves_the_rest(tmp_path, cli):
         *("run.json", "config.json", "out.log", "steps.jsonl", "metrics.json", "best.safetensors", "extras/new"),
         *("checkpoints/step-00000001/manifest.json", "checkpoints/step-00000001/rank-00000.safetensors"),
     }
+
+
+@pytest.mark.parametrize(("flag", "processes"), [("force", 1), ("force", 2), ("recover", 1)])
+def test_a_start_that_fails_its_last_checks_leaves_the_run_as_it_was(tmp_path, run, flag, processes):
+    put(run, "notes.md", "wandb/old/log", "checkpoints/step-00000008/score")
+    (run / "checkpoints").rename(tmp_path / "other-disk")
+    (run / "checkpoints").symlink_to(tmp_path / "other-disk")
+
+    def files():
+        found = snapshot(run) | snapshot(tmp_path / "other-disk")
+        return {path: content for path, content in found.items() if flag == "force" or path.suffix != ".log"}
+
+    before = files()
+    config = json.loads((run / "config.json").read_text())
+    config["validation_data_path"] = write_rows(tmp_path / "dev.jsonl", ROWS)
+    changes = {"trainer.validation_metric": "+misspelt", "distributed.num_processes": processes}
+    with pytest.raises(accel.ConfigurationError, match="no metric 'misspelt'"):
+        accel.train(config, run, changes, **{flag: True})
+    assert files() == before and not list(tmp_path.rglob(ASIDE_NAME))
+
+
+def test_a_start_that_is_killed_costs_no_run(tmp_path, run, monkeypatch):
+    before = snapshot(run)
+    config = make_config(tmp_path, max_steps=1)
+    with monkeypatch.context() as killed:  # twice in the checks, with no chance to tidy up
+        killed.setattr(takeover, "undo", lambda *args, **kwargs: None)
+        killed.setattr(accel.GradientDescentTrainer, "_check_validation_metric", lambda self: 1 / 0)
+        for _ in range(2):
+            with pytest.raises(ZeroDivisionError):
+                accel.train(config, run, force=True)
+    other = shutil.copytree(run, tmp_path / "other")
+    with pytest.raises(accel.ConfigurationError, match="already holds a run"):
+        accel.train(config, run)
+    assert snapshot(run) == before
+
+    accel.train(config, other, recover=True)
+    assert checkpoints(other) == ["step-00000001"] and not list(tmp_path.rglob(ASIDE_NAME))
 
 
 def test_force_clears_a_run_of_version_1(tmp_path):
