@@ -32,7 +32,7 @@ PROMPTS = 2
 SAMPLES = 8
 NEW_TOKENS = 48
 PROMPT_TOKENS = (60, 300)
-TRL_ROWS_A_PASS = (2, 4, 8)
+TRL_ROWS_A_PASS = (1, 2, 4, 8)
 ROUNDS = 2
 """Of accel's steps at each length. TRL's fastest of all its ways counts against their mean."""
 
