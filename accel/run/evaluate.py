@@ -23,7 +23,7 @@ from accel.training.generation import (
     score_answers,
 )
 from accel.training.prepare import plan_steps
-from accel.training.settings import numerics
+from accel.training.settings import GenerationSettings, numerics
 from accel.training.steps import StepRunner
 from accel.training.throughput import Stopwatch
 from accel.training.validation import SetSums
@@ -54,6 +54,9 @@ def evaluate(
     sets = sets_of(check_value("data_path", data_path, DataSets))
     run = TrainedRun.open(serialization_dir, overrides, device, num_processes, accelerator)
     run = run.for_data(next(iter(sets.values())))
+    in_validation = run.config.parse().trainer.validation_generation
+    if max_new_tokens == DEFAULT_NEW_TOKENS and isinstance(in_validation, GenerationSettings):
+        max_new_tokens = in_validation.max_new_tokens or max_new_tokens  # so that the two scores can be compared
     return run.on_each_process(partial(_evaluate, sets, max_new_tokens if generate else None))
 
 

@@ -186,6 +186,15 @@ def test_a_resumed_run_goes_on_generating_and_its_test_data_are_scored(tmp_path)
     assert metrics["test_chrf"] == metrics["best_validation_a_chrf"]
 
 
+def test_a_baseline_has_the_room_for_answers_that_validation_has(tmp_path):
+    limited = {"validation_generation": {"max_new_tokens": 2}, "max_steps": 1}
+    config = chat_config(tmp_path, optimizer={"type": "sgd", "lr": 0}, **limited)
+    baseline = accel.evaluate(config, config["validation_data_path"], device=DEVICE, generate=True)
+    metrics = accel.train(config, tmp_path / "run")
+    assert baseline["chrf"] > 0
+    assert baseline == pytest.approx({name: metrics[f"validation_{name}"] for name in baseline}, abs=1e-5)
+
+
 def test_a_models_own_exact_match_needs_no_generation(tmp_path):
     config = make_config(tmp_path, model={"type": "with_more_metrics"}, max_steps=1, validation_metric="+exact_match")
     metrics = accel.train(config | {"validation_data_path": config["train_data_path"]}, tmp_path / "run")
