@@ -17,14 +17,19 @@ import unicodedata
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
+from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 import torch
+from pydantic import BaseModel
 
 from accel.common import devices
 from accel.common.config.registrable import Registrable
 from accel.common.errors import ConfigurationError, TrainingError, did_you_mean, some_of
 from accel.common.randomness import seeded
+from accel.common.storage.cache import file_digests
+from accel.common.storage.files import parse_record, read_json, write_json
+from accel.common.storage.kept_files import Copy
 from accel.data.rollouts import Group, TrainerState
 from accel.data.tokenizers import loading
 
@@ -32,6 +37,9 @@ logger = logging.getLogger(__name__)
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+FORMAT_VERSION = 1
+_RECORD = "reward_models.json"
+_MODEL_SUFFIXES = (".json", ".safetensors", ".bin", ".jinja", ".model", ".txt", ".tiktoken")
 _MOST_TOKENS_IN_PASS = 8192
 _OF_THE_READER = ("tokens", "prompt", "record", "place")
 
@@ -85,6 +93,8 @@ class RewardModel:
         self._folder = os.path.expanduser(folder)
         self._model: Any = None
         self._has_warned = False
+        if Path(self._folder, "run.json").is_file():
+            raise ConfigurationError(f"{folder} is a run. Export it with `accel consolidate`, and name the export.")
         with loading(self._folder) as transformers:
             config = transformers.AutoConfig.from_pretrained(self._folder)
             self._tokenizer = transformers.AutoTokenizer.from_pretrained(self._folder)
@@ -107,12 +117,16 @@ class RewardModel:
             model = transformers.AutoModelForSequenceClassification.from_config(config, dtype=dtype)
         return sum(weight.nbytes for weight in model.parameters())
 
+    def digests(self) -> dict[str, str]:
+        """Return the SHA-256 of each file that the model or its tokenizer may be loaded from, by its name."""
+        paths = sorted(path for path in Path(self._folder).glob("[!.]*") if path.suffix in _MODEL_SUFFIXES)
+        return {path.name: digest for path, digest in file_digests([*filter(Path.is_file, paths)]).items()}
+
     def load(self, device: torch.device) -> None:
-        if self._model is None:
-            dtype = torch.float32 if devices.is_host(device) else "auto"
-            with loading(self._folder) as transformers, seeded(0):
-                classifier = transformers.AutoModelForSequenceClassification
-                self._model = classifier.from_pretrained(self._folder, dtype=dtype).to(device).eval()
+        dtype = torch.float32 if devices.is_host(device) else "auto"
+        with loading(self._folder) as transformers, seeded(0):
+            classifier = transformers.AutoModelForSequenceClassification
+            self._model = classifier.from_pretrained(self._folder, dtype=dtype).to(device).eval()
 
     @torch.no_grad()
     def __call__(self, prompts: list[Any], completions: list[Any]) -> list[float]:
@@ -144,6 +158,31 @@ class RewardModel:
             )
         self._has_warned = True
         return ids[:1] + ids[1 - int(self._longest) :]  # an encoder reads its first token
+
+
+class RewardModelsRecord(BaseModel):
+    """What a run knows its reward models by. It keeps no copy of them."""
+
+    format_version: int = FORMAT_VERSION
+    files: dict[str, dict[str, str]]
+    """The `digests` of each, under its name in the config."""
+
+
+def pin_reward_models(models: Mapping[str, RewardModel], kept: Copy) -> None:
+    """Have a new run record the models' files, or refuse models whose files are not those that it has recorded."""
+    found = RewardModelsRecord(files={name: model.digests() for name, model in models.items()})
+    if kept.folder is None:
+        kept.promise(lambda folder: write_json(folder / _RECORD, found.model_dump()))
+        return
+    path = kept.folder / _RECORD
+    recorded = parse_record(RewardModelsRecord, read_json(path), path, "record of reward models", FORMAT_VERSION)
+    for name, now in found.files.items():
+        before = recorded.files.get(name, now)  # `evaluate` may be given a further one
+        if changed := [file for file in before | now if before.get(file) != now.get(file)]:
+            raise ConfigurationError(
+                f"{name} is not the reward model that this run began with: {some_of(changed, 3)} has changed. "
+                "Put the original back, or go on with this one in a fork: -s NEW --from RUN."
+            )
 
 
 def find_reward(name: str) -> Callable[..., Any]:

@@ -179,7 +179,7 @@ class Parent:
 
     def kept_files(self) -> KeptFiles:
         has_other_teacher = self.changes.keys() & {"model.teacher", "model.teacher_revision", "model.frozen_dtype"}
-        renewed = ("teacher",) if has_other_teacher else ()
+        renewed = ("rewards", "teacher") if has_other_teacher else ("rewards",)
         return KeptFiles(self.folder.path, True, has_all_weights=self.checkpoint.base is None, renewed=renewed)
 
     def copy_logs(self, folder: RunFolder) -> None:

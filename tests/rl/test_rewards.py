@@ -188,3 +188,23 @@ def test_a_reward_model_scores_as_in_transformers(base, tmp_path, template):
         text = tokenizer.apply_chat_template(chat, tokenize=False) if template else prompt + line["completion"]
         score = model(torch.tensor([tokenizer(text)["input_ids"]])).logits.item()
         assert line["reward"] == pytest.approx(2 * score, abs=1e-5)
+
+
+def test_a_changed_reward_model_is_refused_by_its_run_and_taken_by_a_fork(base, tmp_path):
+    kind = transformers.LlamaForSequenceClassification
+    judge = repeat.save_base(tmp_path / "judge.v1", kind, num_labels=1)
+    config, run, fork = make_config(base, tmp_path, {"rewards": {str(judge): 1}}), tmp_path / "run", tmp_path / "fork"
+    accel.train(config, run, {"trainer.max_steps": 1})
+    (judge / "README.md").write_text("This changes no score.")
+    accel.evaluate(run, config["train_data_path"])
+
+    other = kind.from_pretrained(judge)
+    other.score.weight.data.neg_()
+    other.save_pretrained(judge)
+    refusal = "judge.v1 is not the reward model that this run began with: .*model.safetensors"
+    with pytest.raises(accel.ConfigurationError, match=refusal):
+        accel.train(config, run, recover=True)
+    with pytest.raises(accel.ConfigurationError, match=refusal):
+        accel.evaluate(run, config["train_data_path"])
+    accel.train(config, fork, {"trainer.max_steps": 2}, fork_from=run)
+    assert accel.train(config, fork, recover=True)["training_reward"]

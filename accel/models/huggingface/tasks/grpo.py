@@ -18,6 +18,7 @@ from pydantic import Field, FiniteFloat, NonNegativeInt, PositiveInt
 
 from accel.common.config.blueprint import located
 from accel.common.errors import ConfigurationError
+from accel.common.storage.kept_files import Copy, next_copy
 from accel.data.collation import IGNORED_LABEL, Instance
 from accel.data.reader import DatasetReader
 from accel.data.rollouts import MEAN, Group, Rollout, Sample, TrainerState, row_of
@@ -25,7 +26,7 @@ from accel.models.huggingface.packing.interface import one_text_a_row
 from accel.models.huggingface.packing.passes import PackedPass
 from accel.models.huggingface.tasks.language_models import CausalLm
 from accel.models.huggingface.tasks.objective import StepModels
-from accel.models.rewards import RewardModel, find_reward, score_groups
+from accel.models.rewards import RewardModel, find_reward, pin_reward_models, score_groups
 
 LossType = Literal["dapo", "grpo", "dr_grpo"]
 Scaling = Literal["group", "batch", "none"]
@@ -93,6 +94,7 @@ class Grpo(CausalLm):
             scale_rewards=scale_rewards,
             masks_truncated=mask_truncated_completions,
             needs_tied=beta > 0,
+            kept=next_copy("rewards"),
         )
 
     def prepare(self, model: Any, reader: DatasetReader | None) -> None:
@@ -159,21 +161,26 @@ class RewardedRollout(Rollout):
     masks_truncated: bool
     needs_tied: bool
     """Whether a sample without an advantage has a gradient all the same."""
+    kept: Copy
+    """The run's record of its reward models."""
     _rewards: dict[str, Callable[..., Any]] = field(default_factory=dict, init=False)
+    _is_loaded: bool = field(default=False, init=False)
 
     def check(self) -> None:
         with located("model", "rewards"):
             self._rewards = self._rewards or {name: find_reward(name) for name in self.weights}
 
     def load(self, device: torch.device) -> None:
-        self.check()
-        for function in self._rewards.values():
-            if isinstance(function, RewardModel):
-                function.load(device)
+        if self._is_loaded or not (models := self._reward_models()):
+            return
+        with located("model", "rewards"):
+            pin_reward_models(models, self.kept)
+            for model in models.values():
+                model.load(device)
+        self._is_loaded = True
 
     def scoring_bytes(self, is_on_host: bool) -> int:
-        self.check()
-        return sum(each.nbytes(is_on_host) for each in self._rewards.values() if isinstance(each, RewardModel))
+        return sum(model.nbytes(is_on_host) for model in self._reward_models().values())
 
     def score(self, groups: Sequence[Group], reader: Any, state: TrainerState, seed: int) -> list[Any]:
         return score_groups(self._rewards, groups, reader, state, seed)
@@ -222,6 +229,10 @@ class RewardedRollout(Rollout):
                 name: value for name, value in _column(group.scores["columns"], number).items() if name not in line
             }
         return lines
+
+    def _reward_models(self) -> dict[str, RewardModel]:
+        self.check()
+        return {name: each for name, each in self._rewards.items() if isinstance(each, RewardModel)}
 
     def _totals(self, group: Group) -> list[float | None]:
         """Return each sample's weighted sum over the rewards that have an opinion, or `None` if none has."""
