@@ -97,6 +97,8 @@ class Decoder:
     """Of a wave. More rows gain little speed, and each has logits."""
     token_bytes = 1
     """Of the keys and values of one token."""
+    unused_prefixes: tuple[str, ...] = ()
+    """No pass uses the parameters whose names start so, such as a teacher's. They need not be gathered."""
 
     def __init__(self, device: torch.device, stop_tokens: Sequence[int], longest_input: int | None) -> None:
         self.device = device
@@ -219,6 +221,11 @@ class Decoder:
     def step(self, tokens: Tensor) -> Forward:
         """Add a token to each row, (rows,), and return the pass that gives the logits after those."""
         raise NotImplementedError
+
+
+def check_new_tokens(max_new_tokens: int) -> None:
+    if not isinstance(max_new_tokens, int) or max_new_tokens < 1:
+        raise ConfigurationError(f"max_new_tokens must be a whole number above 0, not {max_new_tokens!r}.")
 
 
 def check_requests(requests: Sequence[Request]) -> None:

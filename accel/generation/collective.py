@@ -24,13 +24,14 @@ from accel.common.randomness import seeded
 from accel.common.ranks import Ranks
 from accel.costs.generation import gathers_whole
 from accel.costs.memory import least_usable_memory
-from accel.decoding.decoder import Decoder, Forward, RunPass, check_requests, run_here
+from accel.decoding.decoder import Decoder, Forward, RunPass, check_new_tokens, check_requests, run_here
 from accel.decoding.sampling import GREEDY, Completion, Request, Sampling
 from accel.model import Model
 from accel.parallel.lockstep import Lockstep
 from accel.parallel.rank_mesh import Group
 from accel.parallel.sharded_model import ShardedWrappedModel
 from accel.parallel.wrapped_model import DdpWrappedModel
+from accel.transforms.module_state import overridden
 
 Samples = list[list[Completion]]
 
@@ -58,15 +59,13 @@ def generate(
     ranks = Ranks()
     ranks.together(partial(_check, model, requests, max_new_tokens, sampling))
     longest = max((len(request.tokens) for request in requests), default=0)
-    fits = wrapped.is_sharded and _fits_whole(wrapped) and not keep_sharded
-    lengths, all_fit = ranks.table([longest, fits]).unbind(1)
-    if not lengths.any():
+    if not (longest := int(ranks.table([longest]).max())):
         return []
 
-    decoder = None if _has_own_generate(model) else model.decoder(wrapped.device, int(lengths.max()) + max_new_tokens)
+    decoder = None if _has_own_generate(model) else model.decoder(wrapped.device, longest + max_new_tokens)
     call = _Call(model, decoder, max_new_tokens, sampling, max_cached_tokens)
     with _leaving_training_unchanged(wrapped):
-        if not wrapped.is_sharded or all_fit.all():
+        if not wrapped.is_sharded or not ranks.any(not _fits_whole(wrapped, call) or keep_sharded):
             return _on_whole_model(wrapped, call, requests)
         trial = _trial_request(requests)
         with wrapped.autocast():
@@ -91,6 +90,10 @@ class _Call:
     sampling: Sampling
     max_cached_tokens: int | None
 
+    @property
+    def unused_prefixes(self) -> tuple[str, ...]:
+        return self.decoder.unused_prefixes if self.decoder else ()
+
     def run(self, requests: Sequence[Request], run_pass: RunPass = run_here) -> Samples:
         if self.decoder is None:
             return _by_own_generate(self.model, requests, self.max_new_tokens)
@@ -102,8 +105,7 @@ class _Call:
 
 
 def _check(model: Any, requests: Sequence[Request], max_new_tokens: int, sampling: Sampling) -> None:
-    if not isinstance(max_new_tokens, int) or max_new_tokens < 1:
-        raise ConfigurationError(f"max_new_tokens must be a whole number above 0, not {max_new_tokens!r}.")
+    check_new_tokens(max_new_tokens)
     if not hasattr(model, "generate"):
         raise ConfigurationError(f"generate needs an accel.Model, and was given a {type(model).__name__}.")
     if _has_own_generate(model) and not sampling.is_greedy:
@@ -136,15 +138,20 @@ def _leaving_training_unchanged(wrapped: DdpWrappedModel) -> Iterator[None]:
 # A whole model.
 
 
-def _fits_whole(wrapped: DdpWrappedModel) -> bool:
+def _fits_whole(wrapped: DdpWrappedModel, call: _Call) -> bool:
     """Collective. Ranks that share a device would each gather a copy."""
-    weights = sum(info.numel * info.dtype.itemsize for info in wrapped.catalog().tensors.values())
+    used = [info for name, info in wrapped.catalog().tensors.items() if not name.startswith(call.unused_prefixes)]
+    weights = sum(info.numel * info.dtype.itemsize for info in used)
     return gathers_whole(weights, least_usable_memory(wrapped.device))
 
 
 def _on_whole_model(wrapped: DdpWrappedModel, call: _Call, requests: Sequence[Request]) -> Samples:
     peers = _peers(wrapped) if wrapped.mesh.ranks_with_same_rows > 1 else None
-    with wrapped.whole_model() if wrapped.is_sharded else nullcontext(), _casting_once(wrapped):
+    with (
+        overridden({(wrapped, "ungathered_prefixes"): call.unused_prefixes}),
+        wrapped.whole_model() if wrapped.is_sharded else nullcontext(),
+        _casting_once(wrapped),
+    ):
         own = call.run(requests[peers.rank :: peers.size] if peers else requests)
     if peers is None:
         return own

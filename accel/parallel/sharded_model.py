@@ -49,6 +49,8 @@ class ShardedWrappedModel(DdpWrappedModel):
     """A subclass runs the model and implements `parameter_shards`; state, checkpoints and clipping follow from that."""
 
     microbatch_overhead = GATHERING_OVERHEAD
+    ungathered_prefixes: tuple[str, ...] = ()
+    """`whole_model` gives no values to the parameters whose names start so."""
 
     def __init__(
         self, model: nn.Module, outline: ModelOutline, local_rank: int | None = None, world_size: int | None = None
@@ -129,14 +131,12 @@ class ShardedWrappedModel(DdpWrappedModel):
 
     def _unsharded(self, with_values: bool) -> AbstractContextManager[nn.Module]:
         originals = self.outline.parameters
-        wanted = {name: info for name, info in self.catalog().tensors.items() if name in originals}
+        infos = {name: info for name, info in self.catalog().tensors.items() if name in originals}
+        tensors = {name: torch.empty(info.shape, dtype=info.dtype, device=devices.META) for name, info in infos.items()}
         if with_values:
+            wanted = {name: info for name, info in infos.items() if not name.startswith(self.ungathered_prefixes)}
             owned = [Piece(shard.name, shard.region, shard.view()) for shard in self.parameter_shards() if shard.owned]
-            tensors = {name: tensor.to(self.device) for name, tensor in gather_tensors(wanted, owned)}
-        else:
-            tensors = {
-                name: torch.empty(info.shape, dtype=info.dtype, device=devices.META) for name, info in wanted.items()
-            }
+            tensors |= {name: tensor.to(self.device) for name, tensor in gather_tensors(wanted, owned)}
         parameters = {name: nn.Parameter(tensor, originals[name].requires_grad) for name, tensor in tensors.items()}
         return self.outline.snapshot.restored(parameters)
 

@@ -13,12 +13,12 @@ from accel.common.flops import FlopsPerToken
 from accel.common.ranks import Ranks
 from accel.data.loader import DataLoader
 from accel.data.sources.corpus import AnyDataPath, DataSets, sets_of
+from accel.decoding.decoder import check_new_tokens
 from accel.run.config import ConfigSource
 from accel.run.trained import Backend, TrainedModel, TrainedRun, first_with_targets, leave_if_signalled
 from accel.training.generation import (
     DEFAULT_NEW_TOKENS,
     ReferenceSet,
-    check_new_tokens,
     import_sacrebleu,
     score_answers,
 )

@@ -25,6 +25,7 @@ from accel.data.cached_reader import files_for
 from accel.data.queries import Answerer, Queries, answer_all
 from accel.data.reader import Prompt
 from accel.data.sources.corpus import Corpus
+from accel.decoding.decoder import check_new_tokens
 from accel.decoding.sampling import Sampling
 from accel.models.huggingface.model import HuggingfaceModel
 from accel.run.answers import ForwardAnswerer, as_json
@@ -34,7 +35,6 @@ from accel.training.generation import (
     ANSWERS_AT_ONCE,
     DEFAULT_NEW_TOKENS,
     TextGenerator,
-    check_new_tokens,
     new_token_limit,
     read_queries,
 )

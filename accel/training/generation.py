@@ -13,6 +13,7 @@ from accel.common.ranks import Ranks
 from accel.data.queries import Queries, answer_all
 from accel.data.reader import DatasetReader, Prompt, Query
 from accel.data.sources.corpus import UNNAMED
+from accel.decoding.decoder import check_new_tokens
 from accel.decoding.sampling import GREEDY, Completion, Request, Sampling
 from accel.generation import generate
 from accel.model import Model
@@ -27,11 +28,6 @@ ANSWERS_AT_ONCE = 32
 TEXT_METRICS = ("exact_match", "bleu", "chrf")
 
 _MIN_DEFAULT_LIMIT = 1024
-
-
-def check_new_tokens(max_new_tokens: int) -> None:
-    if not isinstance(max_new_tokens, int) or max_new_tokens < 1:
-        raise ConfigurationError(f"max_new_tokens must be a whole number above 0, not {max_new_tokens!r}.")
 
 
 def new_token_limit(max_new_tokens: int, reader: Any, longest_reference: int = 0) -> int:

@@ -9,6 +9,7 @@ import torch
 from accel.common.ranks import Ranks
 from accel.decoding.sampling import Request, Sampling
 from accel.generation import generate
+from accel.parallel.state.shards import gather_tensors
 from accel.parallel.wrapped_model import DdpWrappedModel
 from tests.groups import RankGroup
 from tests.mesh.jobs import TEXTS, Job, saved
@@ -81,6 +82,25 @@ def check(job, folder, backend, lends_weights=False):
 )
 def test_a_layout_draws_the_samples_of_a_whole_model(job, folder, case, backend):
     check(case, folder, backend)
+
+
+@on_two.tests({name: {"backend": name} for name in ("torch_fsdp", "fairscale_fsdp")})
+def test_a_reference_is_neither_gathered_nor_counted(job, folder, backend):
+    Ranks().on_first(lambda: str(saved(folder, "llama")))
+    case = Job("llama", {"task": "preference"})
+    wrapped = case.make_trainer(folder, folder / "run", backend).wrapped
+    expected = generate(whole_copy(case, folder, wrapped), REQUESTS, 6, SAMPLING)
+    tensors = wrapped.catalog().tensors
+    policy = {name: info for name, info in tensors.items() if name.startswith("pretrained.")}
+    memory = 5 * sum(info.numel * info.dtype.itemsize for info in policy.values())  # too little for both
+    with (
+        patch("accel.generation.collective.least_usable_memory", lambda device: memory),
+        patch("accel.parallel.sharded_model.gather_tensors", wraps=gather_tensors) as gather,
+    ):
+        assert_same(generate(wrapped, REQUESTS, 6, SAMPLING), expected)
+    assert gather.call_args.args[0] == policy != tensors
+    with wrapped.whole_model() as model:
+        assert not any(weight.is_meta for weight in model.parameters())
 
 
 @on_two.tests({"shards": {"backend": "torch_fsdp"}, "stages": {"backend": STAGES}})

@@ -158,7 +158,7 @@ class HuggingfaceModel(Model):
 
         self.pretrained = adopt(model, accelerator, self._frozen, unread, is_mapped=reads_weights).train()
         self.reference = adopt(copy, accelerator, self._frozen, unread, is_mapped=reads_weights) if needs_copy else None
-        self._teacher: Teacher | None = None
+        self._loaded_teacher: Teacher | None = None
         if isinstance(self.objective, Distillation) and self.objective.teacher_name:
             name, commit = self.objective.teacher_name, self.objective.teacher_revision
             with located("teacher"):
@@ -201,7 +201,7 @@ class HuggingfaceModel(Model):
         batch = {name: value for name, value in given.items() if value is not None}
         self.objective.refuse_unknown_fields(batch)
         models = StepModels(self.pretrained, self._as_reference)
-        if self._teacher:
+        if self._loaded_teacher:
             its_pass = self._packer.read(packed, self.teacher, of_teacher=True)
             models = replace(models, teacher=self.teacher, teacher_pass=its_pass)
         return self.objective.step(models, batch, self._packer.read(packed, self.pretrained))
@@ -240,6 +240,11 @@ class HuggingfaceModel(Model):
     def decoder(self, device: torch.device, longest: int) -> Decoder:
         if not self.objective.generates or not self.pretrained.can_generate():
             raise ConfigurationError(f"model: this one, for the task '{self.task}', does not generate text.")
+        decoder = self._choose_decoder(device, longest)
+        decoder.unused_prefixes = tuple(f"{name}." for name in self._models() if name != "pretrained")
+        return decoder
+
+    def _choose_decoder(self, device: torch.device, longest: int) -> Decoder:
         model = self.pretrained
         if generation.own_loop_is_wrong(model):
             return super().decoder(device, longest)
@@ -287,7 +292,7 @@ class HuggingfaceModel(Model):
         return {f"{prefix}.{name}": style for prefix, plan in plans.items() for name, style in plan.items()}
 
     def tensor_parallel_counts(self) -> dict[str, int]:
-        theirs = configuration.counts_of(self.teacher) if self._teacher else {}
+        theirs = configuration.counts_of(self.teacher) if self._loaded_teacher else {}
         return configuration.counts_of(self.pretrained) | {f"{noun} of the teacher": theirs[noun] for noun in theirs}
 
     def trial_batch(self, batch: dict[str, Any]) -> dict[str, Any]:
@@ -302,8 +307,9 @@ class HuggingfaceModel(Model):
             self._describe()
 
     def hold_frozen(self) -> None:
+        teacher = self._loaded_teacher
         for name, model in self._models().items():
-            if storage := self._teacher.storage if self._teacher and name == "teacher" else self._frozen:
+            if storage := teacher.storage if teacher and name == "teacher" else self._frozen:
                 hold_frozen(model, storage)
 
     def describe_base(self) -> Base | None:
@@ -328,11 +334,12 @@ class HuggingfaceModel(Model):
 
     def _models(self) -> dict[str, Any]:
         """Return the transformers models by their attributes' names, the one that trains first."""
-        models = {"pretrained": self.pretrained, "reference": self.reference, "teacher": self._teacher and self.teacher}
+        teacher = self.teacher if self._loaded_teacher else None
+        models = {"pretrained": self.pretrained, "reference": self.reference, "teacher": teacher}
         return {name: model for name, model in models.items() if model is not None}
 
     def _adopt_teacher(self, teacher: Teacher, accelerator: DdpAccelerator) -> None:
-        self._teacher = teacher
+        self._loaded_teacher = teacher
         self._packer.add_teacher(teacher.model, teacher.task)
         self.teacher = adopt(teacher.model, accelerator, teacher.storage, teacher.unread, teacher.is_mapped)
         self.unsaved_prefixes = ("teacher.",)
