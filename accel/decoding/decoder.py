@@ -29,6 +29,7 @@ _CACHE_SHARE = 0.125
 _MOST_CACHE_ON_HOST = 2**30
 _CHEAP_PADDING = 64
 """This many tokens of padding cost less than one more pass."""
+_FAILED_WAVE = "accel_failed_wave"
 
 
 @dataclass
@@ -126,7 +127,11 @@ class Decoder:
         waiting = sorted((row for rows in samples for row in rows if row.budget), key=lambda row: -len(row.prompt))
         with self.running():
             for wave in self.waves(waiting, max_cached_tokens):
-                self.complete(wave, sampling, run_pass, most_prefilled)
+                try:
+                    self.complete(wave, sampling, run_pass, most_prefilled)
+                except Exception as error:
+                    vars(error)[_FAILED_WAVE] = len(wave), _cached_tokens(wave)
+                    raise
         return [
             [rows[sample % len(rows)].completion() for sample in range(request.samples)]
             for request, rows in zip(requests, samples, strict=True)
@@ -151,9 +156,7 @@ class Decoder:
         """
 
         def fits(wave: list[Row]) -> bool:
-            prompt_tokens = len({row.request for row in wave}) * len(wave[0].prompt)
-            tokens = prompt_tokens + len(wave) * max(row.budget for row in wave)
-            return len(wave) == 1 or (len(wave) <= self.most_rows and tokens <= max_cached_tokens)
+            return len(wave) == 1 or (len(wave) <= self.most_rows and _cached_tokens(wave) <= max_cached_tokens)
 
         wave: list[Row] = []
         for group in _by_request(rows):
@@ -236,6 +239,16 @@ def check_requests(requests: Sequence[Request]) -> None:
             raise ConfigurationError(
                 f"generate: prompt {number} asks for {request.samples} samples. Ask for one or more."
             )
+
+
+def wave_at_failure(error: BaseException) -> tuple[int, int] | None:
+    """Return the rows and the cached tokens of the wave that raised `error`, or `None` if no wave did."""
+    return vars(error).get(_FAILED_WAVE)
+
+
+def _cached_tokens(wave: Sequence[Row]) -> int:
+    prompt_tokens = len({row.request for row in wave}) * len(wave[0].prompt)
+    return prompt_tokens + len(wave) * max(row.budget for row in wave)
 
 
 def _by_request(rows: Sequence[Row]) -> list[list[Row]]:

@@ -2,7 +2,8 @@
 
 A step's examples and gradient don't depend on how it is cut into microbatches, so the remedy is a lower limit on their
 tokens. One process just repeats the step. Several ranks can't, since the others wait in the pass's collectives: the one
-that failed writes the new limit into the run's record, and raises `PassTooLarge` to have all of them restarted.
+that failed writes the new limit into the run's record, and raises `PassTooLarge` to have all of them restarted. The same
+holds for the waves in which a step's samples are generated.
 """
 
 import gc
@@ -25,6 +26,8 @@ from accel.data.collation import Instance
 from accel.data.loader import DataLoader, Step
 from accel.data.microbatches import keys_at_failure
 from accel.data.order import ExampleKey
+from accel.data.rollouts import TrainerState
+from accel.decoding.decoder import wave_at_failure
 from accel.training.run_folder import RunFolder
 from accel.training.steps import Outcome, StepRunner
 
@@ -42,6 +45,8 @@ class Lessons(BaseModel):
 
     max_tokens: dict[Phase, int] = {}
     """Validation has a limit of its own, since it keeps no activations."""
+    wave_tokens: int | None = None
+    """The limit on the KV cache of the samples that are generated together."""
     tried: list[str] = []
     """The passes that can't be split, and have failed once. Memory may have been short only for a moment."""
     step: int | None = None
@@ -96,16 +101,52 @@ class MemoryGuard:
                     raise
                 keys, rows = _suspect(runner, loader, step, failed)
                 self.lessons.step = number
-                place = f"step {number}" if phase == "training" else f"the validation after step {number}"
                 reason = runner.reason_for_one_microbatch()
-                lesson = self._learn(loader, phase, rows, place, error, keys, reason)
-            if rewind is None:
-                raise self._restart(lesson)
-            gc.collect()  # the failed pass's graph, which the error has kept until now
-            rewind()
-            logger.warning("Repeating a step, since %s", lesson)
+                lesson = self._learn(loader, phase, rows, _place(phase, number), error, keys, reason)
+            self._rewind_or_restart(rewind, lesson)
             loader.redistribute()
             step = loader.planned_again(step)
+
+    def roll_out(self, runner: StepRunner, step: Step, state: TrainerState, phase: Phase) -> Step:
+        """Return a step of prompts with batches of their samples, and halve a wave of those that doesn't fit."""
+        if not step.groups:
+            return step
+        while True:
+            runner.rollouts.memory_limit = self.lessons.wave_tokens
+            rewind = runner.rewinder_after_failure()
+            try:
+                return runner.rollouts.roll_out(step, state, is_training=phase == "training")
+            except Exception as error:
+                wave = wave_at_failure(error)
+                if wave is None or not devices.memory_failure(error):
+                    raise
+                self.lessons.step = number = state.global_step + (phase == "training")
+                lesson = self._learn_from_wave(*wave, _place(phase, number), error)
+            self._rewind_or_restart(rewind, lesson)
+
+    def _rewind_or_restart(self, rewind: Callable[[], None] | None, lesson: str) -> None:
+        if rewind is None:
+            raise self._restart(lesson)
+        gc.collect()  # the failed pass's graph or cache, which the error has kept until now
+        rewind()
+        logger.warning("Repeating a step, since %s", lesson)
+
+    def _learn_from_wave(self, rows: int, tokens: int, place: str, error: Exception) -> str:
+        """Like `_learn`, for a wave of generation that would have cached `tokens`."""
+        event = _event(place, f"a wave of {counted(rows, 'sample')} and {counted(tokens, 'token')}", error)
+        if rows > 1:
+            self.lessons.wave_tokens = tokens // 2
+            remedy = f"Waves of samples now keep to {counted(tokens // 2, 'token')}."
+        elif (name := f"a sample in {place}") not in self.lessons.tried:
+            self.lessons.tried.append(name)
+            remedy = "It can't be split, so it is tried once more."
+        else:
+            raise DataError(
+                f"model: a sample does not fit in memory even alone: {event} "
+                "Lower model.max_new_tokens, shorten the prompts, or use more devices."
+            ) from None
+        self._store()
+        return f"{event} {remedy}"
 
     def _learn(
         self,
@@ -119,9 +160,7 @@ class MemoryGuard:
     ) -> str:
         """Note what to do about a pass over `rows` that failed, and describe that. Raises if nothing is left to try."""
         tokens = loader.tokens_of(rows)
-        summary = textwrap.shorten(traceback.format_exception_only(devices.memory_failure(error))[0], 160)
-        size = f"{counted(len(rows), 'row')} and {counted(tokens, 'token')}"
-        event = f"rank {Ranks().rank} ran out of memory in {place}, in a pass of {size} ({summary})."
+        event = _event(place, f"a pass of {counted(len(rows), 'row')} and {counted(tokens, 'token')}", error)
         name = f"example {keys[0].place + 1} of the epoch in {place}" if keys else "the longest example"
 
         if len(rows) > 1 and not reason_to_stay_whole and loader.max_tokens != 1:
@@ -154,6 +193,15 @@ class MemoryGuard:
         if _DECISION in (self._decisions or {}):
             return PassTooLarge(lesson)
         return TrainingError(f"{lesson} Only `accel train` restarts for that: lower data_loader.max_tokens yourself.")
+
+
+def _place(phase: Phase, number: int) -> str:
+    return f"step {number}" if phase == "training" else f"the validation after step {number}"
+
+
+def _event(place: str, work: str, error: Exception) -> str:
+    summary = textwrap.shorten(traceback.format_exception_only(devices.memory_failure(error))[0], 160)
+    return f"rank {Ranks().rank} ran out of memory in {place}, in {work} ({summary})."
 
 
 def _is_from_pass(error: BaseException) -> bool:

@@ -34,6 +34,8 @@ class Rollouts:
         self._clock = clock
         self._seed = seed
         self._ranks = Ranks()
+        self.memory_limit: int | None = None
+        """A bound on the cached tokens of a wave, since a larger one has run out of memory."""
         self._kept: dict[str, Any] | None = None
         """The samples and scores that the next step trains on again, as JSON, with a digest of their `prompts`."""
         if model.rollout:
@@ -93,6 +95,7 @@ class Rollouts:
         ]
         sampling = Sampling(rollout.temperature, rollout.top_p, rollout.top_k, self._seed)
         cached = wave_tokens(loader.settings.batch_size, loader.max_tokens, loader.longest_length())
+        cached = min(cached, self.memory_limit or cached)
         completions = generate(wrapped, requests, rollout.max_new_tokens, sampling, max_cached_tokens=cached)
         if wrapped.mesh.index("stages", "context", "tensor"):  # another rank has the same to report
             return self._gathered([], len(groups))

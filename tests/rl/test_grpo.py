@@ -8,6 +8,7 @@ import torch
 import transformers
 
 import accel
+from accel.models.huggingface.generation import CachingDecoder
 from accel.models.huggingface.model import HuggingfaceModel
 from accel.run.config import Config
 from tests.rl import repeat
@@ -176,6 +177,26 @@ def test_a_pass_that_runs_out_of_memory_is_repeated_on_the_same_samples(base, tm
     assert json.loads((tmp_path / "run" / "run.json").read_text())["decisions"]["out_of_memory"]["max_tokens"]
     assert sampled_steps(tmp_path / "run") == sampled_steps(tmp_path / "roomy")
     torch.testing.assert_close(weights(tmp_path / "run"), weights(tmp_path / "roomy"))
+
+
+@pytest.mark.parametrize("backend", ["torch", "torch_fsdp"], ids=["in place", "by a restart"])
+def test_a_wave_that_runs_out_of_memory_is_halved(base, tmp_path, monkeypatch, backend):
+    accel.train(make_config(base, tmp_path), tmp_path / "roomy")
+    step, most_rows = CachingDecoder.step, 5
+
+    def within_memory(decoder, tokens):
+        if len(tokens) > most_rows:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return step(decoder, tokens)
+
+    monkeypatch.setattr(CachingDecoder, "step", within_memory)
+    accel.train(make_config(base, tmp_path, backend=backend), tmp_path / "run")
+    assert json.loads((tmp_path / "run" / "run.json").read_text())["decisions"]["out_of_memory"]["wave_tokens"]
+    assert sampled_steps(tmp_path / "run") == sampled_steps(tmp_path / "roomy")
+    torch.testing.assert_close(weights(tmp_path / "run"), weights(tmp_path / "roomy"))
+    most_rows = 0
+    with pytest.raises(accel.DataError, match="a sample does not fit in memory even alone"):
+        accel.train(make_config(base, tmp_path), tmp_path / "hopeless")
 
 
 def test_the_logs_and_the_commands_of_a_run(base, tmp_path, cli):
