@@ -68,6 +68,8 @@ class Generation:
     """The size of autocast's copy of a trainable weight, which stays from token to token, over the weight's own."""
     scoring_bytes: int
     """Of the reward models, which every rank holds whole throughout."""
+    unused_bytes: int
+    """Of a teacher or a reference, which are not gathered to generate."""
     device_memory: float
     """The usable bytes of a device, or of a host."""
 

@@ -369,14 +369,19 @@ class RankCosts:
     def _is_divided(self) -> bool:
         return self._layout.gathers_units or self._layout.size > self._layout.replicas
 
+    @property
+    def _generating_bytes(self) -> float:
+        """The size of the weights that generation uses."""
+        assert self._work.generation is not None
+        return float(self._work.by_layer.nbytes.sum() - self._work.generation.unused_bytes)
+
     @cached_property
     def _generates_whole(self) -> bool:
         """Whether each rank generates alone, with all weights."""
         generation, hardware = self._work.generation, self._situation.hardware
         assert generation is not None
         sharing_ranks = 1 if hardware.rates.is_accelerator else min(hardware.network.ranks_per_host, self._layout.size)
-        weights = self._work.by_layer.nbytes.sum()
-        return not self._is_divided or gathers_whole(weights, generation.device_memory / sharing_ranks)
+        return not self._is_divided or gathers_whole(self._generating_bytes, generation.device_memory / sharing_ranks)
 
     @cached_property
     def _wave(self) -> Wave:
@@ -390,7 +395,7 @@ class RankCosts:
         assert work.generation is not None
         passing = work.wave_bytes(self._wave)
         if self._generates_whole:
-            weights = work.by_layer.nbytes.sum() * self._is_divided
+            weights = self._generating_bytes * self._is_divided
             casts = work.by_layer.trainable_bytes.sum() * work.generation.cast_share
             return float(weights + casts + self._wave.cache + passing)
         blocks = self.gathered * work.is_block
@@ -415,7 +420,7 @@ class RankCosts:
         seconds[1] += self._rates.seconds(nbytes=wave.cache / np.max(parts) / 2 + 2 * wave.sampler)
         if self._generates_whole:
             everyone = self._situation.hardware.network.ring(self._layout.size // self._layout.replicas)
-            gathering = everyone.seconds("gather", self._work.by_layer.nbytes.sum(), self._work.by_layer.tensors.sum())
+            gathering = everyone.seconds("gather", self._generating_bytes, self._work.by_layer.tensors.sum())
             return float(wave.count * passes @ seconds + gathering)
         seconds += self._exchange_seconds(tokens)[0].sum(1)
         seconds += self.sharding_seconds("gather").sum() * self._layout.gathers_units

@@ -306,6 +306,7 @@ def _generation_of(model: Model, options: TrainingOptions, is_on_host: bool) -> 
     prompts = [loader.order.longest()] if loader.order.longest() else next(loader.order.samples(loader.prompts_in_step))
     decoder = model.decoder(devices.HOST if is_on_host else devices.GPU, longest + 1)
     tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
+    unused = [weight for name, weight in model.named_parameters() if name.startswith(decoder.unused_prefixes)]
     words = max((table.num_embeddings for table in tables), default=0)
     memory = _USUAL_DEVICE_MEMORY * USABLE_SHARE
     if is_on_host or devices.accelerator_type():
@@ -323,6 +324,7 @@ def _generation_of(model: Model, options: TrainingOptions, is_on_host: bool) -> 
         sampler_bytes=words * torch.float32.itemsize * _COPIES_OF_LOGITS * (1 + (rollout.top_p < 1)),
         cast_share=0.5 if options.amp_dtype else 0.0,
         scoring_bytes=rollout.scoring_bytes(is_on_host),
+        unused_bytes=sum(weight.nbytes for weight in unused),
         device_memory=memory,
     )
 
