@@ -51,7 +51,9 @@ def test_no_wave_is_larger_than_the_planned_one(lengths, samples, new_tokens, li
     decoder = Decoder(HOST, (), None)
     decoder.most_rows = 20
     sizes = {"prompts": len(lengths), "samples": samples, "prompt_tokens": max(lengths), "new_tokens": new_tokens}
-    unused = dict.fromkeys(["heads", "sampler_bytes", "cast_share", "scoring_bytes", "unused_bytes", "device_memory"], 0)
+    unused = dict.fromkeys(
+        ["heads", "sampler_bytes", "cast_share", "scoring_bytes", "unused_bytes", "device_memory"], 0
+    )
     planned = Generation(**sizes, **unused, most_rows=20, shares_prompts=True, token_bytes=1).wave(1, limit)
 
     prompts = enumerate(sorted(lengths, reverse=True))

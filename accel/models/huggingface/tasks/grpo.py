@@ -20,11 +20,10 @@ from accel.common.config.blueprint import located
 from accel.common.errors import ConfigurationError
 from accel.common.storage.kept_files import Copy, next_copy
 from accel.data.collation import IGNORED_LABEL, Instance
-from accel.data.reader import DatasetReader
 from accel.data.rollouts import MEAN, Group, Rollout, Sample, TrainerState, row_of
 from accel.models.huggingface.packing.interface import one_text_a_row
-from accel.models.huggingface.packing.passes import PackedPass
-from accel.models.huggingface.tasks.language_models import CausalLm
+from accel.models.huggingface.packing.passes import PackedPass, Text
+from accel.models.huggingface.tasks.language_models import TextScoring
 from accel.models.huggingface.tasks.objective import StepModels
 from accel.models.rewards import RewardModel, find_reward, pin_reward_models, score_groups
 
@@ -40,7 +39,7 @@ _LOGGED = frozenset({
 })  # fmt: skip
 
 
-class Grpo(CausalLm):
+class Grpo(TextScoring):
     """Reinforcement learning by GRPO: `num_generations` samples of each prompt, of which the better are made likelier.
 
     `rewards` maps names to weights; a name is registered by `accel.reward`, or is a reward model's folder. Samples have
@@ -55,7 +54,7 @@ class Grpo(CausalLm):
     name = "grpo"
     reader_names = ("prompts",)
     fields = ("tokens", "labels", "advantage", "scale")
-    optional_fields = (*CausalLm.optional_fields, "is_reused", "sampled_log_probs")
+    optional_fields = (*TextScoring.optional_fields, "is_reused", "sampled_log_probs")
     validation_metric = "+reward"
 
     def __init__(
@@ -97,13 +96,6 @@ class Grpo(CausalLm):
             kept=next_copy("rewards"),
         )
 
-    def prepare(self, model: Any, reader: DatasetReader | None) -> None:
-        super().prepare(model, reader)
-        if self._has_auxiliary_loss:
-            raise ConfigurationError(
-                "the task 'grpo' has no auxiliary loss. Turn it off in `config`, as with `output_router_logits: false`."
-            )
-
     def loss_weight(self, batch: dict[str, Any]) -> float:
         return len(batch["tokens"])
 
@@ -113,10 +105,12 @@ class Grpo(CausalLm):
             return super().step(models, batch, packed)
         packed = replace(packed or PackedPass(), temperature=self.rollout.temperature)
         is_target = batch["labels"] != IGNORED_LABEL  # (rows, length), as are the log-probabilities and the losses
-        if self.beta:  # it goes first, so that its logits are freed before the policy's are made
-            with models.reference() as model:
-                reference = self._log_probs(model, batch, packed)
-        policy = self._log_probs(models.policy, batch, packed)
+        text = Text(batch["tokens"], labels=batch["labels"])
+        with one_text_a_row(is_target.device):
+            if self.beta:  # it goes first, so that its logits are freed before the policy's are made
+                with models.reference() as model:
+                    reference = self._log_probabilities(model, text, packed)
+            policy = self._log_probabilities(models.policy, text, packed)
 
         def mean_of(values: torch.Tensor) -> torch.Tensor:
             return torch.stack([(values.detach() * is_target).sum(), is_target.sum()])
@@ -139,15 +133,6 @@ class Grpo(CausalLm):
 
     def summarize(self, counts: dict[str, Any]) -> dict[str, float]:
         return self.rollout.summarize(counts)
-
-    def _log_probs(self, model: Any, batch: dict[str, torch.Tensor], packed: PackedPass) -> torch.Tensor:
-        """Return the log-probability of each target, and 0 elsewhere: (rows, length)."""
-        labels = batch["labels"]
-        with one_text_a_row(labels.device):
-            nll = packed.score(model, self.inputs(batch["tokens"], None, None), labels).nll
-        if packed.targets is not None:
-            nll = nll.new_zeros(labels.numel()).index_copy(0, packed.targets, nll)
-        return -nll.view(labels.shape)
 
 
 # From samples to rewards, advantages and rows. All of it is on the host, and in float64.

@@ -338,6 +338,27 @@ class CausalLm(_TokenPrediction):
         return self._balanced(nll, counts, {"decoder": sums})
 
 
+class TextScoring(CausalLm):
+    """The base of the tasks whose loss is made of each target's log-probability, such as DPO and GRPO."""
+
+    def prepare(self, model: Any, reader: DatasetReader | None) -> None:
+        super().prepare(model, reader)
+        if self._has_auxiliary_loss:
+            raise ConfigurationError(
+                f"the task '{self.name}' has no auxiliary loss. "
+                "Turn it off in `config`, as with `output_router_logits: false`."
+            )
+
+    def _log_probabilities(self, model: Any, text: Text, packed: PackedPass | None) -> torch.Tensor:
+        """Return the log-probability of each target, and 0 elsewhere: (rows, length)."""
+        assert text.labels is not None
+        packed = packed or PackedPass()
+        nll = packed.score(model, self.inputs(text.tokens, None, None), text.labels).nll
+        if packed.targets is not None:
+            nll = nll.new_zeros(text.labels.numel()).index_copy(0, packed.targets, nll)
+        return -nll.view(text.labels.shape)
+
+
 def _check_shifted(tokens: torch.Tensor, labels: torch.Tensor) -> None:
     is_target = labels != IGNORED_LABEL
     if not torch.equal(labels[is_target], tokens[is_target]):

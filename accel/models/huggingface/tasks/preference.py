@@ -11,19 +11,18 @@ import torch
 import torch.nn.functional as F
 from pydantic import PositiveFloat
 
-from accel.common.errors import ConfigurationError
 from accel.data.collation import IGNORED_LABEL
 from accel.data.reader import DatasetReader
 from accel.models.huggingface import configuration
 from accel.models.huggingface.packing.interface import one_text_a_row
 from accel.models.huggingface.packing.passes import PackedPass, Text
 from accel.models.huggingface.tasks.classifiers import Regression
-from accel.models.huggingface.tasks.language_models import CausalLm
+from accel.models.huggingface.tasks.language_models import TextScoring
 from accel.models.huggingface.tasks.objective import StepModels
 from accel.parallel.dropout.places import TokenPlaces, placed
 
 
-class Preference(CausalLm):
+class Preference(TextScoring):
     """Direct preference optimisation (DPO). `beta` scales the rewards, and so holds the model near its start.
 
     A row is a pair. Each side is a whole text, whose shifted labels mark the answer.
@@ -38,14 +37,6 @@ class Preference(CausalLm):
     def __init__(self, beta: PositiveFloat = 0.1) -> None:
         super().__init__()
         self.beta = beta
-
-    def prepare(self, model: Any, reader: DatasetReader | None) -> None:
-        super().prepare(model, reader)
-        if self._has_auxiliary_loss:
-            raise ConfigurationError(
-                "the task 'preference' has no auxiliary loss. "
-                "Turn it off in `config`, as with `output_router_logits: false`."
-            )
 
     def loss_weight(self, batch: dict[str, Any]) -> float:
         return len(batch["chosen_tokens"])
@@ -78,15 +69,6 @@ class Preference(CausalLm):
 
     def summarize(self, counts: dict[str, Any]) -> dict[str, float]:
         return _pair_metrics(counts)
-
-    def _log_probabilities(self, model: Any, text: Text, packed: PackedPass | None) -> torch.Tensor:
-        """Return the log-probability of each target, and 0 elsewhere: (rows, length)."""
-        assert text.labels is not None
-        packed = packed or PackedPass()
-        nll = packed.score(model, self.inputs(text.tokens, None, None), text.labels).nll
-        if packed.targets is not None:
-            nll = nll.new_zeros(text.labels.numel()).index_copy(0, packed.targets, nll)
-        return -nll.view(text.labels.shape)
 
 
 class Reward(Regression):
