@@ -129,8 +129,9 @@ class RewardModel:
             self._model = classifier.from_pretrained(self._folder, dtype=dtype).to(device).eval()
 
     @torch.no_grad()
-    def __call__(self, prompts: list[Any], completions: list[Any]) -> list[float]:
-        rows = [torch.tensor(self._encode(*pair)) for pair in zip(prompts, completions, strict=True)]
+    def __call__(self, prompts: list[Any], completions: list[Any], system: list[Any] | None = None) -> list[float]:
+        samples = zip(prompts, completions, system or [None] * len(prompts), strict=True)
+        rows = [torch.tensor(self._encode(*sample)) for sample in samples]
         # Without a padding token, transformers can't tell where a row ends.
         size = 1 if self._pad_id is None else max(_MOST_TOKENS_IN_PASS // max(map(len, rows)), 1)
         scores = []
@@ -140,11 +141,13 @@ class RewardModel:
             scores.append(self._model(input_ids=tokens, attention_mask=mask).logits[:, 0])
         return torch.cat(scores).float().tolist()
 
-    def _encode(self, prompt: Any, completion: Any) -> list[int]:
+    def _encode(self, prompt: Any, completion: Any, system: Any) -> list[int]:
         has_template = bool(self._tokenizer.chat_template)
         if isinstance(prompt, str) and has_template:
             prompt, completion = [{"role": "user", "content": prompt}], [{"role": "assistant", "content": completion}]
         if has_template:
+            if isinstance(system, str) and system.strip() and prompt[0]["role"] != "system":  # as the policy saw it
+                prompt = [{"role": "system", "content": system}, *prompt]
             text = self._tokenizer.apply_chat_template(prompt + completion, tokenize=False)
         else:
             is_text = isinstance(prompt, str)

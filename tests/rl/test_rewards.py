@@ -179,12 +179,15 @@ def test_a_bad_config_is_refused_before_the_folder_is_used(base, tmp_path, model
 def test_a_reward_model_scores_as_in_transformers(base, tmp_path, template):
     kind = transformers.LlamaForSequenceClassification
     judge = repeat.save_base(tmp_path / "judge", kind, template, num_labels=1, pad_token_id=0 if template else None)
-    accel.train(make_config(base, tmp_path, {"rewards": {str(judge): 2}}, max_steps=1), tmp_path / "run")
+    records = [RECORDS[0] | {"system": "quietly"}, *RECORDS[1:]]
+    config = make_config(base, tmp_path, {"rewards": {str(judge): 2}}, records=records, max_steps=1)
+    accel.train(config, tmp_path / "run")
 
     model, tokenizer = kind.from_pretrained(judge), repeat.make_tokenizer(template)
     for line in lines_of(tmp_path / "run" / "samples.jsonl"):
         prompt = RECORDS[line["record"]]["prompt"]
         chat = [{"role": "user", "content": prompt}, {"role": "assistant", "content": line["completion"]}]
+        chat = chat if line["record"] else [{"role": "system", "content": "quietly"}, *chat]
         text = tokenizer.apply_chat_template(chat, tokenize=False) if template else prompt + line["completion"]
         score = model(torch.tensor([tokenizer(text)["input_ids"]])).logits.item()
         assert line["reward"] == pytest.approx(2 * score, abs=1e-5)
