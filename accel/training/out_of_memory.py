@@ -2,8 +2,8 @@
 
 A step's examples and gradient don't depend on how it is cut into microbatches, so the remedy is a lower limit on their
 tokens. One process just repeats the step. Several ranks can't, since the others wait in the pass's collectives: the one
-that failed writes the new limit into the run's record, and raises `PassTooLarge` to have all of them restarted. The same
-holds for the waves in which a step's samples are generated.
+that failed writes the new limit into the run's record, and raises `PassTooLarge` to have all of them restarted. The
+same holds for the waves in which a step's samples are generated.
 """
 
 import gc

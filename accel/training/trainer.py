@@ -272,7 +272,7 @@ class GradientDescentTrainer:
 
     def _train_step(self, step: Step) -> None:
         self._profiler.before_step()
-        step = self._rolled_out(step, is_training=True)
+        step = self._rolled_out(step, "training")
         self._expert_load.before_step()
         if not self.wrapped.model.training:  # it has been evaluated since the last step
             self._modes.train(self.wrapped.model)
@@ -294,16 +294,17 @@ class GradientDescentTrainer:
 
     def _evaluated_steps(self, loader: DataLoader) -> Iterator[tuple[Step, Outcome]]:
         for step in loader.steps():
-            step = self._rolled_out(step, is_training=False)
+            step = self._rolled_out(step, "validation")
             yield self._within_memory(self._runner.evaluate, loader, step, "validation", self.progress.step)
 
-    def _rolled_out(self, step: Step, is_training: bool) -> Step:
+    def _rolled_out(self, step: Step, phase: Phase) -> Step:
         """Sample first, if the model trains on its own samples: a step that is repeated for memory then keeps them."""
         epoch = self.progress.epoch + self.progress.step_in_epoch / (self.data_loader.steps_per_epoch or math.inf)
+        state = TrainerState(self.progress.step, self.total_steps, epoch)
         try:
-            return self.rollouts.roll_out(step, TrainerState(self.progress.step, self.total_steps, epoch), is_training)
+            return self._memory.roll_out(self._runner, step, state, phase)
         except AccelError:
-            self.checkpointer.wait()  # the run goes on from it, once the reward is corrected
+            self.checkpointer.wait()  # the run goes on from it, after a restart or once the reward is corrected
             raise
 
     def _within_memory(
