@@ -42,6 +42,7 @@ class Model(torch.nn.Module, Registrable):
         "initializer": "initialise in the constructor, or set `trainer.initial_weights`.",
     }
 
+    # A name here hides a subclass's submodule of that name, so a new one must not be a common word, such as `decoder`.
     stop_tokens: Sequence[int] = ()
     """`generate` ends a text at any of these."""
     longest_input: int | None = None
@@ -50,9 +51,9 @@ class Model(torch.nn.Module, Registrable):
     """The parts of packing that `pack_microbatch` uses in training. The loader's load balancing depends on it."""
     alone_above: int | None = None
     """A row of more tokens than this gets a microbatch to itself, and no padding. The trainer finds that out."""
-    rollout: Rollout | None = None
+    on_policy_rollout: Rollout | None = None
     """For a model that trains on its own samples of the reader's prompts: how they are drawn, and made into rows."""
-    validation_metric = "-loss"
+    default_validation_metric = "-loss"
     """The trainer's `validation_metric`, unless that is set."""
     unsaved_prefixes: tuple[str, ...] = ()
     """Checkpoints leave out the frozen tensors whose names start so. The constructor must load and check those."""
@@ -98,11 +99,11 @@ class Model(torch.nn.Module, Registrable):
         `stop_tokens` add to its own. By default, `forward(tokens=...)` must give the `logits` of the token after each.
         """
         device = next((parameter.device for parameter in self.parameters()), HOST)
-        decoder = self.decoder(device, max(map(len, prompts), default=0) + max_new_tokens)
+        decoder = self.generation_decoder(device, max(map(len, prompts), default=0) + max_new_tokens)
         requests = [Request(prompt, stop_tokens=stop_tokens) for prompt in prompts]
         return [samples[0].answer for samples in decoder.generate(requests, max_new_tokens, GREEDY)]
 
-    def decoder(self, device: torch.device, longest: int) -> Decoder:
+    def generation_decoder(self, device: torch.device, longest: int) -> Decoder:
         """Return what runs the model's passes in generation, for texts that grow to at most `longest` tokens."""
         return RerunningDecoder(self, device)
 

@@ -62,7 +62,7 @@ def generate(
     if not (longest := int(ranks.table([longest]).max())):
         return []
 
-    decoder = None if _has_own_generate(model) else model.decoder(wrapped.device, longest + max_new_tokens)
+    decoder = None if _has_own_generate(model) else model.generation_decoder(wrapped.device, longest + max_new_tokens)
     call = _Call(model, decoder, max_new_tokens, sampling, max_cached_tokens)
     with _leaving_training_unchanged(wrapped):
         if not wrapped.is_sharded or not ranks.any(not _fits_whole(wrapped, call) or keep_sharded):

@@ -299,12 +299,12 @@ def count_workload(
 
 def _generation_of(model: Model, options: TrainingOptions, is_on_host: bool) -> Generation | None:
     """Describe what a step generates, if the model trains on its own samples."""
-    rollout, loader = model.rollout, options.loader
+    rollout, loader = model.on_policy_rollout, options.loader
     if rollout is None or loader is None or not loader.prompts_in_step:
         return None
     longest = loader.longest_length()
     prompts = [loader.order.longest()] if loader.order.longest() else next(loader.order.samples(loader.prompts_in_step))
-    decoder = model.decoder(devices.HOST if is_on_host else devices.GPU, longest + 1)
+    decoder = model.generation_decoder(devices.HOST if is_on_host else devices.GPU, longest + 1)
     tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
     unused = [weight for name, weight in model.named_parameters() if name.startswith(decoder.unused_prefixes)]
     words = max((table.num_embeddings for table in tables), default=0)

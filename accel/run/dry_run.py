@@ -201,7 +201,7 @@ def describe_plan(
 
 
 def _describe_samples(plan: PlannedRun) -> str:
-    if (rollout := plan.model.rollout) is None:
+    if (rollout := plan.model.on_policy_rollout) is None:
         return ""
     prompts = counted(plan.loader.prompts_in_step or 1, "prompt")
     return f" ({prompts} x {counted(rollout.samples, 'sample')} of up to {rollout.max_new_tokens:,} tokens)"

@@ -65,7 +65,7 @@ def _evaluate(sets: Mapping[str, AnyDataPath], max_new_tokens: int | None, train
     with trained.run.config.naming_errors():
         # The steps are those of one process, however many share them.
         step_size = trained.run.record.global_batch_size
-        goes_by_steps = trained.model.has_step_loss or trained.model.rollout is not None
+        goes_by_steps = trained.model.has_step_loss or trained.model.on_policy_rollout is not None
         loaders = trained.experiment.evaluation_loaders(
             trained.reader, sets, 1, step_size, Ranks(), whole=True, has_step_loss=goes_by_steps
         )

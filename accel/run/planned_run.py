@@ -131,8 +131,8 @@ class PlannedRun:
         experiment = replace(experiment, trainer=trainer).with_defaults(Defaults.of(target.planned))
         model = build_for_planning(experiment, loader.reader, allocate)
         adapt(model, experiment.trainer)
-        if model.rollout:
-            model.rollout.check()
+        if model.on_policy_rollout:
+            model.on_policy_rollout.check()
         plan_steps(model, accelerator, experiment.trainer, loader)
         example = find_example(model, loader, world_size)
         model.settle_packing(example, target.planned, experiment.trainer.has_portable_dropout(target.planned))

@@ -163,16 +163,16 @@ def _train(request: _Request, job: Job, held: ExitStack) -> dict[str, Any]:
             world_size=job.world_size,
             global_batch_size=record.global_batch_size,
             ranks=ranks,
-            has_step_loss=model.has_step_loss or model.rollout is not None,
+            has_step_loss=model.has_step_loss or model.on_policy_rollout is not None,
         )
-        if model.rollout:  # before the folder is touched, and before the free memory is measured
-            ranks.together(partial(model.rollout.load, job.device))
+        if model.on_policy_rollout:  # before the folder is touched, and before the free memory is measured
+            ranks.together(partial(model.on_policy_rollout.load, job.device))
         validation = evaluation_loaders(chosen.validation_data_path)
         test = evaluation_loaders(chosen.test_data_path, whole=True) if chosen.evaluate_on_test else {}
         if not has_begun:
             record.reader_state = stored_state(reader)
             if parent:
-                iterations = model.rollout.iterations if model.rollout else 1
+                iterations = model.on_policy_rollout.iterations if model.on_policy_rollout else 1
                 fork_point = parent.fork_point(experiment, record, loader, iterations, request.allow_changed_data)
             _take_over_folder(request, job, record, model, opened["is_resumed"], kept, parent)
             has_begun = True

@@ -154,7 +154,7 @@ class TrainedModel:
 
 def first_with_targets(model: Model, loader: DataLoader) -> Batch:
     """Return the first batch that has targets, or else the very first. It is the same on every rank."""
-    loader.roll_out(model.rollout, model.longest_input, is_training=False)
+    loader.roll_out(model.on_policy_rollout, model.longest_input, is_training=False)
     first = next(loader.samples(), {})
     if first:
         check_fields(model, loader, first)

@@ -26,7 +26,7 @@ from accel.training.throughput import Stopwatch
 
 
 class Rollouts:
-    """Does nothing for a model without a `rollout`. `roll_out` is collective, and the rest local."""
+    """Does nothing for a model without an `on_policy_rollout`. `roll_out` is collective, and the rest local."""
 
     def __init__(self, model: Model, wrapped: DdpWrappedModel, clock: Stopwatch, seed: int) -> None:
         self._model = model
@@ -38,14 +38,14 @@ class Rollouts:
         """A bound on the cached tokens of a wave, since a larger one has run out of memory."""
         self._kept: dict[str, Any] | None = None
         """The samples and scores that the next step trains on again, as JSON, with a digest of their `prompts`."""
-        if model.rollout:
-            model.rollout.check()
+        if model.on_policy_rollout:
+            model.on_policy_rollout.check()
 
     def roll_out(
         self, step: Step, state: TrainerState | None = None, is_training: bool = False, keeps_all: bool = False
     ) -> Step:
         """Return a step of prompts with batches of their samples. Any other step stays as it is."""
-        rollout, loader = self._model.rollout, step.loader
+        rollout, loader = self._model.on_policy_rollout, step.loader
         if rollout is None or loader is None:
             return step
         prompts = _digest(step.groups)
@@ -69,7 +69,7 @@ class Rollouts:
 
     def sample_lines(self, step: Step, number: int) -> list[dict[str, Any]]:
         """Return the lines of `samples.jsonl` for optimizer step `number`."""
-        rollout = self._model.rollout
+        rollout = self._model.on_policy_rollout
         if not rollout or not rollout.samples_every or number % rollout.samples_every:
             return []
         return [{"step": number, **line} for group in step.groups for line in rollout.describe(group)]
@@ -83,7 +83,7 @@ class Rollouts:
 
     def _sample(self, groups: Sequence[Group], loader: DataLoader) -> list[Any]:
         """Return the fields of each group's `Sample`s, on every rank."""
-        rollout, wrapped = self._model.rollout, self._wrapped
+        rollout, wrapped = self._model.on_policy_rollout, self._wrapped
         reader: Any = loader.reader
         assert rollout is not None
         by_length = sorted(range(len(groups)), key=lambda index: len(groups[index].prompt["tokens"]))
@@ -109,7 +109,7 @@ class Rollouts:
 
     def _score(self, groups: Sequence[Group], reader: Any, state: TrainerState) -> list[Any]:
         """Return each group's scores, on every rank. An error on one rank is raised on all."""
-        rollout, device = self._model.rollout, self._wrapped.device
+        rollout, device = self._model.on_policy_rollout, self._wrapped.device
         assert rollout is not None
         own = range(self._ranks.rank, len(groups), self._ranks.size)
 

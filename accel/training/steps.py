@@ -95,7 +95,7 @@ class Outcome:
 
 def find_example(model: Model, loader: DataLoader, ranks: int = 1) -> dict[str, Any]:
     """Return the first batch that has targets. It is the same on every rank, and sized for one of `ranks` ranks."""
-    loader.roll_out(model.rollout, model.longest_input, is_training=True)
+    loader.roll_out(model.on_policy_rollout, model.longest_input, is_training=True)
     for batch in loader.samples(ranks):
         check_fields(model, loader, batch)
         if model.loss_weight(batch) > 0:
@@ -147,7 +147,7 @@ class StepRunner:
         is_on_device = not devices.is_host(wrapped.device)
         overhead = overhead_on(wrapped.device, wrapped.microbatch_overhead, flops_per_token, wrapped.options.amp_dtype)
         stays_together = self._whole.wants_one_microbatch
-        loader.roll_out(self._model.rollout, self._model.longest_input, is_training=False)
+        loader.roll_out(self._model.on_policy_rollout, self._model.longest_input, is_training=False)
         if loader.alone_above is None:
             loader.alone_above = self._model.alone_above
         loader.distribute(

@@ -70,7 +70,7 @@ class GradientDescentTrainer:
         self.accelerator = ddp_accelerator or DdpAccelerator.from_config({})
         settings = resolve_settings(settings or TrainerSettings(), self.accelerator)
         self.settings = settings = replace(
-            settings, validation_metric=settings.validation_metric or model.validation_metric
+            settings, validation_metric=settings.validation_metric or model.default_validation_metric
         )
         if settings.validate_every_num_batches and not validation_data_loader:
             raise SectionError(("trainer", "validate_every_num_batches"), "needs a validation_data_path.")

@@ -75,7 +75,7 @@ def test_an_architecture_generates_as_transformers_does(tmp_path, monkeypatch, n
     architecture = (CACHED | OTHERS)[name]
     model = build(architecture, tmp_path).train()
     model.pretrained.generation_config.update(do_sample=True, repetition_penalty=5.0)
-    assert isinstance(model.decoder(torch.device("cpu"), 20), CachingDecoder) == (name in CACHED)
+    assert isinstance(model.generation_decoder(torch.device("cpu"), 20), CachingDecoder) == (name in CACHED)
 
     wrapped = DdpWrappedModel(model)
     greedy = generate(wrapped, [Request(prompt) for prompt in PROMPTS], 8)
@@ -186,3 +186,30 @@ def test_what_cannot_be_generated_is_refused(llama, tmp_path):
         generate(DdpWrappedModel(llama), REQUESTS, 0)
     with pytest.raises(accel.ConfigurationError, match="does not generate text"):
         build(Architecture("bert", "sequence_classification"), tmp_path).generate(PROMPTS, 8)
+
+
+class WithCommonNames(accel.Model):
+    """Its members have the names that a user's model is likely to have."""
+
+    task = "causal_lm"
+
+    def __init__(self):
+        super().__init__()
+        self.encoder = torch.nn.Embedding(jobs.WORDS, 8)
+        self.decoder = torch.nn.Linear(8, jobs.WORDS)
+        self.validation_metric = torch.nn.CrossEntropyLoss()
+
+    def rollout(self, tokens):
+        return self.decoder(self.encoder(tokens))
+
+    def forward(self, tokens, labels=None):
+        logits = self.rollout(tokens)
+        return {"logits": logits} if labels is None else {"loss": self.validation_metric(logits.mT, labels)}
+
+
+def test_a_users_model_keeps_the_common_names_for_itself(tmp_path):
+    model = WithCommonNames()
+    loader = accel.DataLoader(jobs.TextsReader(model.task), __file__, accel.LoaderSettings(global_batch_size=5))
+    trainer = accel.GradientDescentTrainer(model, loader, tmp_path, accel.TrainerSettings(max_steps=1))
+    trainer.train()
+    assert_as_a_plain_pass(model, REQUESTS, generate(trainer.wrapped, REQUESTS, 4, SAMPLING), 4)

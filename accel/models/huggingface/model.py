@@ -94,10 +94,11 @@ class HuggingfaceModel(Model):
         super().__init__()
         self.task = task
         self.objective = build_task(task, **task_options)
-        self.rollout = self.objective.rollout
-        self.validation_metric = self.objective.validation_metric
+        self.on_policy_rollout = self.objective.rollout
+        self.default_validation_metric = self.objective.default_validation_metric
         # With dropout, the policy would differ from its reference at the start, and from what has drawn its samples.
-        if dropout is None and (self.objective.needs_reference or self.rollout or not self.objective.keeps_own_dropout):
+        needs_same_passes = self.objective.needs_reference or self.objective.rollout
+        if dropout is None and (needs_same_passes or not self.objective.keeps_own_dropout):
             dropout = 0.0
         rate = None if dropout == "own" else dropout
         accelerator = ddp_accelerator or DdpAccelerator()
@@ -237,7 +238,7 @@ class HuggingfaceModel(Model):
     def summarize(self, counts: dict[str, Any]) -> dict[str, float]:
         return self.objective.summarize(counts)
 
-    def decoder(self, device: torch.device, longest: int) -> Decoder:
+    def generation_decoder(self, device: torch.device, longest: int) -> Decoder:
         if not self.objective.generates or not self.pretrained.can_generate():
             raise ConfigurationError(f"model: this one, for the task '{self.task}', does not generate text.")
         decoder = self._choose_decoder(device, longest)
@@ -247,7 +248,7 @@ class HuggingfaceModel(Model):
     def _choose_decoder(self, device: torch.device, longest: int) -> Decoder:
         model = self.pretrained
         if generation.own_loop_is_wrong(model):
-            return super().decoder(device, longest)
+            return super().generation_decoder(device, longest)
         # Above these lengths, a row's result depends on the others of its batch.
         limits = [each for each in (self.alone_above, traits.width_of_first_frequencies(model)) if each is not None]
         alone_above = min(limits, default=None)

@@ -235,7 +235,7 @@ class Sweep:
             results.append(Result(str(member.folder.path), member.point.values, state, error, metrics))
         experiment = self.members[0].point.experiment
         task = TASKS.get(str(experiment.model.arguments.get("task")))
-        usual = getattr(task or experiment.model.constructor, "validation_metric", "-loss")
+        usual = getattr(task or experiment.model.constructor, "default_validation_metric", "-loss")
         named = experiment.trainer.signed_metrics if experiment.trainer.validation_metric else [usual]
         return tabulate(results, named if experiment.validation_data_path else None, usual)
 

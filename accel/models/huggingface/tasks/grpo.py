@@ -55,7 +55,7 @@ class Grpo(TextScoring):
     reader_names = ("prompts",)
     fields = ("tokens", "labels", "advantage", "scale")
     optional_fields = (*TextScoring.optional_fields, "is_reused", "sampled_log_probs")
-    validation_metric = "+reward"
+    default_validation_metric = "+reward"
 
     def __init__(
         self,

@@ -57,7 +57,7 @@ class Objective(nn.Module, PackableTask):
     generates = False
     rollout: Rollout | None = None
     """Set by a task that trains on the model's own samples."""
-    validation_metric = "-loss"
+    default_validation_metric = "-loss"
     own_auxiliary_loss = False
     """Whether the model adds a loss over its batch that is not known to be one of `step_loss`."""
     has_step_loss = False
