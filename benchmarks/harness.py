@@ -95,7 +95,8 @@ class Accel:
     def step(self):
         before = self.trainer.progress.tokens
         self.trainer.settings = replace(self.trainer.settings, max_steps=self.trainer.progress.step + 1)
-        self.trainer._train_epoch()
+        with self.trainer._numerics():
+            self.trainer._train_epoch()
         return self.trainer.progress.tokens - before
 
     def losses(self):

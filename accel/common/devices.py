@@ -184,6 +184,14 @@ def is_emulated(device: torch.device, dtype: torch.dtype) -> bool:
     return bool(flags) and not flags & native
 
 
+def has_slow_blas(device: torch.device) -> bool:
+    """Whether it is AMD's Zen 5 or later, whose 512-bit vector units oneDNN uses, and MKL doesn't."""
+    if not (is_host(device) and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()):
+        return False
+    is_recent_amd = _cpu_info("vendor_id") == "AuthenticAMD" and int(_cpu_info("cpu family") or 0) >= 26
+    return is_recent_amd and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
 def device_name(device: torch.device) -> str:
     if is_host(device):
         return _cpu_info("model name") or platform.machine()

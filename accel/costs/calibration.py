@@ -20,6 +20,7 @@ from accel.common.processes import host_identity
 from accel.common.ranks import Ranks
 from accel.costs.network import DEFAULT_LINK, KINDS, Kind, Link, Network, hops_and_share
 from accel.costs.pricing import Hardware
+from accel.kernels.host_products import fast_products
 
 _REPEATS = 5
 _SMALLEST_MESSAGE_BYTES = 4 << 10
@@ -151,7 +152,8 @@ def _time(work: Callable[[], object], device: torch.device) -> float:
 def _time_products(device: torch.device, dtype: torch.dtype | None, size: int) -> float:
     """Time the three matrix products of a linear layer's forward and backward passes, in seconds."""
     left, right = torch.full((2, size, size), 0.01, dtype=dtype, device=device)
-    return _time(lambda: (left @ right.T, left @ right, left.T @ right), device)
+    with fast_products(device):
+        return _time(lambda: (left @ right.T, left @ right, left.T @ right), device)
 
 
 def _memory_rate(device: torch.device, elements: int) -> float:

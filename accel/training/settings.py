@@ -12,6 +12,7 @@ from pydantic import AfterValidator, BaseModel, Field, NonNegativeInt, PositiveF
 from accel.common import compilation, devices
 from accel.common.config.blueprint import Blueprint, located
 from accel.common.config.registrable import Configurable
+from accel.kernels.host_products import fast_products
 from accel.training.callbacks.base import TrainerCallback
 from accel.training.optim.optimizers import Adam, Optimizer, Pattern
 from accel.training.optim.schedulers import Constant, LearningRateScheduler
@@ -220,8 +221,8 @@ class TrainerSettings(Configurable):
 
 @contextmanager
 def numerics(settings: TrainerSettings, device: torch.device) -> Iterator[None]:
-    """Apply `matmul_precision`, `deterministic` and `compile` during the block. What is unset stays as it is."""
-    with ExitStack() as undo:
+    """Apply `matmul_precision`, `deterministic` and `compile`, where set, and the CPU's kernels during the block."""
+    with fast_products(device), ExitStack() as undo:
         if settings.compile and not devices.is_host(device):  # on the CPU, the head and dropout work in place
             undo.enter_context(compilation.fusing())
         if settings.matmul_precision:
