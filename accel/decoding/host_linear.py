@@ -22,7 +22,8 @@ _SMALLEST_WEIGHT = 2**16
 def fast_linear_layers(model: nn.Module, device: torch.device) -> Iterator[None]:
     """Have the model's large linear layers multiply by oneDNN. No gradient passes through them in the block."""
     has_kernel = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-    is_of_use = devices.has_host_kernels(device) and has_kernel and not devices.autocast_dtype(device)
+    is_wanted = has_kernel and torch.backends.mkldnn.enabled
+    is_of_use = devices.has_host_kernels(device) and is_wanted and not devices.autocast_dtype(device)
     with ExitStack() as patches:
         for layer in model.modules() if is_of_use else ():
             is_plain = type(layer).forward is nn.Linear.forward and not is_patched(layer, Patch.WEIGHT_GRADIENTS)
