@@ -30,6 +30,7 @@ from accel.common.randomness import seeded
 from accel.common.storage.cache import file_digests
 from accel.common.storage.files import parse_record, read_json, write_json
 from accel.common.storage.kept_files import Copy
+from accel.data.chat.messages import read_tools
 from accel.data.rollouts import Group, TrainerState
 from accel.data.tokenizers import loading
 
@@ -129,8 +130,15 @@ class RewardModel:
             self._model = classifier.from_pretrained(self._folder, dtype=dtype).to(device).eval()
 
     @torch.no_grad()
-    def __call__(self, prompts: list[Any], completions: list[Any], system: list[Any] | None = None) -> list[float]:
-        samples = zip(prompts, completions, system or [None] * len(prompts), strict=True)
+    def __call__(
+        self,
+        prompts: list[Any],
+        completions: list[Any],
+        system: list[Any] | None = None,
+        tools: list[Any] | None = None,
+    ) -> list[float]:
+        absent = [None] * len(prompts)
+        samples = zip(prompts, completions, system or absent, tools or absent, strict=True)
         rows = [torch.tensor(self._encode(*sample)) for sample in samples]
         # Without a padding token, transformers can't tell where a row ends.
         size = 1 if self._pad_id is None else max(_MOST_TOKENS_IN_PASS // max(map(len, rows)), 1)
@@ -141,14 +149,15 @@ class RewardModel:
             scores.append(self._model(input_ids=tokens, attention_mask=mask).logits[:, 0])
         return torch.cat(scores).float().tolist()
 
-    def _encode(self, prompt: Any, completion: Any, system: Any) -> list[int]:
+    def _encode(self, prompt: Any, completion: Any, system: Any, tools: Any) -> list[int]:
         has_template = bool(self._tokenizer.chat_template)
         if isinstance(prompt, str) and has_template:
             prompt, completion = [{"role": "user", "content": prompt}], [{"role": "assistant", "content": completion}]
         if has_template:
             if isinstance(system, str) and system.strip() and prompt[0]["role"] != "system":  # as the policy saw it
                 prompt = [{"role": "system", "content": system}, *prompt]
-            text = self._tokenizer.apply_chat_template(prompt + completion, tokenize=False)
+            tools = read_tools(tools, self._folder)
+            text = self._tokenizer.apply_chat_template(prompt + completion, tools=tools, tokenize=False)
         else:
             is_text = isinstance(prompt, str)
             text = prompt + completion if is_text else "\n\n".join(each["content"] for each in prompt + completion)

@@ -178,8 +178,10 @@ def test_a_bad_config_is_refused_before_the_folder_is_used(base, tmp_path, model
 @pytest.mark.parametrize("template", [TEMPLATE, None], ids=["template", "plain"])
 def test_a_reward_model_scores_as_in_transformers(base, tmp_path, template):
     kind = transformers.LlamaForSequenceClassification
+    template = template and "{% for tool in tools or [] %}{{ tool.function.name }} {% endfor %}" + template
     judge = repeat.save_base(tmp_path / "judge", kind, template, num_labels=1, pad_token_id=0 if template else None)
-    records = [RECORDS[0] | {"system": "quietly"}, *RECORDS[1:]]
+    tools = [{"type": "function", "function": {"name": "lamp", "parameters": {}}}]
+    records = [RECORDS[0] | {"system": "quietly", "tools": tools}, *RECORDS[1:]]
     config = make_config(base, tmp_path, {"rewards": {str(judge): 2}}, records=records, max_steps=1)
     accel.train(config, tmp_path / "run")
 
@@ -188,7 +190,8 @@ def test_a_reward_model_scores_as_in_transformers(base, tmp_path, template):
         prompt = RECORDS[line["record"]]["prompt"]
         chat = [{"role": "user", "content": prompt}, {"role": "assistant", "content": line["completion"]}]
         chat = chat if line["record"] else [{"role": "system", "content": "quietly"}, *chat]
-        text = tokenizer.apply_chat_template(chat, tokenize=False) if template else prompt + line["completion"]
+        options = {"tools": None if line["record"] else tools, "tokenize": False}
+        text = tokenizer.apply_chat_template(chat, **options) if template else prompt + line["completion"]
         score = model(torch.tensor([tokenizer(text)["input_ids"]])).logits.item()
         assert line["reward"] == pytest.approx(2 * score, abs=1e-5)
 
