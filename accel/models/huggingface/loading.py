@@ -332,7 +332,7 @@ def _check_report(model: Any, report: dict[str, Any], origin: Origin, has_own_he
         logger.warning("%s has no weights for %s, which start at random.", origin.name, some_of(lacking))
     if resized:
         logger.warning("The head of %s is for another number of labels, so a new one starts at random.", origin.name)
-    if new_head := list(filter(is_new_head, missing)):
+    if (new_head := list(filter(is_new_head, missing))) and not run_has_begun():  # else the run has its own
         logger.info("%s has no weights that fit %s, which are initialised anew.", origin.name, some_of(new_head))
     if unused := sorted(report["unexpected_keys"]):
         logger.info("This task does not use its %s.", some_of(unused))
