@@ -144,8 +144,8 @@ def test_the_dry_run_needs_no_weights(tmp_path):
     assert "not allocated" in describe_plan(Config.load(embedding_config(tmp_path)), 2, 1)
 
 
-def test_a_temperature_is_for_this_task_alone():
-    with pytest.raises(ConfigurationError, match="`temperature` is for the task 'embedding'"):
+def test_a_temperature_is_refused_by_a_task_without_one():
+    with pytest.raises(ConfigurationError, match=r"`temperature` is for the task .*'embedding'.*, not 'causal_lm'"):
         accel.Model.by_name("huggingface")("unread", "causal_lm", temperature=0.1)
 
 

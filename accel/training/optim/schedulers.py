@@ -10,7 +10,7 @@ import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch.optim import lr_scheduler
 
-from accel.common.config.blueprint import SectionError
+from accel.common.config.blueprint import SectionError, check_arguments
 from accel.common.config.registrable import Registrable
 from accel.common.errors import ConfigurationError
 
@@ -68,6 +68,7 @@ class LearningRateScheduler(Registrable):
     def _choose(cls, section: Any) -> tuple[str, Callable[..., Any], dict[str, Any]]:
         name, constructor, given = super()._choose(section)
         if isinstance(constructor, type) and issubclass(constructor, _WithWarmup):
+            check_arguments(constructor, given, cls, name)  # a misspelt key is the cause of a missing one
             constructor.check_warmup(given)  # with the config, since a scheduler is built only after the model
         return name, constructor, given
 
