@@ -39,6 +39,10 @@ def pytest_configure(config):
     # lock, and under this policy none preempts. Small collectives then take a quarter of the time.
     if hasattr(os, "SCHED_BATCH"):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    # Side by side, each process's threads would spin while they wait for a core that another has.
+    if hasattr(config, "workerinput"):
+        torch.set_num_threads(1)
+        os.environ["OMP_NUM_THREADS"] = "1"  # for the ranks and commands that it starts
     for marker, reason in ON_REQUEST.items():
         config.addinivalue_line("markers", f"{marker}: {reason}")
 
