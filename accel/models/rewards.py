@@ -8,7 +8,6 @@ import asyncio
 import copy
 import importlib
 import inspect
-import logging
 import math
 import os
 import threading
@@ -33,8 +32,6 @@ from accel.common.storage.kept_files import Copy
 from accel.data.chat.messages import read_tools
 from accel.data.rollouts import Group, TrainerState
 from accel.data.tokenizers import loading
-
-logger = logging.getLogger(__name__)
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -93,7 +90,6 @@ class RewardModel:
     def __init__(self, folder: str) -> None:
         self._folder = os.path.expanduser(folder)
         self._model: Any = None
-        self._has_warned = False
         if Path(self._folder, "run.json").is_file():
             raise ConfigurationError(f"{folder} is a run. Export it with `accel consolidate`, and name the export.")
         with loading(self._folder) as transformers:
@@ -162,14 +158,12 @@ class RewardModel:
             is_text = isinstance(prompt, str)
             text = prompt + completion if is_text else "\n\n".join(each["content"] for each in prompt + completion)
         ids: list[int] = self._tokenizer(text, add_special_tokens=not has_template, verbose=False)["input_ids"]
-        if len(ids) <= self._longest:
-            return ids
-        if not self._has_warned:
-            logger.warning(
-                "%s takes %d tokens, so it scores only the end of a longer text.", self._folder, self._longest
+        if len(ids) > self._longest:  # a part of the text would get another score
+            raise ConfigurationError(
+                f"a prompt and its completion have {len(ids)} tokens, and the reward model takes {self._longest}. "
+                "Lower `max_new_tokens` or the reader's `sequence_length`, in a fork if the run has begun."
             )
-        self._has_warned = True
-        return ids[:1] + ids[1 - int(self._longest) :]  # an encoder reads its first token
+        return ids
 
 
 class RewardModelsRecord(BaseModel):

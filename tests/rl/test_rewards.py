@@ -196,6 +196,13 @@ def test_a_reward_model_scores_as_in_transformers(base, tmp_path, template):
         assert line["reward"] == pytest.approx(2 * score, abs=1e-5)
 
 
+def test_a_text_too_long_for_a_reward_model_is_not_cut(base, tmp_path):
+    kind = transformers.LlamaForSequenceClassification
+    judge = repeat.save_base(tmp_path / "judge", kind, num_labels=1, max_position_embeddings=1)
+    with pytest.raises(accel.TrainingError, match="the reward model takes 1"):
+        accel.train(make_config(base, tmp_path, {"rewards": {str(judge): 1}}, max_steps=1), tmp_path / "run")
+
+
 def test_a_changed_reward_model_is_refused_by_its_run_and_taken_by_a_fork(base, tmp_path):
     kind = transformers.LlamaForSequenceClassification
     judge = repeat.save_base(tmp_path / "judge.v1", kind, num_labels=1)
