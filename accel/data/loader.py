@@ -27,7 +27,8 @@ from accel.data.batching.partition import MicrobatchPlanner, Work, can_round
 from accel.data.cached_reader import corpus_for, load_files, load_stream
 from accel.data.collation import Batch, Instance
 from accel.data.locating import locate
-from accel.data.order import ExampleKey, MixedOrder, Order, Position, Rows, make_order
+from accel.data.mixing import MixedOrder, make_order
+from accel.data.order import ExampleKey, Order, Position, Rows
 from accel.data.reader import Dataset, DatasetReader
 from accel.data.rollouts import Group, Rollout, RolloutOrder, StandIns
 from accel.data.settings import LoaderSettings

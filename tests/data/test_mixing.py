@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 
 from accel import DataError
 from accel.common.randomness import derive_seed
-from accel.data.order import Position, Shares, numbers_through_buffer
+from accel.data.order import Position, numbers_through_buffer
+from accel.data.shares import Shares
 from tests.data.corpus_support import TOKENISED, Lines, epochs_of, loader_of, records, texts_in, watched, write
 
 SIZES = {"a": 3, "b": 17, "c": 6}

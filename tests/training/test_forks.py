@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 import accel
-from accel.data.order import Bookmark, Offsets, Position, make_order
+from accel.data.mixing import make_order
+from accel.data.order import Bookmark, Offsets, Position
 from accel.data.settings import LoaderSettings
 from accel.data.sources.corpus import Corpus
 from accel.testing.task import Reference, RowsReader, build_model, make_rows
